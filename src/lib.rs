@@ -1,0 +1,1 @@
+//! Safe, fast RDMA verbs for InfiniBand, RoCE, AWS EFA and Intel Gaudi.

@@ -1,0 +1,1 @@
+//! The vendor-neutral core of `rdma-verbs`.
