@@ -1,0 +1,33 @@
+//! What a test can ask of a row. xtask compiles this file too, to check the rows that it reads.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// Something that a row has or lacks. `probe.rs` finds out which, and `tests/matrix.toml` says
+/// what to expect, in kebab case. Users' hosts files name these too, so never rename one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Capability {
+    // The row itself.
+    /// The device is simulated, so a test can inject faults.
+    Sim,
+    /// The row runs in the throw-away guest, where a test may reconfigure the network.
+    Guest,
+    /// The tests run under valgrind's memcheck.
+    Memcheck,
+    /// The row asks for mlx5's direct data path.
+    Direct,
+    /// The row loads the stand-in for Intel's libhbl.
+    HblStandin,
+    /// rdma-core's example programs are installed.
+    StockPrograms,
+    /// The row gives its device's IP addresses.
+    IpAddress,
+    // The library and the device.
+}
+
+impl fmt::Display for Capability {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,14 @@
+//! The suite that every row of the matrix runs, one module a topic. See `docs/testing.md`.
+
+#![allow(unexpected_cfgs, reason = "inventory's macros name systems that older compilers lack")]
+
+mod capability;
+#[allow(dead_code, unused_imports, reason = "which helpers are in use depends on the features")]
+mod harness;
+mod probe;
+
+mod stock;
+
+fn main() -> std::process::ExitCode {
+    harness::main()
+}

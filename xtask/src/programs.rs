@@ -1,0 +1,71 @@
+//! Builds the workspace's programs.
+
+use crate::shell::{Run, cargo};
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+use tempfile::TempDir;
+
+/// Every task builds the same packages with the same features, so that they share their work.
+pub const PRODUCT: &str = "--workspace --exclude xtask --exclude xtask-bindgen --all-features";
+
+/// Cargo's target directory.
+pub fn target_dir() -> Result<PathBuf> {
+    let xtask = env::current_exe()?;
+    Ok(xtask.ancestors().nth(2).context("xtask is not in a target directory")?.to_owned())
+}
+
+/// A directory of links to what one build made, and to nothing older: binaries, test binaries and
+/// shared libraries by their names, and examples in `examples/`.
+pub struct Programs(TempDir);
+
+#[derive(Deserialize)]
+struct Artifact {
+    target: Target,
+    filenames: Vec<PathBuf>,
+    executable: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+struct Target {
+    name: String,
+    kind: Vec<String>,
+}
+
+impl Programs {
+    /// Runs `cargo build SELECTION`.
+    pub fn build(selection: &str) -> Result<Self> {
+        let build = format!("build --message-format=json-render-diagnostics {selection}");
+        let messages = cargo(&build).read()?;
+        let directory = tempfile::Builder::new().prefix("verbs-programs").tempdir()?;
+        fs::create_dir(directory.path().join("examples"))?;
+        for line in messages.lines() {
+            let Ok(Artifact { target, filenames, executable }) = serde_json::from_str(line) else {
+                continue;
+            };
+            let is = |kind: &str| target.kind.iter().any(|k| k == kind);
+            let shared = filenames.into_iter().find(|file| file.extension() == Some("so".as_ref()));
+            let (file, name) = match (executable, shared) {
+                (Some(file), _) if is("example") => (file, format!("examples/{}", target.name)),
+                (Some(file), _) => (file, target.name.clone()),
+                (_, Some(file)) if is("cdylib") => (file, format!("lib{}.so", target.name)),
+                _ => continue,
+            };
+            let link = directory.path().join(&name);
+            if !link.exists() {
+                std::os::unix::fs::symlink(file, link)?;
+            }
+        }
+        Ok(Self(directory))
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// The file behind the link `name`, which outlives this.
+    pub fn file(&self, name: &str) -> Result<PathBuf> {
+        fs::read_link(self.0.path().join(name)).with_context(|| format!("the build made no {name}"))
+    }
+}
