@@ -1,28 +1,37 @@
 //! The project's tasks: `cargo xtask --help` lists them.
 
 mod bindgen;
+mod ci;
+mod demo;
 mod guest;
 mod matrix;
 mod programs;
 mod rdma_core;
-mod setup;
 mod semver;
+mod setup;
 mod shell;
+mod sim;
 
 // Links to files of the test suite.
 mod capability;
+mod ports;
 mod protocol;
 
 use anyhow::Result;
 use clap::Parser;
+use matrix::report::Totals;
 use std::process::ExitCode;
 
-/// Each task installs what it needs, and says so.
+/// The project's tasks. Each installs what it needs, and says so.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Move and verify data between two processes, on a real device or else on the simulator
+    Demo,
     /// Run the test suite on each row of the matrix
     Test(matrix::Args),
+    /// Run a command with simulated RDMA devices
+    Sim(sim::Args),
     /// Run a command in a Linux guest that has a software RDMA device
     Guest(guest::Args),
     /// Install everything that the test matrix needs, ahead of time
@@ -35,21 +44,26 @@ enum Task {
     },
     /// Check the public API against a commit, with cargo-semver-checks
     Semver(semver::Args),
+    /// Run the checks of CI
+    Ci(ci::Args),
 }
 
 fn run(task: Task) -> Result<ExitCode> {
+    let done = |()| ExitCode::SUCCESS;
     match task {
-        Task::Test(args) if args.list => matrix::list(&args)?,
-        Task::Test(args) => return Ok(conclude(matrix::run(&args)?.totals())),
-        Task::Guest(args) => return guest::run(&args),
-        Task::Semver(args) => semver::run(&args)?,
-        Task::Setup => setup::everything()?,
-        Task::Bindgen { check } => bindgen::run(check)?,
+        Task::Demo => demo::run(),
+        Task::Test(args) if args.list => matrix::list(&args).map(done),
+        Task::Test(args) => Ok(conclude(matrix::run(&args)?.totals())),
+        Task::Sim(args) => sim::run(&args),
+        Task::Guest(args) => guest::run(&args),
+        Task::Setup => setup::everything().map(done),
+        Task::Bindgen { check } => bindgen::run(check).map(done),
+        Task::Semver(args) => semver::run(&args).map(done),
+        Task::Ci(args) => Ok(conclude(ci::run(&args))),
     }
-    Ok(ExitCode::SUCCESS)
 }
 
-fn conclude(totals: matrix::report::Totals) -> ExitCode {
+fn conclude(totals: Totals) -> ExitCode {
     println!("{totals}");
     if totals.failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -24,6 +24,8 @@ pub fn run(args: &Args) -> Result<()> {
     let commit = resolve.read().ok().with_context(|| format!("{:?} is not a commit", args.rev))?;
     Command::new(which(TOOL).map_or_else(install, Ok)?)
         .args(["semver-checks", "--workspace", "--all-features", "--baseline-rev", commit.trim()])
+        // The API is frozen, so a higher version number excuses nothing.
+        .args(["--release-type", "minor"])
         .args(&args.more)
         .current_dir(root())
         .run()

@@ -15,6 +15,9 @@ pub const RUN: &str = "--run-row";
 /// What comes before each [`Event`], which tells it from a launcher's own output.
 pub const EVENT: &str = "verbs-suite-event ";
 
+/// The file in [`Plan::programs`] that puts the simulator into any program.
+pub const SIM_LIBRARY: &str = "libverbs_sim_preload.so";
+
 /// A row, as one of its hosts sees it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {

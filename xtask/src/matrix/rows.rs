@@ -134,6 +134,9 @@ impl Row {
         if set_up_here && (!self.launcher.is_empty() || self.peer.is_some()) {
             bail!("`guest`, `rdma_core` and `hbl_standin` cannot go with a `launcher` or a `peer`");
         }
+        if self.simulate.is_some() && (self.device.is_some() || self.guest.is_some()) {
+            bail!("`simulate` makes the row's device, so it cannot go with `device` or `guest`");
+        }
         if self.peer.as_ref().is_some_and(|peer| peer.launcher.is_empty()) {
             bail!("`peer` needs a `launcher`, which leads to it from the row's first host");
         }

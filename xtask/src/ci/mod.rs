@@ -1,0 +1,116 @@
+//! `cargo xtask ci`: every check, in one run that goes on after a failure.
+
+mod features;
+mod release;
+mod ssh;
+mod stock;
+
+use crate::matrix::report::Totals;
+use crate::matrix::{self, coverage};
+use crate::programs::{PRODUCT, target_dir};
+use crate::shell::{Run, cargo, xtask};
+use anyhow::Result;
+use clap::ValueEnum;
+use std::time::Instant;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The steps to run [default: all]
+    steps: Vec<Step>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Step {
+    /// rustfmt
+    Format,
+    /// `cargo check`, then clippy on all targets and features with warnings denied
+    Lint,
+    /// rustdoc with warnings denied
+    Docs,
+    /// The committed bindings are what the headers give
+    Bindgen,
+    /// `cargo xtask test`, and docs/coverage.md against its results
+    Test,
+    /// The suite under valgrind
+    Memcheck,
+    /// `cargo xtask demo`
+    Demo,
+    /// rdma-core's and perftest's programs on the simulator, also without root
+    Stock,
+    /// A hosts file, through an sshd on loopback
+    Ssh,
+    /// Each feature alone, none and all, and no provider that was not asked for
+    Features,
+    /// A new crate that depends on the last commit, `cargo package`, and both ways to install
+    Release,
+}
+
+impl Step {
+    /// Runs the step, adding any tests that it counts to `totals`.
+    fn run(self, totals: &mut Totals) -> Result<()> {
+        match self {
+            Self::Format => cargo("fmt --all --check").run(),
+            Self::Lint => {
+                cargo("check --quiet --workspace --locked").run()?;
+                cargo("clippy --quiet --workspace --all-targets --all-features -- -D warnings")
+                    .run()
+            }
+            Self::Docs => {
+                let mut doc = cargo(&format!("doc --quiet --no-deps {PRODUCT}"));
+                doc.env("RUSTDOCFLAGS", "-D warnings").run()
+            }
+            Self::Bindgen => crate::bindgen::run(true),
+            Self::Test => {
+                let results = matrix::run(&matrix::Args::default())?;
+                *totals += results.totals();
+                coverage::check(&results.suite_rows())
+            }
+            Self::Memcheck => {
+                let junit = Some(target_dir()?.join("junit-memcheck.xml"));
+                let args = matrix::Args { memcheck: true, junit, ..Default::default() };
+                *totals += matrix::run(&args)?.totals();
+                Ok(())
+            }
+            Self::Demo => xtask("demo")?.run(),
+            Self::Stock => stock::run(totals),
+            Self::Ssh => ssh::run(totals),
+            Self::Features => features::run(totals),
+            Self::Release => release::run(totals),
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Totals {
+    let steps = if args.steps.is_empty() { Step::value_variants() } else { &args.steps };
+    let (mut all, mut summary) = (Totals::default(), String::new());
+    for step in steps {
+        let name = step.to_possible_value().expect("no step is hidden").get_name().to_owned();
+        println!("\n==== {name}");
+        let (started, mut totals) = (Instant::now(), Totals::default());
+        let result = step.run(&mut totals);
+        // A step that counts nothing of its own counts as one check.
+        if result.is_err() || totals == Totals::default() {
+            tally(&mut totals, &name, result);
+        }
+        let verdict = if totals.failed == 0 { "ok" } else { "FAILED" };
+        summary +=
+            &format!("{name:9} {verdict:7} {:4} s  ({totals})\n", started.elapsed().as_secs());
+        all += totals;
+    }
+    println!("\n==== summary\n{summary}");
+    all
+}
+
+/// Counts and prints the result of one check.
+fn tally(totals: &mut Totals, name: &str, result: Result<()>) {
+    match result {
+        Ok(()) => {
+            totals.passed += 1;
+            println!("passed  {name}");
+        }
+        Err(error) => {
+            totals.failed += 1;
+            println!("FAILED  {name}: {error:#}");
+        }
+    }
+}
