@@ -1,0 +1,216 @@
+//! Describing a device, in code or in text.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::fabric::PORTS_PER_NODE;
+use crate::sys::nonce;
+use crate::{Device, Error};
+
+/// A kind of NIC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Model {
+    /// NVIDIA ConnectX, under libmlx5. Its profiles are `connectx-7` (the default); `connectx-4`,
+    /// which neither pads nor compresses 128-byte CQEs; and `connect-ib`, which compresses none.
+    Mlx5,
+}
+
+const MODELS: &[(Model, &str)] = &[(Model::Mlx5, "mlx5")];
+
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(MODELS.iter().find(|(model, _)| model == self).map_or("", |(_, name)| name))
+    }
+}
+
+impl FromStr for Model {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        MODELS.iter().find(|(_, name)| *name == text).map(|(model, _)| *model).ok_or_else(|| {
+            let names = MODELS.iter().map(|(_, name)| *name).collect::<Vec<_>>().join(", ");
+            Error::Options(format!("there is no simulated device `{text}`; there are: {names}"))
+        })
+    }
+}
+
+/// The link layer of an mlx5 device's ports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Link {
+    /// LIDs, and one GID.
+    #[default]
+    InfiniBand,
+    /// Ethernet, with four GIDs: link-local v1 and v2, then IPv4 v1 and v2.
+    Roce,
+}
+
+/// A network. Devices of one user that join the same fabric reach each other, from any process.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Fabric(String);
+
+impl Fabric {
+    /// The environment variable that [`from_env`](Self::from_env) reads.
+    pub const ENV: &str = "VERBS_SIM_FABRIC";
+
+    /// A fabric that nobody has joined.
+    pub fn private() -> Self {
+        Self(format!("private-{:016x}", nonce()))
+    }
+
+    /// The fabric of this name, which has 1 to 64 bytes.
+    pub fn named(name: &str) -> Result<Self, Error> {
+        if !(1..=64).contains(&name.len()) {
+            return Err(Error::Options(format!(
+                "the fabric name `{name}` must have 1 to 64 bytes"
+            )));
+        }
+        Ok(Self(name.into()))
+    }
+
+    /// The fabric that `VERBS_SIM_FABRIC` names, or else the one called `default`.
+    pub fn from_env() -> Result<Self, Error> {
+        Self::named(&std::env::var_os(Self::ENV).unwrap_or("default".into()).to_string_lossy())
+    }
+
+    /// The name, to hand to another process.
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+/// The description of a device.
+///
+/// As text it is a model followed by options: `mlx5:link=roce:ports=2:mtu=1024`. The options are
+/// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed` and `memlock` (bytes, or `rlimit`).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(crate) model: Model,
+    pub(crate) link: Link,
+    pub(crate) ports: u8,
+    pub(crate) mtu: u32,
+    pub(crate) profile: Option<String>,
+    pub(crate) seed: u64,
+    pub(crate) stepped: bool,
+    pub(crate) memlock_limit: Option<u64>,
+    pub(crate) fabric: Option<Fabric>,
+}
+
+impl Builder {
+    pub(crate) fn new(model: Model) -> Self {
+        Self {
+            model,
+            link: Link::default(),
+            ports: 1,
+            mtu: 4096,
+            profile: None,
+            seed: 0,
+            stepped: false,
+            memlock_limit: None,
+            fabric: None,
+        }
+    }
+
+    /// The link layer of an mlx5 device. The default is InfiniBand.
+    pub fn link(self, link: Link) -> Self {
+        Self { link, ..self }
+    }
+
+    /// The number of ports, from 1 (the default) to 4.
+    pub fn ports(self, ports: u8) -> Self {
+        Self { ports, ..self }
+    }
+
+    /// The ports' active MTU in bytes: a power of two from 256 to 4096 (the default).
+    pub fn mtu(self, mtu: u32) -> Self {
+        Self { mtu, ..self }
+    }
+
+    /// A generation of the device. Each [`Model`] lists its own.
+    pub fn profile(self, profile: &str) -> Self {
+        Self { profile: Some(profile.into()), ..self }
+    }
+
+    /// Decides the memory keys, and the order in which unordered requests complete.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Gives the device no thread, so that it works only in [`Device::step`].
+    pub fn stepped(self) -> Self {
+        Self { stepped: true, ..self }
+    }
+
+    /// Counts the device's registrations against a limit, as the kernel counts them against
+    /// `RLIMIT_MEMLOCK`: `ENOMEM` beyond it, and `EPERM` if it is 0. The default is no limit.
+    pub fn memlock_limit(self, bytes: u64) -> Self {
+        Self { memlock_limit: Some(bytes), ..self }
+    }
+
+    /// The fabric to join. The default is a private one.
+    pub fn fabric(self, fabric: &Fabric) -> Self {
+        Self { fabric: Some(fabric.clone()), ..self }
+    }
+
+    /// Plugs the device in. libibverbs lists it from now on, beside any real ones.
+    pub fn build(&self) -> Result<Device, Error> {
+        self.check()?;
+        Device::plug_in(self)
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let Self { ports, mtu, .. } = *self;
+        if !(1..=PORTS_PER_NODE).contains(&ports.into()) {
+            return Err(Error::Options(format!(
+                "a device has 1 to {PORTS_PER_NODE} ports, not {ports}"
+            )));
+        }
+        if !(mtu.is_power_of_two() && (256..=4096).contains(&mtu)) {
+            return Err(Error::Options(format!(
+                "the MTU is 256, 512, 1024, 2048 or 4096, not {mtu}"
+            )));
+        }
+        crate::devices::create(self).map(drop)
+    }
+
+    fn option(self, option: &str) -> Option<Self> {
+        Some(match option.split_once('=')? {
+            ("link", "ib") => self.link(Link::InfiniBand),
+            ("link", "roce") => self.link(Link::Roce),
+            ("ports", count) => self.ports(count.parse().ok()?),
+            ("mtu", bytes) => self.mtu(bytes.parse().ok()?),
+            ("profile", name) => self.profile(name),
+            ("seed", seed) => self.seed(seed.parse().ok()?),
+            ("memlock", "rlimit") => self.memlock_limit(memlock_rlimit()),
+            ("memlock", bytes) => self.memlock_limit(bytes.parse().ok()?),
+            _ => return None,
+        })
+    }
+}
+
+fn memlock_rlimit() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    limit.rlim_cur
+}
+
+impl FromStr for Builder {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut parts = text.split(':');
+        let plain = Self::new(parts.next().unwrap_or_default().parse()?);
+        let builder = parts.try_fold(plain, |builder, option| {
+            builder.option(option).ok_or_else(|| {
+                Error::Options(format!(
+                    "bad device option `{option}`; the options are link=ib|roce, ports=N, mtu=BYTES, \
+                     profile=NAME, seed=N and memlock=BYTES|rlimit"
+                ))
+            })
+        })?;
+        builder.check().map(|()| builder)
+    }
+}

@@ -1,0 +1,283 @@
+//! The handle of a simulated device.
+
+use std::fmt;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use crate::interpose::{self, Entry};
+use crate::nic::faults::CommandFault;
+use crate::nic::port::Port;
+use crate::nic::qp::State;
+use crate::nic::{Core, Nic, Shared, events};
+use crate::{Builder, Error, Fabric, FailedCommand, Gid, LiveObject, Model, Status, Trace};
+
+/// A simulated NIC, which libibverbs lists under [`name`](Self::name). Dropping it unplugs it.
+///
+/// Each device has its own objects, faults and thread, so tests that make one each can run in
+/// parallel. Methods that take a port count from 1, and panic if there is no such port.
+#[must_use = "dropping a device unplugs it"]
+pub struct Device {
+    shared: Arc<Shared>,
+    entry: Entry,
+    model: Model,
+    fabric: Fabric,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Device {
+    /// Plugs in a device with the default options.
+    pub fn new(model: Model) -> Result<Self, Error> {
+        Self::builder(model).build()
+    }
+
+    /// Starts to describe a device.
+    pub fn builder(model: Model) -> Builder {
+        Builder::new(model)
+    }
+
+    pub(crate) fn plug_in(options: &Builder) -> Result<Self, Error> {
+        let fabric = options.fabric.clone().unwrap_or_else(Fabric::private);
+        let shared = Shared::new(Nic::new(options, fabric.name())?)
+            .map_err(Error::system("create a socket"))?;
+        let entry = interpose::publish(&shared)?;
+        let mut device = Self { shared, entry, model: options.model, fabric, thread: None };
+        if !options.stepped {
+            device.thread = Some(device.shared.spawn().map_err(Error::system("start a thread"))?);
+        }
+        Ok(device)
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Core) -> T) -> T {
+        action(&mut self.shared.lock().core)
+    }
+
+    /// The name to open, such as `mlx5_3`. No other device of the process ever has it.
+    pub fn name(&self) -> &str {
+        &self.entry.name
+    }
+
+    /// The kind of NIC.
+    pub fn model(&self) -> Model {
+        self.model
+    }
+
+    /// The fabric that the device has joined.
+    pub fn fabric(&self) -> &Fabric {
+        &self.fabric
+    }
+
+    /// The objects that have not been destroyed, oldest first. Closing a context destroys all of
+    /// its objects, so look for leaks before that too.
+    pub fn live_objects(&self) -> Vec<LiveObject> {
+        self.with(|core| core.objects.list())
+    }
+}
+
+/// Stepping.
+impl Device {
+    /// Does all the work that needs neither the program nor another device, on this thread, and
+    /// says whether there was any. On a [stepped](Builder::stepped) device, a request that waits
+    /// for a timeout or an RNR timer is tried again once in each step.
+    pub fn step(&self) -> bool {
+        self.shared.lock().step()
+    }
+
+    /// Stops the device's thread between two pieces of work. Commands and [`step`](Self::step)
+    /// still work, and peers wait without timing out.
+    pub fn pause(&self) {
+        self.with(|core| core.faults.paused = true);
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&self) {
+        self.with(|core| core.faults.paused = false);
+        self.shared.wake();
+    }
+
+    /// Starts to record the doorbells and WQEs of an mlx5 device. A register holds only its
+    /// latest write, so use a stepped device, and step after each doorbell.
+    pub fn start_trace(&self) {
+        self.with(|core| core.trace = Some(Vec::new()));
+    }
+
+    /// What has been recorded since the last call. Recording goes on.
+    pub fn take_trace(&self) -> Vec<Trace> {
+        self.with(|core| core.trace.as_mut().map(std::mem::take).unwrap_or_default())
+    }
+}
+
+/// Faults.
+impl Device {
+    /// How many commands the device has received, failed ones included.
+    pub fn commands(&self) -> u64 {
+        self.with(|core| core.faults.commands)
+    }
+
+    /// Makes the `n`-th command from now (1 is the next) fail with `errno`, and do nothing.
+    ///
+    /// The libraries get over some failures, so ask [`failed_command`](Self::failed_command)
+    /// whether this one struck. A sweep over `n` is done when it no longer does.
+    ///
+    /// # Panics
+    /// If `n` or `errno` is not positive.
+    pub fn fail_command(&self, n: u64, errno: i32) {
+        self.arm_command_fault(CommandFault { remaining: n, name: None, errno });
+    }
+
+    /// Makes the next command with this [name](FailedCommand::name) fail with `errno`.
+    ///
+    /// # Panics
+    /// If no command has the name, or `errno` is not positive.
+    pub fn fail_next(&self, name: &str, errno: i32) {
+        assert!(crate::uverbs::is_command_name(name), "no command is called `{name}`");
+        self.arm_command_fault(CommandFault { remaining: 1, name: Some(name.into()), errno });
+    }
+
+    fn arm_command_fault(&self, fault: CommandFault) {
+        assert!(fault.remaining > 0, "commands count from 1");
+        assert!(fault.errno > 0, "an errno is positive");
+        self.with(|core| (core.faults.command, core.faults.failed_command) = (Some(fault), None));
+    }
+
+    /// The command that the latest [`fail_command`](Self::fail_command) or
+    /// [`fail_next`](Self::fail_next) struck, if it has.
+    pub fn failed_command(&self) -> Option<FailedCommand> {
+        self.with(|core| core.faults.failed_command)
+    }
+
+    /// Makes the `n`-th send-queue request that the device fetches from now (1 is the next) fail
+    /// with `status`. It moves no data, and its QP reacts as to a real failure.
+    ///
+    /// # Panics
+    /// If `n` is 0.
+    pub fn fail_request(&self, n: u64, status: Status) {
+        assert!(n > 0, "requests count from 1");
+        self.with(|core| core.faults.request = Some((n, status)));
+    }
+
+    /// Calls off the command and request faults that have not struck yet.
+    pub fn cancel_failures(&self) {
+        self.with(|core| (core.faults.command, core.faults.request) = (None, None));
+    }
+
+    /// Keeps completions back, flushes too, while data goes on moving. Those of a QP that is
+    /// destroyed or reset in the meantime are lost.
+    pub fn hold_completions(&self) {
+        self.with(|core| core.faults.hold_completions = true);
+    }
+
+    /// Delivers the completions that were held, in order, and holds no more.
+    pub fn release_completions(&self) {
+        self.with(|core| {
+            core.faults.hold_completions = false;
+            core.publish();
+        });
+    }
+
+    /// Drops all requests between this device and `peer`, in both directions.
+    pub fn lose_peer(&self, peer: &Device) {
+        let node = peer.with(|core| core.wires.node);
+        self.with(|core| core.faults.lost_nodes.push(node));
+    }
+
+    /// Drops all requests from and to this device's QP with the number.
+    pub fn lose_qp(&self, number: u32) {
+        self.with(|core| core.faults.lost_qps.push(number));
+    }
+
+    /// Drops all requests from and to this device, even between its own QPs. No event says so.
+    pub fn lose_all_peers(&self) {
+        self.with(|core| core.faults.isolated = true);
+    }
+
+    /// Undoes every `lose_` call.
+    pub fn restore_peers(&self) {
+        self.with(|core| {
+            core.faults.isolated = false;
+            core.faults.lost_nodes.clear();
+            core.faults.lost_qps.clear();
+        });
+    }
+
+    /// Whether requests that this device sends from or to a link-local GID arrive, as they do at
+    /// first. In a routed network they do not.
+    pub fn set_link_local_reachable(&self, reachable: bool) {
+        self.with(|core| core.faults.link_local_unreachable = !reachable);
+    }
+
+    /// Moves a QP to the error state with `IBV_EVENT_QP_FATAL`, and says whether it exists.
+    pub fn fail_qp(&self, number: u32) -> bool {
+        self.with(|core| {
+            let found = core.with_qp(number, |core, qp| {
+                if qp.attr.state != State::Error {
+                    core.raise(qp.handle, events::QP_FATAL);
+                    core.fail(qp);
+                }
+            });
+            core.publish();
+            found.is_some()
+        })
+    }
+
+    /// Takes a port down or up, with `IBV_EVENT_PORT_ERR` or `IBV_EVENT_PORT_ACTIVE`. A port that
+    /// is down carries no requests, not even between its own QPs.
+    pub fn set_port_up(&self, port: u8, up: bool) {
+        self.with(|core| {
+            if std::mem::replace(&mut port_of(core, port).up, up) != up {
+                core.broadcast(if up { events::PORT_ACTIVE } else { events::PORT_ERROR }, port);
+            }
+        });
+    }
+
+    /// An entry of a port's GID table.
+    pub fn gid(&self, port: u8, index: usize) -> Option<Gid> {
+        self.with(|core| port_of(core, port).gid(index))
+    }
+
+    /// Sets or empties an entry of a port's GID table, with `IBV_EVENT_GID_CHANGE`. Traffic that
+    /// used the old entry stops arriving.
+    ///
+    /// # Panics
+    /// If the index is beyond the table.
+    pub fn set_gid(&self, port: u8, index: usize, gid: Option<Gid>) {
+        self.with(|core| {
+            port_of(core, port).gids[index] = gid;
+            core.broadcast(events::GID_CHANGE, port);
+        });
+    }
+
+    /// Unplugs the device. It leaves the list, contexts get `IBV_EVENT_DEVICE_FATAL`, nothing more
+    /// completes or touches memory, and every command fails with `EIO`, destroys included.
+    pub fn remove(&self) {
+        self.entry.withdraw();
+        self.shared.lock().remove();
+        self.shared.wake();
+    }
+}
+
+fn port_of(core: &mut Core, number: u8) -> &mut Port {
+    assert!(core.port(number).is_ok(), "the device has no port {number}");
+    &mut core.ports[usize::from(number) - 1]
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if !self.entry.is_ours() {
+            return std::mem::forget(thread);
+        }
+        self.remove();
+        if let Some(thread) = thread {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device")
+            .field("name", &self.name())
+            .field("fabric", &self.fabric)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,32 @@
+//! Why a device could not be made.
+
+use std::io;
+
+/// Why a device could not be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The options describe no device.
+    #[error("{0}")]
+    Options(String),
+    /// libibverbs could not be loaded, or not be attached to.
+    #[error(
+        "cannot use libibverbs: {0} (it comes with rdma-core; on Debian, install ibverbs-providers)"
+    )]
+    Library(String),
+    /// The operating system refused something.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The refusal.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn system(action: &'static str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::System { action, cause }
+    }
+}

@@ -1,0 +1,7 @@
+//! The public interface: making devices, stepping them, and injecting faults.
+
+pub(crate) mod builder;
+pub(crate) mod device;
+pub(crate) mod error;
+pub(crate) mod process;
+pub(crate) mod values;

@@ -1,0 +1,37 @@
+//! Giving a whole process simulated devices in place of its real ones.
+
+use crate::{Builder, Device, Error, Fabric, interpose};
+
+const DEVICES: &str = "VERBS_SIM";
+
+fn parse(devices: &str) -> Result<Vec<Builder>, Error> {
+    let fabric = Fabric::from_env()?;
+    devices.split(',').map(|text| Ok(text.trim().parse::<Builder>()?.fabric(&fabric))).collect()
+}
+
+fn asked_for() -> Option<String> {
+    let devices = std::env::var_os(DEVICES).filter(|devices| !devices.is_empty())?;
+    Some(devices.to_string_lossy().into_owned())
+}
+
+/// Plugs in the devices of a comma-separated list, such as `mlx5` or `mlx5:link=roce,efa`, and
+/// hides the real ones from libibverbs.
+///
+/// They join [`Fabric::from_env`], so two processes that call this find each other. They stay
+/// until they are dropped.
+pub fn start(devices: &str) -> Result<Vec<Device>, Error> {
+    let builders = parse(devices)?;
+    interpose::hide_other_devices()?;
+    builders.iter().map(Builder::build).collect()
+}
+
+/// Calls [`start`] with the list in `VERBS_SIM`. Without that variable it does nothing.
+pub fn start_from_env() -> Result<Vec<Device>, Error> {
+    asked_for().map_or(Ok(Vec::new()), |devices| start(&devices))
+}
+
+/// As [`start_from_env`], but only once the process lists its devices. For the preloaded library.
+#[doc(hidden)]
+pub fn start_on_first_use() -> Result<(), Error> {
+    asked_for().map_or(Ok(()), |_| interpose::start_on_first_use())
+}

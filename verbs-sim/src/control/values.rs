@@ -1,0 +1,163 @@
+//! The values that go into a device's controls, and come out of them.
+
+use std::net::Ipv6Addr;
+
+/// How a request fails. Each is the `ibv_wc_status` of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// `IBV_WC_LOC_LEN_ERR`.
+    LocalLength,
+    /// `IBV_WC_LOC_QP_OP_ERR`.
+    LocalQpOperation,
+    /// `IBV_WC_LOC_PROT_ERR`.
+    LocalProtection,
+    /// `IBV_WC_WR_FLUSH_ERR`.
+    Flushed,
+    /// `IBV_WC_BAD_RESP_ERR`.
+    BadResponse,
+    /// `IBV_WC_REM_INV_REQ_ERR`.
+    RemoteInvalidRequest,
+    /// `IBV_WC_REM_ACCESS_ERR`.
+    RemoteAccess,
+    /// `IBV_WC_REM_OP_ERR`.
+    RemoteOperation,
+    /// `IBV_WC_RETRY_EXC_ERR`.
+    RetryExceeded,
+    /// `IBV_WC_RNR_RETRY_EXC_ERR`.
+    RnrRetryExceeded,
+    /// `IBV_WC_REM_ABORT_ERR`.
+    RemoteAborted,
+    /// The peer has no such QP: `IBV_WC_REM_INV_RD_REQ_ERR` on EFA, `IBV_WC_RETRY_EXC_ERR` on mlx5.
+    BadDestination,
+}
+
+impl Status {
+    pub(crate) fn is_local(self) -> bool {
+        matches!(
+            self,
+            Self::LocalLength | Self::LocalQpOperation | Self::LocalProtection | Self::Flushed
+        )
+    }
+}
+
+/// The protocol that a GID speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[doc(alias = "ibv_gid_type")]
+pub enum GidKind {
+    /// InfiniBand's, and EFA's.
+    InfiniBand = 0,
+    /// RoCE v1.
+    RoceV1 = 1,
+    /// RoCE v2.
+    RoceV2 = 2,
+}
+
+/// An entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Gid {
+    /// The GID. Other devices find its port by the last two bytes.
+    pub address: Ipv6Addr,
+    /// The protocol that it speaks.
+    pub kind: GidKind,
+}
+
+impl Gid {
+    /// An entry with this address and protocol.
+    pub fn new(address: Ipv6Addr, kind: GidKind) -> Self {
+        Self { address, kind }
+    }
+}
+
+/// The command that a fault struck.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FailedCommand {
+    /// The verb without its prefix, such as `create_qp` or `dereg_mr`. A vendor's own command, or
+    /// one that the device does not have, is `other`.
+    pub name: &'static str,
+    /// What it failed with.
+    pub errno: i32,
+}
+
+/// A kind of object that the kernel keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ObjectKind {
+    /// An open of the device.
+    Context,
+    /// A protection domain.
+    ProtectionDomain,
+    /// A memory region.
+    MemoryRegion,
+    /// An address handle. On InfiniBand libmlx5 makes these without the kernel.
+    AddressHandle,
+    /// A completion channel.
+    CompletionChannel,
+    /// A completion queue.
+    CompletionQueue,
+    /// A queue pair.
+    QueuePair,
+    /// A shared receive queue.
+    SharedReceiveQueue,
+    /// A vendor's own, such as mlx5's `uar`, which libmlx5 keeps until the context closes.
+    Vendor(&'static str),
+}
+
+/// An object that has not been destroyed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LiveObject {
+    /// What it is.
+    pub kind: ObjectKind,
+    /// The `handle` of its C structure.
+    pub handle: u32,
+    /// A QP's number or a region's key; otherwise 0.
+    pub number: u32,
+}
+
+/// Something that an mlx5 device saw, in the bytes that it saw.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trace {
+    /// The latest write to a send doorbell register.
+    #[non_exhaustive]
+    Doorbell {
+        /// The QP that the write names.
+        qp: u32,
+        /// The register's place in its UAR page.
+        offset: usize,
+        /// 8 bytes, or a BlueFlame copy in multiples of 64.
+        bytes: Vec<u8>,
+    },
+    /// The send counter of a doorbell record, found changed after a doorbell.
+    #[non_exhaustive]
+    DoorbellRecord {
+        /// The record's QP.
+        qp: u32,
+        /// The whole word, in the host's byte order.
+        value: u32,
+    },
+    /// A send WQE, as it was fetched.
+    #[non_exhaustive]
+    Wqe {
+        /// Its QP.
+        qp: u32,
+        /// The send counter at its first block.
+        index: u16,
+        /// Its segments, joined up if they wrapped round the ring.
+        bytes: Vec<u8>,
+    },
+    /// The latest write to the register that arms CQs.
+    #[non_exhaustive]
+    Arm {
+        /// The CQ that the write names, by the number that `mlx5dv_init_obj` gives.
+        cq: u32,
+        /// The write.
+        bytes: [u8; 8],
+        /// The arming word of that CQ's doorbell record, in the host's byte order.
+        record: u32,
+    },
+}

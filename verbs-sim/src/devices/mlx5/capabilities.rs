@@ -1,0 +1,135 @@
+//! What the device says of itself.
+
+use crate::Link;
+use crate::devices::Spec;
+use crate::nic::Core;
+use crate::nic::port::Layer;
+use crate::sys::Record;
+
+pub(super) const MAX_QUEUE: u32 = 1 << 15;
+pub(super) const MAX_SEND_WQE: u16 = 1024;
+pub(super) const MAX_RECV_WQE: u16 = 512;
+const MAX_QP: u32 = 1 << 17;
+
+/// A generation of the device.
+#[derive(Clone, Copy)]
+pub(super) struct Profile {
+    part: u32,
+    firmware: [u64; 3],
+    /// The speed of a lane, as `ibv_port_attr` codes it.
+    speed: u8,
+    /// The formats of compressed CQEs, as a mask.
+    pub compression: u8,
+    /// Whether 128-byte CQEs can be padded and compressed.
+    pub wide_entries: bool,
+}
+
+pub(super) const PROFILES: &[(&str, Profile)] = &[
+    (
+        "connectx-7",
+        Profile {
+            part: 0x1021,
+            firmware: [28, 39, 1002],
+            speed: 128,
+            compression: 7,
+            wide_entries: true,
+        },
+    ),
+    (
+        "connectx-4",
+        Profile {
+            part: 0x1013,
+            firmware: [12, 28, 2006],
+            speed: 32,
+            compression: 3,
+            wide_entries: false,
+        },
+    ),
+    (
+        "connect-ib",
+        Profile {
+            part: 0x1011,
+            firmware: [10, 16, 1200],
+            speed: 16,
+            compression: 0,
+            wide_entries: false,
+        },
+    ),
+];
+
+impl Profile {
+    pub fn spec(self, link: Link) -> Spec {
+        const PORT_ACTIVE_EVENT: u64 = 1 << 10;
+        const SYS_IMAGE_GUID: u64 = 1 << 11;
+        const RC_RNR_NAK_GEN: u64 = 1 << 12;
+        let [major, minor, patch] = self.firmware;
+        Spec {
+            name_prefix: "mlx5_",
+            kernel_driver: "mlx5_core",
+            driver_id: 1,
+            companion: None,
+            node_type: 1,
+            pci_vendor: 0x15b3,
+            pci_device: self.part,
+            vendor_id: 0x02c9,
+            firmware: major << 32 | minor << 16 | patch,
+            cap_flags: PORT_ACTIVE_EVENT | SYS_IMAGE_GUID | RC_RNR_NAK_GEN,
+            layer: if link == Link::Roce { Layer::Ethernet } else { Layer::InfiniBand },
+            // Four lanes.
+            width_and_speed: (2, self.speed),
+            comp_vectors: 8,
+            clock_khz: 1_000_000,
+            max_message: 1 << 30,
+            max_mr_size: u64::MAX,
+            max_pd: 1 << 23,
+            max_mr: 1 << 24,
+            max_ah: i32::MAX as u32,
+            max_cq: 1 << 24,
+            max_cqe: (1 << 22) - 1,
+            max_qp: MAX_QP,
+            max_qp_wr: MAX_QUEUE,
+            max_sge: 30,
+            max_sge_rd: 30,
+            max_rd_atomic: 16,
+            max_srq: 1 << 23,
+            max_srq_wr: MAX_QUEUE - 1,
+            max_srq_sge: 31,
+            atomics: true,
+            key_mask: u32::MAX,
+            // Everything up to huge pages, less on-demand paging.
+            access_flags: 0b1011_1111,
+            qp_numbers: 0x100..0xff_ffff,
+            reuses_qp_numbers: false,
+        }
+    }
+
+    /// An `mlx5_ib_query_device_resp` for a library with `room` for it.
+    pub fn device(self, room: usize) -> [u8; 104] {
+        const COMPRESS_AND_PAD_128: u32 = 3;
+        const SCATTER_TO_CQE_ON_DCT: u32 = 8;
+        let flags =
+            if self.wide_entries { COMPRESS_AND_PAD_128 | SCATTER_TO_CQE_ON_DCT } else { 0 };
+        let mut response = Record::new();
+        response.u32(4, room.min(104) as u32).u32(60, flags);
+        response
+            .u32(32, if self.compression == 0 { 0 } else { 64 })
+            .u32(36, self.compression.into())
+            .0
+    }
+}
+
+/// An `mlx5_ib_alloc_ucontext_resp`. Its zero count of static registers selects dynamic UARs.
+pub(super) fn context(core: &Core, room: usize) -> [u8; 72] {
+    const CORE_CLOCK: u32 = 1;
+    const QUERY_DEVICE_AND_CREATE_AH: u8 = 3;
+    let mut response = Record::new();
+    // The size of a BlueFlame register, and of a cache line.
+    response.u32(0, MAX_QP).u32(4, 512).u32(12, 64);
+    response.u16(16, MAX_SEND_WQE).u16(18, MAX_RECV_WQE);
+    response.u32(20, MAX_QUEUE).u32(24, MAX_QUEUE).u32(28, MAX_QUEUE);
+    response.u16(32, core.ports.len() as u16).u32(36, CORE_CLOCK).u32(40, room.min(72) as u32);
+    // CQE version 1, which names a QP by its user index; version 1 of the clock's conversion page.
+    response.u8(44, 1).u8(45, QUERY_DEVICE_AND_CREATE_AH).u8(47, 1);
+    // One UAR of 4 KiB in each page.
+    response.u32(56, 12).u32(60, 1).0
+}

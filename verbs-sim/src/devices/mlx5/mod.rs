@@ -1,0 +1,169 @@
+//! NVIDIA ConnectX, as libmlx5 sees it. Command layouts are those of the kernel's `mlx5-abi.h`,
+//! and ring layouts those of `mlx5dv.h`. The rings are big-endian, and lie in the library's memory.
+
+mod capabilities;
+mod cq;
+mod doorbells;
+mod qp;
+mod srq;
+mod wqe;
+
+use std::sync::atomic::Ordering;
+
+use super::{CqRing, Driver, NewCq, NewQp, QpRings, Spec, SrqRing, choose_profile};
+use crate::dma::{Dma, Rights};
+use crate::nic::Core;
+use crate::nic::port::{Address, Layer};
+use crate::nic::qp::{Qp, QpAttr, Service, State};
+use crate::sys::{Fields, Map, Record, Reply, page_size, require};
+use crate::uverbs::Call;
+use crate::{Builder, Error, ObjectKind};
+use capabilities::{PROFILES, Profile};
+use doorbells::Doorbells;
+
+const UAR_OBJECT: u16 = 0x1008;
+const UAR: ObjectKind = ObjectKind::Vendor("uar");
+
+struct Mlx5 {
+    profile: Profile,
+    doorbells: Doorbells,
+    /// Each context's page with the device's clock.
+    clocks: Map<Dma>,
+    /// The entry size of each CQ.
+    entry_sizes: Map<u32>,
+    /// The access key of each DC target, by handle.
+    dc_keys: Map<u64>,
+}
+
+pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error> {
+    let profile = choose_profile(options, PROFILES)?;
+    let driver = Mlx5 {
+        profile,
+        doorbells: Doorbells::default(),
+        clocks: Map::default(),
+        entry_sizes: Map::default(),
+        dc_keys: Map::default(),
+    };
+    Ok((Box::new(driver), profile.spec(options.link)))
+}
+
+/// The two words through which the library tells the device of a queue's progress.
+struct DoorbellRecord(Dma);
+
+impl DoorbellRecord {
+    fn pin(address: u64) -> Reply<Self> {
+        require(address.is_multiple_of(8), libc::EINVAL)?;
+        Dma::pin(address, 8, Rights::Write).map(Self)
+    }
+
+    fn word(&self, index: usize) -> u32 {
+        u32::from_be(self.0.atomic_u32(index * 4).load(Ordering::Acquire))
+    }
+}
+
+/// The device addresses rings in units of 64 bytes.
+fn pin_ring(address: u64, len: usize) -> Reply<Dma> {
+    require(len == 0 || address.is_multiple_of(64), libc::EINVAL)?;
+    Dma::pin(address, len as u64, Rights::Write)
+}
+
+impl Driver for Mlx5 {
+    fn get_context(&mut self, core: &mut Core, call: &Call) -> Reply {
+        const DYNAMIC_UARS: u64 = 2;
+        let request = call.driver_input(16)?;
+        // libmlx5 asks for DEVX, the only flag, and then goes on without it.
+        require(request.u32(8) == 0 && request.u64(24) & DYNAMIC_UARS != 0, libc::EOPNOTSUPP)?;
+        call.driver_output(&capabilities::context(core, call.driver_room()))?;
+
+        // The library maps these two pages at offsets that spell mmap commands 5 and 7.
+        let (page, born) = (page_size() as u64, std::time::SystemTime::now() - core.born.elapsed());
+        let context = core.context(call.context)?;
+        let clock = context.share_at((5 << 8) * page, page)?;
+        let epoch =
+            born.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
+        // The time at cycle 0, a multiplier of 1, and the mask of the cycle counter.
+        let conversion = Record::<56>::new().u64(8, epoch).u32(32, 1).u64(40, u64::MAX >> 1).0;
+        context.share_at((7 << 8) * page, page)?.write(0, &conversion);
+        self.clocks.insert(context.handle, clock);
+        Ok(())
+    }
+
+    fn query_device(&mut self, _: &mut Core, call: &Call) -> Reply {
+        call.driver_output(&self.profile.device(call.driver_room()))
+    }
+
+    fn alloc_pd(&mut self, _: &mut Core, call: &Call, handle: u32) -> Reply {
+        call.driver_output(&handle.to_ne_bytes())
+    }
+
+    /// Only RoCE asks the kernel, for the peer's MAC address.
+    fn create_ah(&mut self, _: &mut Core, call: &Call, _: u32, _: u32, to: &Address) -> Reply {
+        let mac = [2, 0, 0x5e, 0, to.gid[14], to.gid[15]];
+        call.driver_output(&Record::<16>::new().u32(0, 10).bytes(4, &mac).0)
+    }
+
+    fn create_cq(&mut self, _: &mut Core, call: &Call, cq: &mut NewCq) -> Reply<Box<dyn CqRing>> {
+        self.new_cq(call, cq)
+    }
+
+    fn create_srq(
+        &mut self,
+        call: &Call,
+        handle: u32,
+        max_wr: u32,
+        max_sge: u32,
+    ) -> Reply<Box<dyn SrqRing>> {
+        srq::create(call, handle, max_wr, max_sge)
+    }
+
+    fn create_qp(
+        &mut self,
+        core: &mut Core,
+        call: &Call,
+        qp: &mut NewQp,
+    ) -> Reply<(Service, Box<dyn QpRings>)> {
+        self.new_qp(call, qp, core.spec.layer == Layer::Ethernet)
+    }
+
+    fn modify_qp(&mut self, _: &mut Core, call: &Call, qp: &mut Qp, next: &mut QpAttr) -> Reply {
+        require(call.driver_input(0)?.u32(0) == 0, libc::EOPNOTSUPP)?;
+        if qp.attr.state < State::Rts && next.state >= State::Rts {
+            self.doorbells.restart(qp.handle);
+        }
+        next.dc_key = self.dc_keys.get(&qp.handle).copied().unwrap_or(0);
+        let target = if qp.service == Service::Dct { qp.number } else { 0 };
+        call.driver_output(&Record::<16>::new().u32(0, 8).u32(4, target).0)
+    }
+
+    fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
+        match (call.object, call.method) {
+            (UAR_OBJECT, 0x1000) => {
+                // BlueFlame or not cached.
+                require(call.number(0x1001)? <= 1, libc::EOPNOTSUPP)?;
+                let handle = core.objects.add(call.context, UAR, 2048, &[])?;
+                let (offset, page) = core.context(call.context)?.share(page_size() as u64)?;
+                let id = self.doorbells.add_page(call.context, handle, page);
+                call.set_handle(0x1000, handle)?;
+                call.output(0x1002, &offset.to_ne_bytes())?;
+                call.output(0x1003, &(page_size() as u32).to_ne_bytes())?;
+                call.output(0x1004, &id.to_ne_bytes())
+            }
+            (UAR_OBJECT, 0x1001) => core.destroy(call.context, UAR, call.handle(0x1000)?).map(drop),
+            _ => Err(libc::EPROTONOSUPPORT),
+        }
+    }
+
+    fn destroyed(&mut self, handle: u32) {
+        self.doorbells.forget(handle);
+        self.clocks.remove(&handle);
+        self.entry_sizes.remove(&handle);
+        self.dc_keys.remove(&handle);
+    }
+
+    fn poll(&mut self, core: &mut Core) {
+        for clock in self.clocks.values() {
+            clock.atomic_u64(0).store(core.clock.to_be(), Ordering::Release);
+        }
+        self.doorbells.poll(core);
+    }
+}

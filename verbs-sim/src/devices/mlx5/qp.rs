@@ -1,0 +1,199 @@
+//! Queue pairs: one buffer with the receive ring, then the send ring.
+
+use std::sync::Arc;
+
+use super::capabilities::{MAX_QUEUE, MAX_RECV_WQE};
+use super::wqe::{self, BLOCK, Owner, SEGMENT};
+use super::{DoorbellRecord, Mlx5, pin_ring};
+use crate::Trace;
+use crate::devices::{NewQp, QpRings};
+use crate::dma::Dma;
+use crate::nic::qp::Service;
+use crate::sys::{Fields, Reply, require};
+use crate::transport::{RecvWork, SendWork};
+use crate::uverbs::Call;
+
+// The flags of `mlx5_ib_create_qp`.
+const SCATTER_TO_CQE: u32 = 1 << 1;
+const DC_TARGET: u32 = 1 << 4;
+const DC_INITIATOR: u32 = 1 << 5;
+const SCATTER_IF_SIGNALLED: u32 = 1 << 8;
+const UAR_PAGE_INDEX: u32 = 1 << 10;
+
+/// The one `ibv_qp_create_flags` bit that is accepted. There is no multicast to block.
+const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
+
+/// What the QP's completions carry. A DC target has no rings, and so nothing else.
+struct Entries {
+    user_index: u32,
+    receive_room: u32,
+    send_room: u32,
+}
+
+struct Rings {
+    entries: Entries,
+    owner: Owner,
+    memory: Dma,
+    record: Arc<DoorbellRecord>,
+    receives: usize,
+    receive_stride: usize,
+    received: u16,
+    blocks: usize,
+    fetched: u16,
+    /// The send counter at the latest doorbell.
+    rung: u16,
+}
+
+fn service(qp_type: u32, flags: u32) -> Reply<Service> {
+    match (qp_type, flags & (DC_TARGET | DC_INITIATOR)) {
+        (2, 0) => Ok(Service::Rc),
+        (3, 0) => Ok(Service::Uc),
+        (4, 0) => Ok(Service::Ud),
+        (0xff, DC_INITIATOR) => Ok(Service::Dci),
+        (0xff, DC_TARGET) => Ok(Service::Dct),
+        (2..=4 | 0xff, _) => Err(libc::EINVAL),
+        _ => Err(libc::EOPNOTSUPP),
+    }
+}
+
+impl Mlx5 {
+    pub(super) fn new_qp(
+        &mut self,
+        call: &Call,
+        qp: &mut NewQp,
+        roce: bool,
+    ) -> Reply<(Service, Box<dyn QpRings>)> {
+        call.understood_up_to(14)?;
+        let request = call.driver_input(48)?;
+        let flags = request.u32(28);
+        let service = service(qp.qp_type, flags)?;
+        let known =
+            SCATTER_TO_CQE | DC_TARGET | DC_INITIATOR | SCATTER_IF_SIGNALLED | UAR_PAGE_INDEX;
+        require(
+            flags & !known == 0 && qp.flags & !BLOCK_MULTICAST_LOOPBACK == 0,
+            libc::EOPNOTSUPP,
+        )?;
+        call.driver_output(&[])?;
+
+        let room = |cq, used: bool| match self.entry_sizes.get(&cq) {
+            Some(size) if used && flags & SCATTER_TO_CQE != 0 => size / 2,
+            _ => 0,
+        };
+        let all_signalled = qp.signal_all || flags & SCATTER_IF_SIGNALLED != 0;
+        let entries = Entries {
+            user_index: request.u32(32) & 0xff_ffff,
+            receive_room: room(qp.recv_cq, service != Service::Ud),
+            send_room: room(qp.send_cq, service == Service::Rc && all_signalled),
+        };
+        if service == Service::Dct {
+            require(qp.has_srq, libc::EINVAL)?;
+            self.dc_keys.insert(qp.handle, request.u64(40));
+            return Ok((service, Box::new(entries)));
+        }
+
+        let (blocks, receives, shift) = (request.u32(16), request.u32(20), request.u32(24));
+        let valid = |count: u32| count == 0 || (count.is_power_of_two() && count <= MAX_QUEUE);
+        require(valid(blocks) && valid(receives) && flags & UAR_PAGE_INDEX != 0, libc::EINVAL)?;
+        require(receives == 0 || (4..=MAX_RECV_WQE.ilog2()).contains(&shift), libc::EINVAL)?;
+        require(receives == 0 || !(qp.has_srq || service == Service::Dci), libc::EINVAL)?;
+        let (blocks, receives) = (blocks as usize, receives as usize);
+        let receive_stride = if receives == 0 { 0 } else { 1 << shift };
+        let rings = Rings {
+            entries,
+            owner: Owner { number: qp.number, service, roce },
+            memory: pin_ring(request.u64(0), receives * receive_stride + blocks * BLOCK)?,
+            record: Arc::new(DoorbellRecord::pin(request.u64(8))?),
+            receives,
+            receive_stride,
+            received: 0,
+            blocks,
+            fetched: 0,
+            rung: 0,
+        };
+        self.doorbells.watch_qp(
+            call.context,
+            request.u32(36),
+            qp.handle,
+            qp.number,
+            rings.record.clone(),
+        )?;
+        (qp.capacity.recv_wr, qp.capacity.recv_sge) =
+            (receives as u32, (receive_stride / SEGMENT) as u32);
+        Ok((service, Box::new(rings)))
+    }
+}
+
+impl QpRings for Entries {
+    fn owner(&self) -> u32 {
+        self.user_index
+    }
+
+    fn completion_room(&self, send_queue: bool) -> u32 {
+        if send_queue { self.send_room } else { self.receive_room }
+    }
+}
+
+impl Rings {
+    fn append_block(&self, counter: u16, out: &mut Vec<u8>) {
+        let start = self.receives * self.receive_stride;
+        self.memory.append_to(
+            start + (usize::from(counter) & (self.blocks - 1)) * BLOCK,
+            BLOCK,
+            out,
+        );
+    }
+}
+
+impl QpRings for Rings {
+    fn ring(&mut self) {
+        self.rung = self.record.word(1) as u16;
+    }
+
+    fn next_send(&mut self, trace: Option<&mut Vec<Trace>>) -> Option<SendWork> {
+        let (index, posted) = (self.fetched, self.rung.wrapping_sub(self.fetched));
+        if posted == 0 || self.blocks == 0 {
+            return None;
+        }
+        let mut bytes = Vec::new();
+        self.append_block(index, &mut bytes);
+        let len = wqe::len(&bytes).max(SEGMENT);
+        let mut blocks = len.div_ceil(BLOCK) as u16;
+        if blocks > posted || usize::from(posted) > self.blocks {
+            // The counter cannot be right. Keeping less than a segment makes the request fail.
+            bytes.truncate(8);
+            blocks = posted;
+        } else {
+            (1..blocks).for_each(|block| self.append_block(index.wrapping_add(block), &mut bytes));
+            bytes.truncate(len);
+        }
+        self.fetched = index.wrapping_add(blocks);
+        let work = wqe::send(&bytes, index, self.owner);
+        if let Some(trace) = trace {
+            trace.push(Trace::Wqe { qp: self.owner.number, index, bytes });
+        }
+        Some(work)
+    }
+
+    fn next_recv(&mut self) -> Option<RecvWork> {
+        let index = self.received;
+        if self.receives == 0 || self.record.word(0) as u16 == index {
+            return None;
+        }
+        self.received = index.wrapping_add(1);
+        let (mut bytes, slot) = (Vec::new(), usize::from(index) & (self.receives - 1));
+        self.memory.append_to(slot * self.receive_stride, self.receive_stride, &mut bytes);
+        Some(RecvWork { id: index.into(), list: wqe::scatter_list(&bytes) })
+    }
+
+    fn owner(&self) -> u32 {
+        self.entries.owner()
+    }
+
+    fn reset(&mut self) {
+        (self.received, self.fetched, self.rung) = (0, 0, 0);
+    }
+
+    fn completion_room(&self, send_queue: bool) -> u32 {
+        self.entries.completion_room(send_queue)
+    }
+}

@@ -1,0 +1,175 @@
+//! The device's window on the program's memory. Every access to that memory is in this file.
+//!
+//! A [`Dma`] is a range that was mapped when a command named it. The program keeps it mapped
+//! until it destroys the object that holds it, and destroying the object drops the `Dma` under
+//! the device's lock. Accesses are plain loads and stores, so memcheck sees them.
+
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
+
+use crate::sys::{Reply, errno_of, page_size, require};
+
+/// What the device may do with a range.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rights {
+    Read,
+    Write,
+}
+
+/// A range of memory that the device can reach. An access outside it panics.
+pub(crate) struct Dma {
+    start: *mut u8,
+    len: usize,
+    _mapping: Option<Mapping>,
+}
+
+// SAFETY: the range belongs to the process, not to a thread.
+unsafe impl Send for Dma {}
+// SAFETY: no method hands out a reference to the bytes, other than to atomics.
+unsafe impl Sync for Dma {}
+
+struct Mapping {
+    start: *mut libc::c_void,
+    len: usize,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: `Dma::map` made this mapping, and the only `Dma` into it is being dropped.
+        unsafe { libc::munmap(self.start, self.len) };
+    }
+}
+
+impl Dma {
+    /// The program's memory at `address`; `EFAULT` unless all of it is mapped with `rights`.
+    pub fn pin(address: u64, len: u64, rights: Rights) -> Reply<Self> {
+        let end = address.checked_add(len).ok_or(libc::EINVAL)?;
+        require(len == 0 || is_mapped(address as usize, end as usize, rights), libc::EFAULT)?;
+        let start = ptr::with_exposed_provenance_mut(address as usize);
+        Ok(Self { start, len: len as usize, _mapping: None })
+    }
+
+    /// The device's own mapping of part of a file: a dma-buf, or pages shared with the library.
+    pub fn map(fd: RawFd, offset: u64, len: u64) -> Reply<Self> {
+        let failure = || errno_of(std::io::Error::last_os_error());
+        // SAFETY: `stat` is plain integers.
+        let mut status: libc::stat = unsafe { std::mem::zeroed() };
+        // SAFETY: `status` is writable; a bad descriptor is reported.
+        if unsafe { libc::fstat(fd, &mut status) } != 0 {
+            return Err(failure());
+        }
+        let inside = offset.checked_add(len).is_some_and(|end| end <= status.st_size as u64);
+        require(inside && len != 0, libc::EINVAL)?;
+        let skip = offset as usize % page_size();
+        let (size, rights) = (skip + len as usize, libc::PROT_READ | libc::PROT_WRITE);
+        let from = offset as i64 - skip as i64;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start =
+            unsafe { libc::mmap(ptr::null_mut(), size, rights, libc::MAP_SHARED, fd, from) };
+        if start == libc::MAP_FAILED {
+            return Err(failure());
+        }
+        let mapping = Some(Mapping { start, len: size });
+        Ok(Self {
+            start: start.cast::<u8>().wrapping_add(skip),
+            len: len as usize,
+            _mapping: mapping,
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset, "DMA outside its range");
+        self.start.wrapping_add(offset)
+    }
+
+    fn word<T>(&self, offset: usize) -> *mut T {
+        let word = self.at(offset, size_of::<T>()).cast::<T>();
+        assert!(word.is_aligned(), "misaligned atomic DMA");
+        word
+    }
+
+    /// Whether `offset` lies on a multiple of `alignment` in memory.
+    pub fn is_aligned(&self, offset: usize, alignment: usize) -> bool {
+        self.start.addr().wrapping_add(offset).is_multiple_of(alignment)
+    }
+
+    /// Copies `len` bytes to the end of `out`.
+    pub fn append_to(&self, offset: usize, len: usize, out: &mut Vec<u8>) {
+        if len == 0 {
+            return;
+        }
+        let from = self.at(offset, len);
+        out.reserve(len);
+        // SAFETY: the source is in range and mapped, and `len` bytes were reserved and are filled.
+        unsafe {
+            ptr::copy(from, out.as_mut_ptr().add(out.len()), len);
+            out.set_len(out.len() + len);
+        }
+    }
+
+    /// Stores `bytes`, the last word last: programs poll the end of a buffer to see it arrive.
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        if bytes.is_empty() {
+            return;
+        }
+        let to = self.at(offset, bytes.len());
+        let (body, tail) = bytes.split_at(bytes.len() - if bytes.len() < 8 { 1 } else { 8 });
+        // SAFETY: the target is in range, and mapped for writing.
+        unsafe {
+            ptr::copy(body.as_ptr(), to, body.len());
+            fence(Ordering::Release);
+            match <[u8; 8]>::try_from(tail) {
+                Ok(word) => {
+                    to.add(body.len()).cast::<u64>().write_unaligned(u64::from_ne_bytes(word))
+                }
+                Err(_) => to.add(body.len()).write(tail[0]),
+            }
+        }
+    }
+
+    pub fn atomic_u8(&self, offset: usize) -> &AtomicU8 {
+        // SAFETY: in range, and mapped while `self` lives.
+        unsafe { AtomicU8::from_ptr(self.word(offset)) }
+    }
+
+    pub fn atomic_u32(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: in range, aligned, and mapped while `self` lives.
+        unsafe { AtomicU32::from_ptr(self.word(offset)) }
+    }
+
+    pub fn atomic_u64(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: in range, aligned, and mapped while `self` lives.
+        unsafe { AtomicU64::from_ptr(self.word(offset)) }
+    }
+}
+
+/// Up to this size a range is checked by faulting it in. A larger one is looked up instead, so
+/// that registering gigabytes costs no memory.
+const POPULATE_LIMIT: usize = 4 << 20;
+
+fn is_mapped(start: usize, end: usize, rights: Rights) -> bool {
+    let page = start - start % page_size();
+    let advice = match rights {
+        Rights::Read => libc::MADV_POPULATE_READ,
+        Rights::Write => libc::MADV_POPULATE_WRITE,
+    };
+    let first = ptr::with_exposed_provenance_mut(page);
+    // SAFETY: populating changes no contents, and reports a bad range. Linux has it since 5.14.
+    if end - page <= POPULATE_LIMIT && unsafe { libc::madvise(first, end - page, advice) } == 0 {
+        return true;
+    }
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    let needed = if rights == Rights::Write { "rw" } else { "r" };
+    let usable = maps.lines().filter_map(|line| {
+        let (range, _) = line.split_once(' ').filter(|(_, rest)| rest.starts_with(needed))?;
+        let (from, to) = range.split_once('-')?;
+        Some(usize::from_str_radix(from, 16).ok()?..usize::from_str_radix(to, 16).ok()?)
+    });
+    usable.fold(start, |next, range| if range.contains(&next) { range.end } else { next }) >= end
+}

@@ -1,0 +1,184 @@
+//! The functions that libibverbs calls in place of libc's. Each passes on what is not ours.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::imports::Library;
+use crate::sys::Reply;
+
+/// `_IOWR(0x1b, 1, struct ib_uverbs_ioctl_hdr)`.
+const RDMA_VERBS_IOCTL: c_uint = 0xc018_1b01;
+
+/// What the library called before us: libc, a tracing tool, or another copy of the simulator.
+struct Previous(AtomicUsize);
+
+impl Previous {
+    const fn new() -> Self {
+        Self(AtomicUsize::new(0))
+    }
+
+    /// # Safety
+    /// `F` is the function pointer type of the symbol.
+    unsafe fn get<F: Copy>(&self) -> Option<F> {
+        let address = self.0.load(Ordering::Acquire);
+        // SAFETY: the address came from an import of this symbol, whose type the caller names.
+        (address != 0).then(|| unsafe { std::mem::transmute_copy(&address) })
+    }
+}
+
+static OPEN: Previous = Previous::new();
+static CLOSE: Previous = Previous::new();
+static IOCTL: Previous = Previous::new();
+static STAT: Previous = Previous::new();
+static FSTAT: Previous = Previous::new();
+static XSTAT: Previous = Previous::new();
+static FXSTAT: Previous = Previous::new();
+static NETLINK: Previous = Previous::new();
+
+fn hook_for(symbol: &CStr) -> Option<(*const (), &'static Previous)> {
+    Some(match symbol.to_bytes() {
+        b"open" | b"open64" => (open as _, &OPEN),
+        b"close" => (close as _, &CLOSE),
+        b"ioctl" => (ioctl as _, &IOCTL),
+        b"stat" | b"stat64" => (stat as _, &STAT),
+        b"fstat" | b"fstat64" => (fstat as _, &FSTAT),
+        // Builds against glibc before 2.33, such as conda-forge's.
+        b"__xstat" | b"__xstat64" => (xstat as _, &XSTAT),
+        b"__fxstat" | b"__fxstat64" => (fxstat as _, &FXSTAT),
+        b"nl_socket_alloc" => (nl_socket_alloc as _, &NETLINK),
+        _ => return None,
+    })
+}
+
+/// Routes the library's calls through the hooks. Doing it again changes nothing.
+pub(super) fn attach(library: &Library) -> io::Result<()> {
+    for (symbol, slot) in library.imports() {
+        let Some((hook, previous)) = hook_for(symbol) else { continue };
+        let (hook, current) = (hook.expose_provenance(), slot.load(Ordering::Acquire));
+        if current == hook {
+            continue;
+        }
+        // An import that is not bound yet points into its own library, at code that would bind it
+        // and so undo the hook.
+        if !library.contains(current) {
+            let _ = previous.0.compare_exchange(0, current, Ordering::AcqRel, Ordering::Acquire);
+        }
+        library.redirect(slot, hook)?;
+    }
+    Ok(())
+}
+
+/// Lets a preloaded copy of the simulator, which waits for the first listing, make its devices.
+pub(super) fn wake_earlier_copy() {
+    // SAFETY: this is the type of `nl_socket_alloc`.
+    let Some(allocate) = (unsafe { NETLINK.get::<unsafe extern "C" fn() -> *mut c_void>() }) else {
+        return;
+    };
+    let address = NETLINK.0.load(Ordering::Acquire);
+    if Library::loaded("libverbs_sim").iter().any(|library| library.contains(address)) {
+        // SAFETY: it is that copy's `nl_socket_alloc` below, which allocates nothing.
+        unsafe { allocate() };
+    }
+}
+
+/// Runs a command and reports it the way of libc. A panic must not unwind into C.
+fn finish(command: impl FnOnce() -> Reply<c_int>) -> c_int {
+    catch_unwind(AssertUnwindSafe(command)).unwrap_or(Err(libc::EIO)).unwrap_or_else(|errno| {
+        // SAFETY: the location is this thread's errno.
+        unsafe { *libc::__errno_location() = errno };
+        -1
+    })
+}
+
+/// Describes a character device, which is all that libibverbs asks of a device file.
+unsafe fn describe_device_file(status: *mut libc::stat) -> c_int {
+    // SAFETY: the caller's buffer is a `struct stat`.
+    unsafe { libc::stat(c"/dev/null".as_ptr(), status) }
+}
+
+/// Listing devices starts with netlink. Refusing the socket makes libibverbs read sysfs.
+extern "C" fn nl_socket_alloc() -> *mut c_void {
+    super::before_listing();
+    std::ptr::null_mut()
+}
+
+// On the 64-bit Linux ABIs, variadic integers and pointers are passed like named ones.
+unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    // SAFETY: the caller keeps the contract of open(2), which is the type of `OPEN`.
+    unsafe {
+        match super::device_file(CStr::from_ptr(path)) {
+            Some(file) => finish(|| super::open(file)),
+            None => OPEN
+                .get::<unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int>()
+                .unwrap_or(libc::open)(path, flags, mode),
+        }
+    }
+}
+
+unsafe extern "C" fn close(fd: c_int) -> c_int {
+    finish(|| {
+        super::before_close(fd);
+        Ok(0)
+    });
+    // SAFETY: the caller keeps the contract of close(2), which is the type of `CLOSE`.
+    unsafe { CLOSE.get::<unsafe extern "C" fn(c_int) -> c_int>().unwrap_or(libc::close)(fd) }
+}
+
+unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
+    match super::context_of(fd) {
+        Some(_) if request as c_uint != RDMA_VERBS_IOCTL => finish(|| Err(libc::ENOTTY)),
+        Some(file) => {
+            finish(|| super::command(&file, argument.expose_provenance() as u64).map(|()| 0))
+        }
+        // SAFETY: the caller keeps the contract of ioctl(2), which is the type of `IOCTL`.
+        None => unsafe {
+            IOCTL.get::<unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int>().unwrap_or(libc::ioctl)(
+                fd, request, argument,
+            )
+        },
+    }
+}
+
+unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int {
+    // SAFETY: the caller keeps the contract of stat(2), which is the type of `STAT`.
+    unsafe {
+        if super::device_file(CStr::from_ptr(path)).is_some() {
+            return describe_device_file(status);
+        }
+        STAT.get::<unsafe extern "C" fn(_, _) -> c_int>().unwrap_or(libc::stat)(path, status)
+    }
+}
+
+unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
+    // SAFETY: the caller keeps the contract of fstat(2), which is the type of `FSTAT`.
+    unsafe {
+        if super::context_of(fd).is_some() {
+            return describe_device_file(status);
+        }
+        FSTAT.get::<unsafe extern "C" fn(_, _) -> c_int>().unwrap_or(libc::fstat)(fd, status)
+    }
+}
+
+unsafe extern "C" fn xstat(version: c_int, path: *const c_char, status: *mut libc::stat) -> c_int {
+    // SAFETY: `__xstat` is stat(2) with a version in front.
+    unsafe {
+        match XSTAT.get::<unsafe extern "C" fn(_, _, _) -> c_int>() {
+            Some(next) if super::device_file(CStr::from_ptr(path)).is_none() => {
+                next(version, path, status)
+            }
+            _ => stat(path, status),
+        }
+    }
+}
+
+unsafe extern "C" fn fxstat(version: c_int, fd: c_int, status: *mut libc::stat) -> c_int {
+    // SAFETY: `__fxstat` is fstat(2) with a version in front.
+    unsafe {
+        match FXSTAT.get::<unsafe extern "C" fn(_, _, _) -> c_int>() {
+            Some(next) if super::context_of(fd).is_none() => next(version, fd, status),
+            _ => fstat(fd, status),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Stands between libibverbs and the kernel.
+//!
+//! The crate exports no symbol and runs no constructor. When the first device is asked for, it
+//! loads libibverbs and redirects a few of that library's own imports, so the rest of the process
+//! never meets the simulator. This works however the library was loaded and the program linked.
+
+mod hooks;
+mod imports;
+mod sysfs;
+
+use std::collections::HashMap;
+use std::ffi::{CStr, CString, OsStr, c_char};
+use std::os::fd::{IntoRawFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::{Arc, Mutex, Once, OnceLock};
+
+use crate::Error;
+use crate::nic::Shared;
+use crate::sys::{Reply, errno_of, lock};
+use imports::Library;
+use sysfs::Tree;
+
+type SysfsPath = unsafe extern "C" fn() -> *const c_char;
+
+/// `ibv_get_sysfs_path`, once the hooks are in place.
+static LIBIBVERBS: OnceLock<Result<SysfsPath, String>> = OnceLock::new();
+static START_ON_FIRST_USE: AtomicBool = AtomicBool::new(false);
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+
+/// The simulator's state in one process. A forked child has none of its parent's threads and may
+/// have inherited held locks, so it starts afresh.
+struct Process {
+    id: u32,
+    started: Once,
+    sysfs: Mutex<Option<Sysfs>>,
+    /// Devices by the path of their device files.
+    files: Mutex<HashMap<String, DeviceFile>>,
+    descriptors: Mutex<HashMap<RawFd, Descriptor>>,
+}
+
+struct Sysfs {
+    tree: Tree,
+    root: &'static CStr,
+    next_file: u32,
+    next_name: HashMap<&'static str, u32>,
+}
+
+#[derive(Clone)]
+enum DeviceFile {
+    Verbs(Arc<Shared>),
+    /// A file that a provider opens and only passes on.
+    Companion,
+}
+
+/// A descriptor that libibverbs holds: an open device, or one of its completion channels.
+#[derive(Clone)]
+struct Descriptor {
+    device: Arc<Shared>,
+    context: u32,
+    channel: Option<u32>,
+}
+
+/// Where a device shows.
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub name: String,
+    file: String,
+    paths: Vec<String>,
+    process: u32,
+}
+
+fn process() -> &'static Process {
+    let id = std::process::id();
+    loop {
+        let current = PROCESS.load(Ordering::Acquire);
+        // SAFETY: the pointer is null or a leaked box.
+        if let Some(process) = unsafe { current.as_ref() }.filter(|process| process.id == id) {
+            return process;
+        }
+        let fresh = Box::leak(Box::new(Process {
+            id,
+            started: Once::new(),
+            sysfs: Mutex::default(),
+            files: Mutex::default(),
+            descriptors: Mutex::default(),
+        }));
+        let _ = PROCESS.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
+    }
+}
+
+fn attach(prefix: &str) -> std::io::Result<()> {
+    static ATTACHING: Mutex<()> = Mutex::new(());
+    let _one_at_a_time = lock(&ATTACHING);
+    Library::loaded(prefix).iter().try_for_each(hooks::attach)
+}
+
+fn libibverbs() -> Result<SysfsPath, Error> {
+    let load = || {
+        // SAFETY: the names are C strings, the library is never closed, and dlerror describes the
+        // failure just before it.
+        let function = unsafe {
+            let handle = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW);
+            if handle.is_null() {
+                return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
+            }
+            libc::dlsym(handle, c"ibv_get_sysfs_path".as_ptr())
+        };
+        if function.is_null() {
+            return Err("it lacks ibv_get_sysfs_path".into());
+        }
+        attach("libibverbs.so").map_err(|error| error.to_string())?;
+        hooks::wake_earlier_copy();
+        // SAFETY: this is the function's type in driver.h.
+        Ok(unsafe { std::mem::transmute::<*mut libc::c_void, SysfsPath>(function) })
+    };
+    LIBIBVERBS.get_or_init(load).clone().map_err(Error::Library)
+}
+
+fn current_root(sysfs_path: SysfsPath) -> &'static CStr {
+    // SAFETY: the function has no preconditions, and its string is never freed.
+    unsafe { CStr::from_ptr(sysfs_path()) }
+}
+
+/// libibverbs reads `SYSFS_PATH` once and keeps the pointer. Replacing that pointer needs no
+/// `setenv`, which would race with other threads, and works after the library's first use.
+fn move_root(sysfs_path: SysfsPath, root: &'static CStr) -> Result<(), Error> {
+    let (old, new) = (current_root(sysfs_path).as_ptr(), root.as_ptr());
+    if old != new {
+        for library in Library::loaded("libibverbs.so") {
+            library.replace_pointer(old.addr(), new.expose_provenance());
+        }
+    }
+    if current_root(sysfs_path) == root {
+        return Ok(());
+    }
+    Err(Error::Library("this build keeps its sysfs path where it cannot be moved".into()))
+}
+
+fn with_sysfs<T>(action: impl FnOnce(&mut Sysfs) -> Result<T, Error>) -> Result<T, Error> {
+    extern "C" fn at_exit() {
+        if let Some(sysfs) = lock(&process().sysfs).take() {
+            let _ = std::fs::remove_dir_all(&sysfs.tree.root);
+        }
+    }
+    static FIRST_ROOT: OnceLock<&CStr> = OnceLock::new();
+
+    let sysfs_path = libibverbs()?;
+    let mut sysfs = lock(&process().sysfs);
+    if let Some(sysfs) = &mut *sysfs {
+        return action(sysfs);
+    }
+    let first = FIRST_ROOT.get_or_init(|| {
+        // SAFETY: the handler is an ordinary function, and libc runs it before unloading us.
+        unsafe { libc::atexit(at_exit) };
+        current_root(sysfs_path)
+    });
+    let tree = Tree::create().map_err(Error::system("create a directory under TMPDIR"))?;
+    tree.link_devices_of(Path::new(OsStr::from_bytes(first.to_bytes())));
+    let root = CString::new(tree.root.as_os_str().as_bytes()).unwrap_or_default();
+    let root = Box::leak(root.into_boxed_c_str());
+    move_root(sysfs_path, root)?;
+    action(sysfs.insert(Sysfs { tree, root, next_file: 1000, next_name: HashMap::new() }))
+}
+
+/// Gives a device a name, and shows it to libibverbs.
+pub(crate) fn publish(device: &Arc<Shared>) -> Result<Entry, Error> {
+    let (spec, ports, guid) = {
+        let core = &device.lock().core;
+        (core.spec.clone(), core.ports.clone(), core.guid())
+    };
+    with_sysfs(|sysfs| {
+        let Sysfs { tree, next_file, next_name, .. } = sysfs;
+        let index = next_name.entry(spec.name_prefix).or_default();
+        while tree.has_device(&format!("{}{index}", spec.name_prefix)) {
+            *index += 1;
+        }
+        while tree.has_file(&format!("uverbs{next_file}")) {
+            *next_file += 1;
+        }
+        let (name, file) = (format!("{}{index}", spec.name_prefix), format!("uverbs{next_file}"));
+        let mut files =
+            vec![(format!("/dev/infiniband/{file}"), DeviceFile::Verbs(device.clone()))];
+        files.extend(spec.companion.map(|c| (format!("{}{index}", c.path), DeviceFile::Companion)));
+        *index += 1;
+        *next_file += 1;
+        tree.add(&name, &file, &spec, &ports, guid)
+            .map_err(Error::system("write the device's files"))?;
+        let paths = files.iter().map(|(path, _)| path.clone()).collect();
+        lock(&process().files).extend(files);
+        Ok(Entry { name, file, paths, process: process().id })
+    })
+}
+
+impl Entry {
+    /// False in a forked child, which must leave its parent's devices alone.
+    pub fn is_ours(&self) -> bool {
+        self.process == std::process::id()
+    }
+
+    pub fn withdraw(&self) {
+        lock(&process().files).retain(|path, _| !self.paths.contains(path));
+        if let Some(sysfs) = &*lock(&process().sysfs) {
+            sysfs.tree.remove(&self.name, &self.file);
+        }
+    }
+}
+
+/// From now on libibverbs lists simulated devices only.
+pub(crate) fn hide_other_devices() -> Result<(), Error> {
+    with_sysfs(|sysfs| {
+        sysfs.tree.unlink_foreign_devices();
+        Ok(())
+    })
+}
+
+/// Puts the hooks in place, and leaves the devices until libibverbs looks for them.
+pub(crate) fn start_on_first_use() -> Result<(), Error> {
+    START_ON_FIRST_USE.store(true, Ordering::Release);
+    libibverbs().map(drop)
+}
+
+fn start_if_asked() {
+    if START_ON_FIRST_USE.load(Ordering::Acquire) {
+        process().started.call_once(|| match crate::start_from_env() {
+            Ok(devices) => std::mem::forget(devices),
+            Err(error) => eprintln!("verbs-sim: {error}"),
+        });
+    }
+}
+
+fn before_listing() {
+    start_if_asked();
+    // A thread that first used libibverbs just as the root moved may have moved it back.
+    let root = lock(&process().sysfs).as_ref().map(|sysfs| sysfs.root);
+    if let (Some(root), Some(Ok(sysfs_path))) = (root, LIBIBVERBS.get()) {
+        let _ = move_root(*sysfs_path, root);
+    }
+}
+
+fn device_file(path: &CStr) -> Option<DeviceFile> {
+    let path = path.to_str().ok().filter(|path| path.starts_with("/dev/"))?;
+    // A forked child may open a device from its parent's list.
+    start_if_asked();
+    lock(&process().files).get(path).cloned()
+}
+
+fn open(file: DeviceFile) -> Reply<RawFd> {
+    let DeviceFile::Verbs(device) = file else {
+        return std::fs::File::open("/dev/null").map(IntoRawFd::into_raw_fd).map_err(errno_of);
+    };
+    let companion = device.lock().core.spec.companion;
+    if let Some(companion) = companion {
+        attach(companion.library).map_err(errno_of)?;
+    }
+    let (context, fd) = device.lock().core.open_context()?;
+    device.wake();
+    let fd = fd.into_raw_fd();
+    lock(&process().descriptors).insert(fd, Descriptor { device, context, channel: None });
+    Ok(fd)
+}
+
+fn context_of(fd: RawFd) -> Option<Descriptor> {
+    lock(&process().descriptors).get(&fd).filter(|file| file.channel.is_none()).cloned()
+}
+
+fn command(file: &Descriptor, header: u64) -> Reply {
+    let channel = crate::uverbs::ioctl(&mut file.device.lock(), file.context, header)?;
+    if let Some((fd, handle)) = channel {
+        lock(&process().descriptors)
+            .insert(fd, Descriptor { channel: Some(handle), ..file.clone() });
+    }
+    Ok(())
+}
+
+fn before_close(fd: RawFd) {
+    let Some(file) = lock(&process().descriptors).remove(&fd) else { return };
+    let mut nic = file.device.lock();
+    match file.channel {
+        Some(handle) => nic.core.close_channel(handle),
+        None => nic.close_context(file.context),
+    }
+}

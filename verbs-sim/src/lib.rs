@@ -1,0 +1,20 @@
+#![doc = include_str!("../README.md")]
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("verbs-sim runs on 64-bit Linux only");
+
+mod control;
+mod devices;
+mod dma;
+mod fabric;
+mod interpose;
+mod nic;
+mod sys;
+mod transport;
+mod uverbs;
+
+pub use control::builder::{Builder, Fabric, Link, Model};
+pub use control::device::Device;
+pub use control::error::Error;
+pub use control::process::{start, start_from_env, start_on_first_use};
+pub use control::values::{FailedCommand, Gid, GidKind, LiveObject, ObjectKind, Status, Trace};

@@ -1,0 +1,179 @@
+//! What the device tells the program: completions, completion events and asynchronous events.
+
+use std::collections::VecDeque;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use super::Core;
+use super::qp::State;
+use crate::devices::CqRing;
+use crate::sys::{Fields, Record};
+use crate::transport::Completion;
+
+// `ibv_event_type`.
+pub(crate) const CQ_ERROR: u32 = 0;
+pub(crate) const QP_FATAL: u32 = 1;
+pub(crate) const QP_REQUEST_ERROR: u32 = 2;
+pub(crate) const QP_ACCESS_ERROR: u32 = 3;
+pub(crate) const COMMUNICATION_ESTABLISHED: u32 = 4;
+pub(crate) const SQ_DRAINED: u32 = 5;
+pub(crate) const DEVICE_FATAL: u32 = 8;
+pub(crate) const PORT_ACTIVE: u32 = 9;
+pub(crate) const PORT_ERROR: u32 = 10;
+pub(crate) const SRQ_LIMIT_REACHED: u32 = 15;
+pub(crate) const LAST_WQE_REACHED: u32 = 16;
+pub(crate) const GID_CHANGE: u32 = 18;
+
+/// A pipe of fixed-size events, each starting with the name of its object.
+pub(crate) struct EventPipe {
+    /// The program's end, by number.
+    pub fd: RawFd,
+    size: usize,
+    writer: File,
+    /// A second reader, to take events back. It does not share the program's blocking mode.
+    reader: File,
+    /// What the pipe had no room for.
+    backlog: VecDeque<[u8; 16]>,
+}
+
+impl EventPipe {
+    pub fn new(size: usize) -> io::Result<(Self, OwnedFd)> {
+        let (theirs, _writer) = io::pipe()?;
+        let fd = theirs.as_raw_fd();
+        let reopen = |write: bool| {
+            let mut options = OpenOptions::new();
+            options.read(!write).write(write).custom_flags(libc::O_NONBLOCK);
+            options.open(format!("/proc/self/fd/{fd}"))
+        };
+        let pipe = Self {
+            fd,
+            size,
+            writer: reopen(true)?,
+            reader: reopen(false)?,
+            backlog: VecDeque::new(),
+        };
+        Ok((pipe, theirs.into()))
+    }
+
+    /// Sends an event, and says whether any are left waiting.
+    fn send(&mut self, object: u64, kind: u32) -> bool {
+        self.backlog.push_back(Record::new().u64(0, object).u32(8, kind).0);
+        self.flush()
+    }
+
+    fn flush(&mut self) -> bool {
+        while self
+            .backlog
+            .front()
+            .is_some_and(|event| self.writer.write(&event[..self.size]).is_ok())
+        {
+            self.backlog.pop_front();
+        }
+        !self.backlog.is_empty()
+    }
+
+    /// Takes back an object's unread events, and counts them.
+    pub fn withdraw(&mut self, object: u64) -> u32 {
+        let mut unread = Vec::new();
+        // This ends in `WouldBlock`, having kept what it read.
+        let _ = self.reader.read_to_end(&mut unread);
+        for event in unread.chunks(self.size).rev() {
+            self.backlog.push_front(event.array(0));
+        }
+        let before = self.backlog.len();
+        self.backlog.retain(|event| event.u64(0) != object);
+        let withdrawn = before - self.backlog.len();
+        self.flush();
+        withdrawn as u32
+    }
+}
+
+pub(crate) struct Cq {
+    pub ring: Box<dyn CqRing>,
+    pub channel: Option<u32>,
+    pub user_handle: u64,
+    pub events: u32,
+    pub overrun: bool,
+}
+
+/// Something to tell the program, in order, about the object with the handle.
+pub(crate) enum Report {
+    Completion(u32, Completion),
+    Event(u32, u32),
+}
+
+impl Core {
+    /// Raises an asynchronous event on an object, after the completions so far.
+    pub fn raise(&mut self, handle: u32, event: u32) {
+        self.reports.push_back(Report::Event(handle, event));
+    }
+
+    /// Raises an event of the device, or of a port, in every context.
+    pub fn broadcast(&mut self, event: u32, port: u8) {
+        for events in self.contexts.values_mut().filter_map(|context| context.events.as_mut()) {
+            self.event_backlog |= events.send(port.into(), event);
+        }
+    }
+
+    /// Sends the CQ's completion event, if it owes one.
+    pub fn notify(&mut self, handle: u32) {
+        let Some(cq) = self.cqs.get_mut(&handle) else { return };
+        if let Some(channel) = cq.channel.and_then(|channel| self.channels.get_mut(&channel))
+            && cq.ring.take_event()
+        {
+            cq.events += 1;
+            self.event_backlog |= channel.send(cq.user_handle, 0);
+        }
+    }
+
+    /// Writes the waiting completions and events.
+    pub fn publish(&mut self) {
+        if self.event_backlog {
+            let pipes = self.contexts.values_mut().filter_map(|context| context.events.as_mut());
+            self.event_backlog = pipes
+                .chain(self.channels.values_mut())
+                .fold(false, |left, pipe| pipe.flush() | left);
+        }
+        while !self.faults.hold_completions
+            && let Some(report) = self.reports.pop_front()
+        {
+            match report {
+                Report::Completion(cq, completion) => self.write_completion(cq, &completion),
+                Report::Event(handle, event) => self.write_event(handle, event),
+            }
+        }
+    }
+
+    fn write_event(&mut self, handle: u32, event: u32) {
+        if let Some(object) = self.objects.find(handle)
+            && let Some(events) =
+                self.contexts.get_mut(&object.context).and_then(|c| c.events.as_mut())
+        {
+            object.async_events += 1;
+            self.event_backlog |= events.send(object.user_handle, event);
+        }
+    }
+
+    /// A CQ that has overrun takes nothing more, and each QP that completes to it fails.
+    fn write_completion(&mut self, handle: u32, completion: &Completion) {
+        let Some(cq) = self.cqs.get_mut(&handle) else { return };
+        if !cq.overrun {
+            if cq.ring.push(completion, self.clock).is_ok() {
+                if cq.channel.is_some() {
+                    self.notify(handle);
+                }
+                return;
+            }
+            cq.overrun = true;
+            self.write_event(handle, CQ_ERROR);
+        }
+        self.with_qp(completion.qp, |core, qp| {
+            if qp.attr.state != State::Error {
+                core.raise(qp.handle, QP_FATAL);
+                core.fail(qp);
+            }
+        });
+    }
+}

@@ -1,0 +1,58 @@
+//! The faults that a test has asked for.
+
+use crate::fabric::PORTS_PER_NODE;
+use crate::sys::{Errno, Reply};
+use crate::{FailedCommand, Status};
+
+#[derive(Default)]
+pub(crate) struct Faults {
+    pub commands: u64,
+    pub command: Option<CommandFault>,
+    pub failed_command: Option<FailedCommand>,
+    /// How many requests to go, and the status of the last of them.
+    pub request: Option<(u64, Status)>,
+    pub hold_completions: bool,
+    pub paused: bool,
+    pub isolated: bool,
+    pub lost_nodes: Vec<u16>,
+    pub lost_qps: Vec<u32>,
+    pub link_local_unreachable: bool,
+}
+
+pub(crate) struct CommandFault {
+    pub remaining: u64,
+    /// Counts only commands of this name.
+    pub name: Option<String>,
+    pub errno: Errno,
+}
+
+impl Faults {
+    /// Counts a command, and fails it if its turn has come.
+    pub fn command(&mut self, name: &'static str) -> Reply {
+        self.commands += 1;
+        let counted =
+            |fault: &&mut CommandFault| fault.name.as_ref().is_none_or(|only| only == name);
+        let Some(fault) = self.command.as_mut().filter(counted) else { return Ok(()) };
+        fault.remaining -= 1;
+        if fault.remaining > 0 {
+            return Ok(());
+        }
+        let errno = fault.errno;
+        self.command = None;
+        self.failed_command = Some(FailedCommand { name, errno });
+        Err(errno)
+    }
+
+    /// Counts a send request, and gives its status if its turn has come.
+    pub fn request(&mut self) -> Option<Status> {
+        self.request.as_mut()?.0 -= 1;
+        self.request.take_if(|(remaining, _)| *remaining == 0).map(|(_, status)| status)
+    }
+
+    /// Whether a local QP and the port at `address` are cut off from each other.
+    pub fn separates(&self, qp: u32, address: u16) -> bool {
+        self.isolated
+            || self.lost_qps.contains(&qp)
+            || self.lost_nodes.contains(&(address / PORTS_PER_NODE))
+    }
+}

@@ -1,0 +1,161 @@
+//! Small tools that every layer uses.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, Hasher, RandomState};
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// The error number with which a command fails.
+pub(crate) type Errno = i32;
+
+/// The outcome of a command.
+pub(crate) type Reply<T = ()> = Result<T, Errno>;
+
+/// Fails with `errno` unless `condition` holds.
+pub(crate) fn require(condition: bool, errno: Errno) -> Reply {
+    if condition { Ok(()) } else { Err(errno) }
+}
+
+pub(crate) fn errno_of(error: io::Error) -> Errno {
+    error.raw_os_error().unwrap_or(libc::EIO)
+}
+
+/// Takes the result of a system call that returns a new descriptor.
+///
+/// # Safety
+/// `fd` is negative, or an open descriptor that nothing else owns.
+pub(crate) unsafe fn own(fd: i32) -> io::Result<OwnedFd> {
+    if fd < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the caller gives up the descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+pub(crate) fn user_id() -> u32 {
+    // SAFETY: geteuid has no preconditions.
+    unsafe { libc::geteuid() }
+}
+
+pub(crate) fn page_size() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Locks even after a panic, so that one failed test does not take the others with it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A number that differs between calls and between processes.
+pub(crate) fn nonce() -> u64 {
+    RandomState::new().hash_one(std::process::id())
+}
+
+/// A table keyed by numbers that the device chose, which need no defence against collisions.
+pub(crate) type Map<V> = HashMap<u32, V, BuildHasherDefault<NumberHasher>>;
+
+#[derive(Default)]
+pub(crate) struct NumberHasher(u64);
+
+impl Hasher for NumberHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
+    }
+
+    fn write_u32(&mut self, number: u32) {
+        self.0 = (self.0 ^ u64::from(number)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// A seeded sequence of numbers (SplitMix64).
+pub(crate) struct Random(pub u64);
+
+impl Random {
+    /// The next number, less than `bound`.
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mut z = self.0;
+        z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (z ^ (z >> 31)) % bound
+    }
+}
+
+/// Reads the fields of a C structure by offset. What lies beyond its end reads as zero, which is
+/// how the kernel treats the shorter structures of older libraries.
+pub(crate) trait Fields {
+    fn array<const N: usize>(&self, at: usize) -> [u8; N];
+
+    fn u8(&self, at: usize) -> u8 {
+        self.array::<1>(at)[0]
+    }
+    fn u16(&self, at: usize) -> u16 {
+        u16::from_ne_bytes(self.array(at))
+    }
+    fn u32(&self, at: usize) -> u32 {
+        u32::from_ne_bytes(self.array(at))
+    }
+    fn u64(&self, at: usize) -> u64 {
+        u64::from_ne_bytes(self.array(at))
+    }
+    fn be16(&self, at: usize) -> u16 {
+        u16::from_be_bytes(self.array(at))
+    }
+    fn be32(&self, at: usize) -> u32 {
+        u32::from_be_bytes(self.array(at))
+    }
+    fn be64(&self, at: usize) -> u64 {
+        u64::from_be_bytes(self.array(at))
+    }
+}
+
+impl Fields for [u8] {
+    fn array<const N: usize>(&self, at: usize) -> [u8; N] {
+        let rest = self.get(at..).unwrap_or_default();
+        rest.first_chunk().copied().unwrap_or_else(|| {
+            let mut padded = [0; N];
+            padded[..rest.len()].copy_from_slice(rest);
+            padded
+        })
+    }
+}
+
+/// Builds a C structure of `N` bytes by offset.
+pub(crate) struct Record<const N: usize>(pub [u8; N]);
+
+impl<const N: usize> Record<N> {
+    pub fn new() -> Self {
+        Self([0; N])
+    }
+    pub fn bytes(&mut self, at: usize, bytes: &[u8]) -> &mut Self {
+        self.0[at..at + bytes.len()].copy_from_slice(bytes);
+        self
+    }
+    pub fn u8(&mut self, at: usize, value: u8) -> &mut Self {
+        self.bytes(at, &[value])
+    }
+    pub fn u16(&mut self, at: usize, value: u16) -> &mut Self {
+        self.bytes(at, &value.to_ne_bytes())
+    }
+    pub fn u32(&mut self, at: usize, value: u32) -> &mut Self {
+        self.bytes(at, &value.to_ne_bytes())
+    }
+    pub fn u64(&mut self, at: usize, value: u64) -> &mut Self {
+        self.bytes(at, &value.to_ne_bytes())
+    }
+    pub fn be16(&mut self, at: usize, value: u16) -> &mut Self {
+        self.bytes(at, &value.to_be_bytes())
+    }
+    pub fn be32(&mut self, at: usize, value: u32) -> &mut Self {
+        self.bytes(at, &value.to_be_bytes())
+    }
+    pub fn be64(&mut self, at: usize, value: u64) -> &mut Self {
+        self.bytes(at, &value.to_be_bytes())
+    }
+}

@@ -1,0 +1,159 @@
+//! What goes over the wires. Both ends are on one machine, so the header is a plain structure.
+
+use std::net::Ipv6Addr;
+
+use super::Op;
+use crate::sys::Record;
+use crate::{GidKind, Status};
+
+/// The most data in a packet: a multiple of every MTU.
+pub(super) const SEGMENT: u32 = 64 << 10;
+pub(super) const PSN_MASK: u32 = 0xff_ffff;
+
+pub(super) const IMMEDIATE: u8 = 1;
+pub(super) const SOLICITED: u8 = 2;
+pub(super) const GLOBAL: u8 = 4;
+
+/// One segment of a request. Its answer is the same header with `answer` set.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Header {
+    pub request: u64,
+    pub remote_address: u64,
+    /// The Q_Key, or the DC access key.
+    pub key: u64,
+    pub compare: u64,
+    pub operand: u64,
+    pub source_gid: [u8; 16],
+    pub dest_gid: [u8; 16],
+    /// The bytes that follow the header.
+    pub payload: u32,
+    pub attempt: u32,
+    pub source_qp: u32,
+    pub dest_qp: u32,
+    pub psn: u32,
+    pub remote_key: u32,
+    /// The length of the whole message, and this segment's place in it.
+    pub total: u32,
+    pub offset: u32,
+    pub len: u32,
+    pub mtu: u32,
+    pub flow_label: u32,
+    pub immediate: [u8; 4],
+    pub source: u16,
+    pub dest: u16,
+    pub op: u8,
+    pub service: u8,
+    pub layer: u8,
+    pub flags: u8,
+    pub gid_kind: u8,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    /// Zero in a request.
+    pub answer: [u8; 4],
+}
+
+/// The sum of the fields' sizes, which shows that there is no padding.
+const SIZE: usize = 5 * 8 + 2 * 16 + 12 * 4 + 2 * 2 + 8 + 4;
+const _: () = assert!(size_of::<Header>() == SIZE);
+
+#[derive(Clone, Copy)]
+pub(super) enum Answer {
+    Done,
+    /// Hardware would have dropped the packet.
+    Silence,
+    /// As `Silence`, because the port has no such QP.
+    NoSuchQp,
+    /// No receive is posted. Carries the responder's RNR timer.
+    NotReady(u8),
+    Refused(Status),
+}
+
+const REFUSALS: [Status; 3] =
+    [Status::RemoteInvalidRequest, Status::RemoteAccess, Status::RemoteOperation];
+
+/// How many packets hardware would make of `len` bytes.
+pub(super) fn packets(len: u32, mtu: u32) -> u32 {
+    len.div_ceil(mtu.max(1)).max(1)
+}
+
+impl Header {
+    pub fn append_to(&self, out: &mut Vec<u8>) {
+        // SAFETY: the header is `SIZE` bytes of integers, without padding.
+        out.extend_from_slice(&unsafe { std::mem::transmute::<Self, [u8; SIZE]>(*self) });
+    }
+
+    /// The first packet's header and payload, and what follows, if all of it has arrived.
+    pub fn split(bytes: &[u8]) -> Option<(Self, &[u8], &[u8])> {
+        let (header, rest) = bytes.split_first_chunk::<SIZE>()?;
+        // SAFETY: any bytes are valid integers.
+        let header = unsafe { std::mem::transmute::<[u8; SIZE], Self>(*header) };
+        let (payload, rest) = rest.split_at_checked(header.payload as usize)?;
+        Some((header, payload, rest))
+    }
+
+    pub fn op(&self) -> Op {
+        let ops = [Op::Send, Op::Write, Op::Read, Op::CompareSwap, Op::FetchAdd];
+        ops.into_iter().find(|&op| op as u8 == self.op).unwrap_or(Op::Nop)
+    }
+
+    pub fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    pub fn is_last(&self) -> bool {
+        self.offset + self.len == self.total
+    }
+
+    pub fn answer(&self) -> Option<Answer> {
+        let [kind, detail, ..] = self.answer;
+        Some(match kind {
+            0 => return None,
+            1 => Answer::Done,
+            2 => Answer::NoSuchQp,
+            3 => Answer::NotReady(detail),
+            4 => Answer::Refused(REFUSALS[usize::from(detail) % REFUSALS.len()]),
+            _ => Answer::Silence,
+        })
+    }
+
+    pub fn answered_with(&self, answer: Answer, payload: u32) -> Self {
+        let (kind, detail) = match answer {
+            Answer::Done => (1, 0),
+            Answer::NoSuchQp => (2, 0),
+            Answer::NotReady(timer) => (3, timer),
+            Answer::Refused(status) => {
+                (4, REFUSALS.iter().position(|&s| s == status).unwrap_or(0) as u8)
+            }
+            Answer::Silence => (5, 0),
+        };
+        Self { answer: [kind, detail, 0, 0], payload, ..*self }
+    }
+
+    /// The 40 bytes in front of a datagram: a GRH or an IPv6 header, or an IPv4 header at the end.
+    pub fn route_header(&self) -> [u8; 40] {
+        let udp = self.gid_kind == GidKind::RoceV2 as u8;
+        let protocol = if udp { 17 } else { 0x1b };
+        // The transport and datagram headers, the padded data, and the checksum.
+        let len = (12 + 8 + self.total.next_multiple_of(4) + 4) as u16 + if udp { 8 } else { 0 };
+        let mut header = Record::new();
+        if udp && Ipv6Addr::from(self.dest_gid).to_ipv4_mapped().is_some() {
+            header.u8(20, 0x45).u8(21, self.traffic_class).be16(22, len + 20).be16(26, 0x4000);
+            header.u8(28, self.hop_limit).u8(29, protocol);
+            header.bytes(32, &self.source_gid[12..]).bytes(36, &self.dest_gid[12..]);
+            let words = header.0.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1]));
+            let fold = |sum: u32| (sum & 0xffff) + (sum >> 16);
+            let checksum = !fold(fold(words.sum())) as u16;
+            header.be16(30, checksum);
+        } else {
+            header.be32(
+                0,
+                6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff,
+            );
+            header.be16(4, len).u8(6, protocol).u8(7, self.hop_limit);
+            header.bytes(8, &self.source_gid).bytes(24, &self.dest_gid);
+        }
+        header.0
+    }
+}
