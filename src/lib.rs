@@ -1,1 +1,6 @@
 //! Safe, fast RDMA verbs for InfiniBand, RoCE, AWS EFA and Intel Gaudi.
+//!
+//! Start with [`Worker`], the data path that needs no `unsafe`.
+
+#[doc(inline)]
+pub use verbs_core::*;

@@ -1,0 +1,292 @@
+//! Creating a completion queue.
+
+use std::ffi::c_int;
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use super::channel::Membership;
+use super::{CompChannel, Cq, CqCore, Parents, poll};
+use crate::device::{Context, Gid};
+use crate::domain::{Pd, ProtectionDomain};
+use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::handle::ObjectId;
+use crate::sys::{self, inline};
+
+/// The options of a completion queue. A plain number of entries converts into them.
+///
+/// By default the queue is extended where the provider has that, and has a channel of its own
+/// where the device has events, so that a wait can sleep.
+#[doc(alias = "ibv_cq_init_attr_ex")]
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CqOptions {
+    entries: u32,
+    channel: Events,
+    comp_vector: u32,
+    classic: bool,
+    timestamps: bool,
+    wall_clock: bool,
+    single_threaded: bool,
+    domain: Option<Pd>,
+}
+
+#[derive(Clone, Debug)]
+enum Events {
+    Own,
+    Given(CompChannel),
+    None,
+}
+
+impl From<u32> for CqOptions {
+    fn from(entries: u32) -> Self {
+        Self::new(entries)
+    }
+}
+
+impl CqOptions {
+    /// A queue of at least `entries` completions.
+    pub fn new(entries: u32) -> Self {
+        Self {
+            entries,
+            channel: Events::Own,
+            comp_vector: 0,
+            classic: false,
+            timestamps: false,
+            wall_clock: false,
+            single_threaded: false,
+            domain: None,
+        }
+    }
+
+    /// Sends its events to `channel`, which other queues may share.
+    pub fn channel(self, channel: &CompChannel) -> Self {
+        Self { channel: Events::Given(channel.clone()), ..self }
+    }
+
+    /// Gives it no channel. That saves a file descriptor, and on EFA a doorbell for each poll.
+    pub fn no_channel(self) -> Self {
+        Self { channel: Events::None, ..self }
+    }
+
+    /// Chooses its interrupt, below [`Context::comp_vectors`].
+    pub fn comp_vector(self, comp_vector: u32) -> Self {
+        Self { comp_vector, ..self }
+    }
+
+    /// Creates it with `ibv_create_cq`, which has none of the options below.
+    pub fn classic(self) -> Self {
+        Self { classic: true, ..self }
+    }
+
+    /// Stamps completions with the [device's clock](Context::read_clock).
+    pub fn timestamps(self) -> Self {
+        Self { timestamps: true, ..self }
+    }
+
+    /// Stamps completions with the time of day.
+    pub fn wall_clock(self) -> Self {
+        Self { wall_clock: true, ..self }
+    }
+
+    /// Drops its lock. A [`Worker`](crate::Worker) can use such a queue; QPs outside one need an
+    /// `unsafe` constructor.
+    pub fn single_threaded(self) -> Self {
+        Self { single_threaded: true, ..self }
+    }
+
+    /// Takes its memory from a [`ParentDomain`](crate::ParentDomain)'s allocator. If that has a
+    /// thread domain, the queue counts as [single-threaded](Self::single_threaded).
+    pub fn parent_domain(self, domain: &(impl ProtectionDomain + ?Sized)) -> Self {
+        Self { domain: Some(domain.as_pd().clone()), ..self }
+    }
+
+    fn needs_extended(&self) -> bool {
+        self.timestamps || self.wall_clock || self.single_threaded || self.domain.is_some()
+    }
+
+    fn check(&self, context: &Context, extended: bool) -> Result<()> {
+        let refuse = |kind, cause| Err(context.error(kind, cause));
+        context.require_within("the CQ's size", self.entries, 1, context.attr().max_cqe)?;
+        let last_vector = context.comp_vectors().saturating_sub(1);
+        context.require_within("the completion vector", self.comp_vector, 0, last_vector)?;
+        if !extended && self.needs_extended() {
+            let cause = "a classic CQ has no timestamps, lock-free mode or parent domain";
+            return refuse(ErrorKind::InvalidInput, cause);
+        }
+        if (self.timestamps || self.wall_clock) && context.attr().timestamp_mask == 0 {
+            return refuse(ErrorKind::Unsupported, "the device has no completion timestamps");
+        }
+        if let Events::Given(channel) = &self.channel {
+            context.require_same(channel.context(), "completion channel")?;
+        }
+        if let Some(domain) = &self.domain {
+            context.require_same(domain.context(), "parent domain")?;
+            if !domain.core().is_parent() {
+                return refuse(
+                    ErrorKind::InvalidInput,
+                    "a CQ takes a parent domain, not a plain one",
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn to_c(&self, id: ObjectId, channel: Option<&CompChannel>) -> sys::ibv_cq_init_attr_ex {
+        let when = |wanted: bool, bit: u32| if wanted { bit } else { 0 };
+        let wc_flags = sys::IBV_WC_STANDARD_FLAGS
+            | when(self.timestamps, sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
+            | when(self.wall_clock, sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
+        sys::ibv_cq_init_attr_ex {
+            cqe: self.entries,
+            cq_context: id.as_context(),
+            channel: channel.map_or(std::ptr::null_mut(), CompChannel::raw),
+            comp_vector: self.comp_vector,
+            wc_flags: wc_flags.into(),
+            comp_mask: when(self.single_threaded, sys::IBV_CQ_INIT_ATTR_MASK_FLAGS)
+                | when(self.domain.is_some(), sys::IBV_CQ_INIT_ATTR_MASK_PD),
+            flags: when(self.single_threaded, sys::IBV_CREATE_CQ_ATTR_SINGLE_THREADED),
+            parent_domain: self.domain.as_ref().map_or(std::ptr::null_mut(), |pd| pd.core().raw()),
+        }
+    }
+}
+
+impl fmt::Display for CqOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} entries", self.entries)?;
+        let options = [
+            (self.classic, "classic"),
+            (matches!(self.channel, Events::Given(_)), "on a given channel"),
+            (self.timestamps, "timestamps"),
+            (self.wall_clock, "wall clock"),
+            (self.single_threaded, "single-threaded"),
+            (self.domain.is_some(), "on a parent domain"),
+        ];
+        options.iter().filter(|(set, _)| *set).try_for_each(|(_, name)| write!(f, ", {name}"))
+    }
+}
+
+/// What a provider crate adds to a queue.
+#[derive(Clone, Default)]
+pub struct CqVendor {
+    /// The creation gives an `ibv_cq` only, not an `ibv_cq_ex`.
+    pub classic: bool,
+    /// Why the library must not poll this queue.
+    pub refusal: Option<&'static str>,
+    /// Reads the vendor's fields of the current completion, which is a receive or has no request.
+    pub read_extra: Option<unsafe fn(*mut sys::ibv_cq_ex) -> CqExtra>,
+    /// Dropped once the queue is destroyed.
+    pub keep: Option<Arc<dyn Send + Sync>>,
+}
+
+impl fmt::Debug for CqVendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CqVendor").field("refusal", &self.refusal).finish_non_exhaustive()
+    }
+}
+
+/// The vendor's fields of a receive completion.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CqExtra {
+    /// The sender's GID, if the completion has it.
+    pub sgid: Option<Gid>,
+    /// The completion belongs to no request.
+    pub unsolicited: bool,
+}
+
+impl Context {
+    /// Creates a completion queue, from a number of entries or from [`CqOptions`].
+    #[doc(alias = "ibv_create_cq", alias = "ibv_create_cq_ex")]
+    pub fn create_cq(&self, options: impl Into<CqOptions>) -> Result<Cq> {
+        let options = options.into();
+        if !options.classic {
+            let vendor = CqVendor::default();
+            // SAFETY: this is the context's own function, given the attributes as they are.
+            let extended = unsafe {
+                create_cq_with(self, &options, "ibv_create_cq_ex", vendor, |attr| {
+                    inline::ibv_create_cq_ex(self.raw(), attr).cast()
+                })
+            };
+            match extended {
+                Err(error)
+                    if error.kind() == ErrorKind::Unsupported && !options.needs_extended() => {}
+                other => return other,
+            }
+        }
+        let create = self.verbs().ibv_create_cq.get()?;
+        let vendor = CqVendor { classic: true, ..CqVendor::default() };
+        // SAFETY: as above.
+        unsafe {
+            create_cq_with(self, &options, "ibv_create_cq", vendor, |attr| {
+                let (entries, vector) = (attr.cqe as c_int, attr.comp_vector as c_int);
+                create(self.raw(), entries, attr.cq_context, attr.channel, vector)
+            })
+        }
+    }
+}
+
+/// Creates a queue with a vendor's function, which may be called a second time without a channel.
+///
+/// # Safety
+/// `create` returns null or a new queue of `context`, for `ibv_destroy_cq`, with the attributes
+/// that it is given. `vendor` describes that queue truly.
+pub unsafe fn create_cq_with(
+    context: &Context,
+    options: &CqOptions,
+    verb: &'static str,
+    vendor: CqVendor,
+    mut create: impl FnMut(&mut sys::ibv_cq_init_attr_ex) -> *mut sys::ibv_cq,
+) -> Result<Cq> {
+    let extended = !vendor.classic;
+    options.check(context, extended)?;
+    let destroy = context.verbs().ibv_destroy_cq.named()?;
+    let id = ObjectId::next();
+    let mut attempt = |channel: Option<CompChannel>| {
+        let mut attr = options.to_c(id, channel.as_ref());
+        context.pointer(verb, || create(&mut attr)).map(|raw| (raw, channel))
+    };
+    let (raw, channel) = match &options.channel {
+        Events::Given(channel) => attempt(Some(channel.clone())),
+        Events::Own if context.family().has_data_path() => {
+            match context.create_comp_channel().and_then(|channel| attempt(Some(channel))) {
+                // Early EFA devices have no events.
+                Err(error) if error.kind() == ErrorKind::Unsupported => attempt(None),
+                other => other,
+            }
+        }
+        Events::Own | Events::None => attempt(None),
+    }
+    .map_err(|error| error.because(format_args!("asked for {options}")))?;
+
+    let domain = options.domain.as_ref().map(|pd| Arc::clone(pd.core()));
+    let lock_free =
+        options.single_threaded || domain.as_ref().is_some_and(|d| d.has_thread_domain());
+    let parents = Parents {
+        context: context.clone(),
+        channel: channel.map(Membership::new),
+        _domain: domain,
+        _vendor: vendor.keep.clone(),
+    };
+    // SAFETY: the caller's promise.
+    let handle = unsafe { context.own(raw, destroy, parents) };
+    let pollable = vendor.refusal.is_none() && context.family().has_data_path();
+    // SAFETY: the context and the queue are live, and the queue is extended if the vendor says so.
+    // Nothing can raise an event on it yet, so nothing else reads its user context.
+    let (poll_cq, (start_poll, next_poll)) = unsafe {
+        (*raw.as_ptr()).cq_context = id.as_context();
+        let classic = (*context.raw()).ops.poll_cq.filter(|_| pollable);
+        let in_place = (pollable && extended).then(|| raw.cast::<sys::ibv_cq_ex>().as_ref());
+        (classic.unwrap_or(poll::refuse_poll), poll::functions(in_place, context.family()))
+    };
+    Ok(Cq {
+        raw: raw.as_ptr(),
+        poll_cq,
+        start_poll,
+        next_poll,
+        gate: lock_free.then(Mutex::default),
+        extended,
+        timestamps: options.timestamps,
+        wall_clock: options.wall_clock,
+        vendor,
+        core: Arc::new(CqCore { handle, id, lock_free }),
+    })
+}

@@ -1,0 +1,223 @@
+//! Extended polling: reading completions in place.
+
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::time::{Duration, SystemTime};
+
+use super::{CompletionQueue, Cq, NextPoll, StartPoll, WcFlags, WcOpcode, WcStatus};
+use crate::error::Result;
+use crate::quirks::Family;
+use crate::sys;
+
+pub(super) unsafe extern "C" fn refuse_poll(
+    _: *mut sys::ibv_cq,
+    _: c_int,
+    _: *mut sys::ibv_wc,
+) -> c_int {
+    -libc::EOPNOTSUPP
+}
+
+unsafe extern "C" fn refuse_start(_: *mut sys::ibv_cq_ex, _: *mut sys::ibv_poll_cq_attr) -> c_int {
+    libc::EOPNOTSUPP
+}
+
+/// `ibv_next_poll` for [providers whose own is broken](Family::next_poll_is_broken). Unlike the
+/// real one, it has ended the poll when it fails.
+unsafe extern "C" fn restart(cq: *mut sys::ibv_cq_ex) -> c_int {
+    // SAFETY: the queue is in a poll, and `functions` checked both pointers.
+    unsafe {
+        (*cq).end_poll.unwrap_unchecked()(cq);
+        (*cq).start_poll.unwrap_unchecked()(cq, &mut sys::ibv_poll_cq_attr::default())
+    }
+}
+
+/// The functions that start and advance a poll. Unless the queue has everything that a [`Poll`]
+/// calls without checking, the start is a refusal.
+pub(super) fn functions(cq: Option<&sys::ibv_cq_ex>, family: Family) -> (StartPoll, NextPoll) {
+    let complete = |cq: &sys::ibv_cq_ex| {
+        cq.end_poll?;
+        cq.read_opcode.and(cq.read_vendor_err).and(cq.read_wc_flags)?;
+        cq.read_byte_len.and(cq.read_imm_data).and(cq.read_qp_num).and(cq.read_src_qp)?;
+        cq.read_slid.and(cq.read_sl)?;
+        Some((cq.start_poll?, if family.next_poll_is_broken() { restart } else { cq.next_poll? }))
+    };
+    cq.and_then(complete).unwrap_or((refuse_start, restart))
+}
+
+/// A poll in progress, standing at one completion. Dropping it ends the poll.
+///
+/// Fields that a failed completion lacks, or that the queue was not created with, are `None`.
+#[doc(alias = "ibv_end_poll")]
+#[derive(Debug)]
+pub struct Poll<'cq> {
+    raw: *mut sys::ibv_cq_ex,
+    cq: &'cq Cq,
+    /// The lock is this thread's.
+    _not_send: PhantomData<*mut ()>,
+}
+
+/// Calls a reader that [`functions`] has found to be there.
+macro_rules! read {
+    ($poll:expr, $reader:ident) => {
+        // SAFETY: a `Poll` exists only at a completion of a queue that has this reader.
+        unsafe { (*$poll.raw).$reader.unwrap_unchecked()($poll.raw) }
+    };
+}
+
+impl<'cq> Poll<'cq> {
+    /// # Safety
+    /// As for [`CompletionQueue::start_poll`].
+    #[inline]
+    pub(crate) unsafe fn start(cq: &'cq Cq) -> Result<Option<Self>> {
+        let raw = cq.raw.cast();
+        // SAFETY: this is the live queue's own function, or a refusal that ignores its arguments.
+        match unsafe { (cq.start_poll)(raw, &mut sys::ibv_poll_cq_attr::default()) } {
+            0 => Ok(Some(Self { raw, cq, _not_send: PhantomData })),
+            // EBUSY: the clock for wall-clock stamps was being updated.
+            libc::ENOENT | libc::EBUSY => Ok(None),
+            error => Err(cq.poll_failed("ibv_start_poll", error)),
+        }
+    }
+
+    /// Moves to the next completion. If there is none, the poll has ended.
+    #[doc(alias = "ibv_next_poll")]
+    #[inline]
+    pub fn next(self) -> Result<Option<Self>> {
+        // SAFETY: the queue is in a poll.
+        let result = unsafe { (self.cq.next_poll)(self.raw) };
+        if result == 0 {
+            return Ok(Some(self));
+        }
+        let cq = self.cq;
+        if cq.context().family().next_poll_is_broken() {
+            std::mem::forget(self);
+        } else {
+            drop(self);
+        }
+        match result {
+            libc::ENOENT => Ok(None),
+            error => Err(cq.poll_failed("ibv_next_poll", error)),
+        }
+    }
+
+    /// The request's id.
+    #[inline]
+    pub fn wr_id(&self) -> u64 {
+        // SAFETY: the queue is live, and the poll excludes other writers.
+        unsafe { (*self.raw).wr_id }
+    }
+
+    /// How the request ended.
+    #[inline]
+    pub fn status(&self) -> WcStatus {
+        // SAFETY: as for `wr_id`.
+        WcStatus::from_raw(unsafe { (*self.raw).status })
+    }
+
+    /// The local QP's number.
+    #[inline]
+    pub fn qp_num(&self) -> u32 {
+        read!(self, read_qp_num)
+    }
+
+    /// The vendor's code for a failure.
+    #[inline]
+    pub fn vendor_err(&self) -> u32 {
+        read!(self, read_vendor_err)
+    }
+
+    /// What completed. On EFA an RDMA read reports `SEND`.
+    #[inline]
+    pub fn opcode(&self) -> Option<WcOpcode> {
+        self.when_ok(|| WcOpcode::from_raw(read!(self, read_opcode)))
+    }
+
+    /// The bytes that a receive or a read brought. On UD that includes 40 for the GRH.
+    #[inline]
+    pub fn byte_len(&self) -> Option<u32> {
+        self.when_ok(|| read!(self, read_byte_len))
+    }
+
+    /// What else the completion has.
+    #[inline]
+    pub fn flags(&self) -> Option<WcFlags> {
+        self.when_ok(|| WcFlags::from_bits_retain(read!(self, read_wc_flags)))
+    }
+
+    /// The immediate value, in host byte order.
+    #[inline]
+    pub fn imm(&self) -> Option<u32> {
+        self.flags()?.contains(WcFlags::WITH_IMM).then(|| self.imm_unchecked())
+    }
+
+    /// The number of the QP that sent a datagram.
+    #[inline]
+    pub fn src_qp(&self) -> Option<u32> {
+        self.when_ok(|| read!(self, read_src_qp))
+    }
+
+    /// The LID that a datagram came from. On EFA it is the number of the sender's address handle.
+    #[inline]
+    pub fn slid(&self) -> Option<u16> {
+        self.when_ok(|| read!(self, read_slid) as u16)
+    }
+
+    /// The service level that a datagram came with.
+    #[inline]
+    pub fn service_level(&self) -> Option<u8> {
+        self.when_ok(|| read!(self, read_sl))
+    }
+
+    /// When the request completed, on the [device's clock](crate::Context::read_clock).
+    #[inline]
+    pub fn timestamp(&self) -> Option<u64> {
+        // SAFETY: the poll is at a completion, and the queue was created with this reader.
+        self.when_ok(|| unsafe {
+            self.cq.timestamps.then(|| (*self.raw).read_completion_ts.map(|read| read(self.raw)))?
+        })?
+    }
+
+    /// When the request completed, as a time of day.
+    pub fn wall_clock(&self) -> Option<SystemTime> {
+        self.wall_clock_nanos().map(|nanos| SystemTime::UNIX_EPOCH + Duration::from_nanos(nanos))
+    }
+
+    /// The `struct ibv_cq_ex *`, for readers that are not wrapped here.
+    #[inline]
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        self.raw.cast()
+    }
+
+    pub(crate) fn wall_clock_nanos(&self) -> Option<u64> {
+        // SAFETY: the poll is at a completion, and the queue was created with this reader.
+        self.when_ok(|| unsafe {
+            let reader = self.cq.wall_clock.then(|| (*self.raw).read_completion_wallclock_ns)?;
+            reader.map(|read| read(self.raw))
+        })?
+    }
+
+    /// The immediate field, which means something only if the flags say so.
+    #[inline]
+    pub(crate) fn imm_unchecked(&self) -> u32 {
+        u32::from_be(read!(self, read_imm_data))
+    }
+
+    /// The vendor's fields of a receive.
+    #[inline]
+    pub(crate) fn extra(&self) -> super::CqExtra {
+        // SAFETY: the poll is at a completion of the queue that the vendor wrote this reader for.
+        self.cq.vendor.read_extra.map(|read| unsafe { read(self.raw) }).unwrap_or_default()
+    }
+
+    #[inline]
+    fn when_ok<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
+        self.status().is_success().then(read)
+    }
+}
+
+impl Drop for Poll<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        read!(self, end_poll)
+    }
+}

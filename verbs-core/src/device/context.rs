@@ -1,0 +1,333 @@
+//! An open device.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::fmt;
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+
+use super::{Device, DeviceAttr, Gid};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::handle::{Destructor, Handle, lock, sole_owner};
+use crate::quirks::Family;
+use crate::sys::library::Verbs;
+use crate::sys::{self, call, fd};
+
+/// An open device: the root of all other objects. Clones share the one C context.
+///
+/// Its [`AsFd`] descriptor is readable while an [`AsyncEvent`](crate::AsyncEvent) is waiting.
+#[doc(alias = "ibv_context")]
+#[derive(Clone)]
+pub struct Context(Arc<Inner>);
+
+struct Inner {
+    handle: Handle<sys::ibv_context, Parents>,
+    family: Family,
+    attr: DeviceAttr,
+    qp_numbers: Mutex<()>,
+    address_numbers: Mutex<HashMap<u16, Gid>>,
+}
+
+struct Parents {
+    device: Device,
+    _vendor: Box<dyn Send + Sync>,
+    _claim: Option<HblClaim>,
+}
+
+impl Context {
+    /// Opens the device called `name`.
+    pub fn open(name: &str) -> Result<Self> {
+        Device::find(name)?.open()
+    }
+
+    /// Opens the first device that can move data and has an active port, or else the first that
+    /// opens at all.
+    pub fn open_first() -> Result<Self> {
+        let (mut usable, others): (Vec<_>, Vec<_>) =
+            Device::list()?.into_iter().partition(|device| device.family().has_data_path());
+        if usable.is_empty() {
+            usable = others;
+        }
+        let mut fallback: Option<Result<Self>> = None;
+        for device in usable {
+            let opened = device.open();
+            if opened.as_ref().is_ok_and(|context| context.default_port().is_ok()) {
+                return opened;
+            }
+            if fallback.as_ref().is_none_or(|first| first.is_err() && opened.is_ok()) {
+                fallback = Some(opened);
+            }
+        }
+        fallback.unwrap_or_else(|| Err(super::diagnose::no_devices()))
+    }
+
+    /// The device that was opened.
+    pub fn device(&self) -> &Device {
+        &self.0.handle.parents().device
+    }
+
+    /// The device's name.
+    pub fn name(&self) -> &str {
+        self.device().name()
+    }
+
+    /// The device's limits and capabilities, as queried when it was opened.
+    #[doc(alias = "ibv_query_device", alias = "ibv_query_device_ex")]
+    pub fn attr(&self) -> &DeviceAttr {
+        &self.0.attr
+    }
+
+    /// How many completion vectors (interrupts) a CQ can choose from.
+    pub fn comp_vectors(&self) -> u32 {
+        // SAFETY: the context is live, and the field never changes.
+        unsafe { (*self.raw()).num_comp_vectors }.max(0) as u32
+    }
+
+    /// The device's free-running clock, in the ticks that completion timestamps use.
+    #[doc(alias = "ibv_query_rt_values_ex")]
+    pub fn read_clock(&self) -> Result<u64> {
+        let comp_mask = sys::IBV_VALUES_MASK_RAW_CLOCK;
+        let mut values = sys::ibv_values_ex { comp_mask, ..Default::default() };
+        // SAFETY: the context is live and `values` is a local.
+        self.status("ibv_query_rt_values_ex", || unsafe {
+            sys::inline::ibv_query_rt_values_ex(self.raw(), &mut values)
+        })?;
+        let sys::timespec { tv_sec, tv_nsec } = values.raw_clock;
+        Ok((tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(tv_nsec as u64))
+    }
+
+    /// The `struct ibv_context *`, valid as long as `self` is.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    /// Closes the device now and reports a failure, which dropping does not. It is `Busy` while a
+    /// clone or a child is alive; the last of them then closes it.
+    #[doc(alias = "ibv_close_device")]
+    pub fn close(self) -> Result<()> {
+        sole_owner(self.0, "context")?.handle.close()
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::ibv_context {
+        self.0.handle.raw()
+    }
+
+    pub(crate) fn verbs(&self) -> &'static Verbs {
+        &self.device().library().verbs
+    }
+
+    pub(crate) fn family(&self) -> Family {
+        self.0.family
+    }
+
+    /// Held while a QP number is taken, or is freed with completions still in a CQ. libefa 44
+    /// crashes if it polls one of those after the number has gone to a new QP.
+    pub(crate) fn lock_qp_numbers(&self) -> Option<std::sync::MutexGuard<'_, ()>> {
+        (self.family() == Family::Efa).then(|| lock(&self.0.qp_numbers))
+    }
+
+    /// The GIDs behind address handle numbers, by which EFA names the senders that it knows.
+    pub(crate) fn address_numbers(&self) -> std::sync::MutexGuard<'_, HashMap<u16, Gid>> {
+        lock(&self.0.address_numbers)
+    }
+
+    /// An error about this device.
+    pub(crate) fn error(&self, kind: ErrorKind, cause: impl Into<String>) -> Error {
+        Error::new(kind, cause).with_device(self.name())
+    }
+
+    /// [`call::status`], naming this device.
+    pub(crate) fn status(
+        &self,
+        verb: &'static str,
+        function: impl FnOnce() -> c_int,
+    ) -> Result<()> {
+        call::status(verb, function).map_err(|error| error.with_device(self.name()))
+    }
+
+    /// [`call::pointer`], naming this device, and an allocator that was at fault.
+    pub(crate) fn pointer<T>(
+        &self,
+        verb: &'static str,
+        function: impl FnOnce() -> *mut T,
+    ) -> Result<NonNull<T>> {
+        crate::domain::blaming_allocator(|| call::pointer(verb, function))
+            .map_err(|error| error.with_device(self.name()))
+    }
+
+    /// [`Handle::new`] for an object of this device.
+    ///
+    /// # Safety
+    /// As for [`Handle::new`].
+    pub(crate) unsafe fn own<T, P>(
+        &self,
+        raw: NonNull<T>,
+        destructor: Destructor<T>,
+        parents: P,
+    ) -> Handle<T, P> {
+        // SAFETY: the caller's promise.
+        unsafe { Handle::new(raw, destructor, Arc::clone(&self.device().name), parents) }
+    }
+
+    pub(crate) fn require_data_path(&self, what: &str) -> Result<()> {
+        if self.family().has_data_path() {
+            return Ok(());
+        }
+        let cause = format!("{what} is not possible: the hbl provider has a control path only");
+        Err(self.error(ErrorKind::Unsupported, cause))
+    }
+
+    pub(crate) fn require_same(&self, other: &Self, what: &str) -> Result<()> {
+        if self == other {
+            return Ok(());
+        }
+        let cause = format!("the {what} belongs to another context (of {})", other.name());
+        Err(self.error(ErrorKind::WrongDomain, cause))
+    }
+
+    /// Refuses `asked` unless it lies in `least..=most`.
+    pub(crate) fn require_within(
+        &self,
+        what: &str,
+        asked: u32,
+        least: u32,
+        most: u32,
+    ) -> Result<()> {
+        if (least..=most).contains(&asked) {
+            return Ok(());
+        }
+        let cause = format!("{what} is {asked}, but this device takes {least} to {most}");
+        Err(self.error(ErrorKind::InvalidInput, cause))
+    }
+}
+
+/// Two contexts are equal if they are clones of each other, not merely of the same device.
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Context {}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Context").field(&self.name()).finish()
+    }
+}
+
+impl Device {
+    /// Opens the device.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open(&self) -> Result<Context> {
+        let open = self.library().verbs.ibv_open_device.get()?;
+        // SAFETY: the function is this library's own open, and the device is live.
+        unsafe { open_as(self, true, "ibv_open_device", Box::new(()), |device| open(device)) }
+    }
+}
+
+/// Opens `device` with a vendor's function. `vendor` is dropped once the context is closed.
+///
+/// # Safety
+/// `open` returns null or a new context of the device that it is given, for `ibv_close_device`.
+pub unsafe fn open_with(
+    device: &Device,
+    verb: &'static str,
+    vendor: Box<dyn Send + Sync>,
+    open: impl FnOnce(*mut sys::ibv_device) -> *mut sys::ibv_context,
+) -> Result<Context> {
+    // SAFETY: the caller's promise.
+    unsafe { open_as(device, false, verb, vendor, open) }
+}
+
+/// # Safety
+/// As for [`open_with`].
+unsafe fn open_as(
+    device: &Device,
+    plain: bool,
+    verb: &'static str,
+    vendor: Box<dyn Send + Sync>,
+    open: impl FnOnce(*mut sys::ibv_device) -> *mut sys::ibv_context,
+) -> Result<Context> {
+    let named = |error: Error| error.with_device(device.name());
+    let family = device.family();
+    if family == Family::Mlx5 && std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|v| v == "1")
+    {
+        let cause = "MLX5_SINGLE_THREADED=1 removes the locks that sharing between threads needs";
+        let remedy = "unset it; a Worker on a thread domain takes no locks either";
+        return Err(named(Error::new(ErrorKind::Unsupported, cause).with_remedy(remedy)));
+    }
+    let claim = (family == Family::Hbl).then(|| HblClaim::take(device, plain));
+    let claim = claim.transpose().map_err(named)?;
+    let verbs = &device.library().verbs;
+    let close = verbs.ibv_close_device.named()?;
+    let raw = call::pointer(verb, || open(device.raw.as_ptr())).map_err(|error| {
+        named(match error.kind() {
+            ErrorKind::PermissionDenied => error.with_remedy(
+                "give this user read and write access to the device's node in /dev/infiniband",
+            ),
+            _ => error,
+        })
+    })?;
+    let parents = Parents { device: device.clone(), _vendor: vendor, _claim: claim };
+    // SAFETY: the context is new, and this is its library's close.
+    let handle = unsafe { Handle::new(raw, close, Arc::clone(&device.name), parents) };
+
+    let mut attr = sys::ibv_device_attr_ex::default();
+    // SAFETY: the context is live and `attr` is a local.
+    call::status("ibv_query_device_ex", || unsafe {
+        sys::inline::ibv_query_device_ex(verbs, raw.as_ptr(), &mut attr)
+    })
+    .map_err(named)?;
+    let attr = DeviceAttr::from_c(&attr);
+    let context = Context(Arc::new(Inner {
+        handle,
+        family: family.refine(device.name(), attr.vendor_id),
+        attr,
+        qp_numbers: Mutex::default(),
+        address_numbers: Mutex::default(),
+    }));
+    // SAFETY: the context is live, and the field never changes.
+    if unsafe { raw.as_ref().async_fd } < 0 {
+        return Err(context.error(ErrorKind::Other, "the context has no descriptor for events"));
+    }
+    fd::set_nonblocking(context.as_fd()).map_err(named)?;
+    Ok(context)
+}
+
+/// The right to have an hbl device open.
+///
+/// The driver allows one context for each device. The provider also caches the context of a plain
+/// open and returns that same pointer for any later plain open, even of another device.
+struct HblClaim(Arc<str>);
+
+/// The open hbl devices, and whether each was opened plainly.
+static OPEN_HBL: Mutex<Vec<(Arc<str>, bool)>> = Mutex::new(Vec::new());
+
+impl HblClaim {
+    fn take(device: &Device, plain: bool) -> Result<Self> {
+        let mut open = lock(&OPEN_HBL);
+        let conflict = |(name, other): &&(Arc<str>, bool)| *name == device.name || plain && *other;
+        match open.iter().find(conflict) {
+            Some((name, _)) if *name == device.name => {
+                Err(Error::new(ErrorKind::Busy, "an hbl device takes one context, and it is open")
+                    .with_remedy("clone that context, or drop it first"))
+            }
+            Some((name, _)) => {
+                let cause = format!("libhbl allows one plain open at a time, and {name} has it");
+                Err(Error::new(ErrorKind::Busy, cause).with_remedy("open them as HblContext"))
+            }
+            None => {
+                open.push((Arc::clone(&device.name), plain));
+                Ok(Self(Arc::clone(&device.name)))
+            }
+        }
+    }
+}
+
+impl Drop for HblClaim {
+    fn drop(&mut self) {
+        lock(&OPEN_HBL).retain(|(name, _)| *name != self.0);
+    }
+}

@@ -1,0 +1,94 @@
+//! Finding out why libibverbs lists no device, which it does not say.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::{Error, ErrorExt, ErrorKind};
+
+const DEVICE_NODES: &str = "/dev/infiniband";
+
+/// The root of sysfs, which libibverbs lets `SYSFS_PATH` move.
+fn sysfs() -> PathBuf {
+    std::env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from)
+}
+
+/// Why the list is empty.
+pub(super) fn no_devices() -> Error {
+    explain(&sysfs(), Path::new(DEVICE_NODES))
+}
+
+/// Why `name` is not in the list, if the kernel has such a device.
+pub(super) fn unlisted(name: &str) -> Option<Error> {
+    let known = entries(&sysfs().join("class/infiniband"))?.iter().any(|entry| entry == name);
+    known.then(|| explain_device(&sysfs(), Path::new(DEVICE_NODES), name))
+}
+
+fn entries(directory: &Path) -> Option<Vec<String>> {
+    let entries = std::fs::read_dir(directory).ok()?.flatten();
+    let mut names: Vec<_> = entries.map(|e| e.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    Some(names)
+}
+
+fn explain(sysfs: &Path, nodes: &Path) -> Error {
+    match entries(&sysfs.join("class/infiniband")).as_deref() {
+        Some([name, ..]) => explain_device(sysfs, nodes, name),
+        None if !sysfs.join("class/infiniband_verbs").exists() => {
+            Error::new(ErrorKind::NoKernelSupport, "the running kernel has no RDMA support loaded")
+                .with_remedy("load the NIC's RDMA driver and ib_uverbs with modprobe")
+        }
+        _ => Error::new(ErrorKind::NoDevice, "the kernel has RDMA support but no RDMA device")
+            .with_remedy(
+                "load the NIC's RDMA driver, or add a software device with \
+                 `rdma link add rxe0 type rxe netdev INTERFACE`",
+            ),
+    }
+}
+
+fn explain_device(sysfs: &Path, nodes: &Path, name: &str) -> Error {
+    let class = sysfs.join("class/infiniband_verbs");
+    let serves = |entry: &String| {
+        std::fs::read_to_string(class.join(entry).join("ibdev")).is_ok_and(|d| d.trim() == name)
+    };
+    let error = match entries(&class).unwrap_or_default().into_iter().find(serves) {
+        None => {
+            Error::new(ErrorKind::NoKernelSupport, "the kernel gives it no user-space interface")
+                .with_remedy("run `modprobe ib_uverbs`")
+        }
+        Some(node) if !nodes.join(&node).exists() => {
+            let cause = format!("its node {} is missing", nodes.join(node).display());
+            Error::new(ErrorKind::PermissionDenied, cause)
+                .with_remedy(format!("in a container, pass {} in", nodes.display()))
+        }
+        Some(_) => Error::new(ErrorKind::NoProvider, "libibverbs has no provider for this device")
+            .with_remedy("install the providers of your rdma-core (Debian: ibverbs-providers)"),
+    };
+    error.with_device(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs;
+
+    #[test]
+    fn each_missing_piece_is_named() {
+        let root = tempfile::tempdir().unwrap();
+        let (sysfs, nodes) = (root.path().join("sys"), root.path().join("dev"));
+        let kind = || explain(&sysfs, &nodes).kind();
+        assert_eq!(kind(), ErrorKind::NoKernelSupport);
+
+        fs::create_dir_all(sysfs.join("class/infiniband")).unwrap();
+        assert_eq!(kind(), ErrorKind::NoDevice);
+
+        fs::create_dir(sysfs.join("class/infiniband/dev0")).unwrap();
+        assert!(explain(&sysfs, &nodes).to_string().contains("modprobe ib_uverbs"));
+
+        fs::create_dir_all(sysfs.join("class/infiniband_verbs/uverbs3")).unwrap();
+        fs::write(sysfs.join("class/infiniband_verbs/uverbs3/ibdev"), "dev0\n").unwrap();
+        assert_eq!(kind(), ErrorKind::PermissionDenied);
+
+        fs::create_dir(&nodes).unwrap();
+        fs::write(nodes.join("uverbs3"), "").unwrap();
+        assert_eq!(kind(), ErrorKind::NoProvider);
+    }
+}

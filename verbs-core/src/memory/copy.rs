@@ -1,0 +1,103 @@
+//! The CPU's access to a region, which may race with devices and with other threads.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use super::{Access, Region, resolve};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Copies bytes of which one side may be changing.
+///
+/// A racing `ptr::copy` is undefined behaviour, and Rust has no per-byte atomic copy yet. The
+/// compiler cannot see through a function pointer that it reads volatilely, so it must allow for
+/// the callee being such a copy, which on the hardware `memcpy` is.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes, and they do not overlap.
+unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
+    type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    static MEMCPY: Memcpy = libc::memcpy;
+    // SAFETY: the static is a valid function pointer, and the caller vouches for the ranges.
+    unsafe { (&raw const MEMCPY).read_volatile()(to.cast(), from.cast(), len) };
+}
+
+impl Region {
+    /// Copies bytes out, from `offset` on. Bytes that are being written meanwhile may be old or
+    /// new, each by itself.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let from = self.host_range(offset, into.len(), false)?;
+        fence(Ordering::Acquire);
+        // SAFETY: the range is within the region, which no Rust reference points into.
+        unsafe { racy_copy(into.as_mut_ptr(), from, into.len()) };
+        Ok(())
+    }
+
+    /// Copies a range out into a new vector.
+    pub fn to_vec(&self, range: impl std::ops::RangeBounds<usize>) -> Result<Vec<u8>> {
+        let (offset, len) = resolve(range, self.len())?;
+        self.host_range(offset, len, false)?;
+        let mut bytes = vec![0; len];
+        self.read(offset, &mut bytes).map(|()| bytes)
+    }
+
+    /// Copies bytes in, from `offset` on.
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        let to = self.host_range(offset, from.len(), true)?;
+        // SAFETY: the range is within the region, which no Rust reference points into.
+        unsafe { racy_copy(to, from.as_ptr(), from.len()) };
+        fence(Ordering::Release);
+        Ok(())
+    }
+
+    /// Loads the aligned word at `offset`, with acquire ordering.
+    pub fn load_u64(&self, offset: usize) -> Result<u64> {
+        // Only a relaxed load is allowed on memory that is mapped read-only.
+        let value = self.word(offset, false)?.load(Ordering::Relaxed);
+        fence(Ordering::Acquire);
+        Ok(value)
+    }
+
+    /// Stores the aligned word at `offset`, with release ordering.
+    pub fn store_u64(&self, offset: usize, value: u64) -> Result<()> {
+        self.word(offset, true).map(|word| word.store(value, Ordering::Release))
+    }
+
+    /// Adds to the aligned word at `offset` and returns what it held. This is atomic against
+    /// peers' atomics only on a device with [`AtomicCap::GLOBAL`](crate::AtomicCap::GLOBAL).
+    pub fn fetch_add_u64(&self, offset: usize, amount: u64) -> Result<u64> {
+        Ok(self.word(offset, true)?.fetch_add(amount, Ordering::AcqRel))
+    }
+
+    /// Stores `swap` in the aligned word at `offset` if it holds `compare`, and returns what it
+    /// held. It is as atomic as [`fetch_add_u64`](Self::fetch_add_u64).
+    pub fn compare_swap_u64(&self, offset: usize, compare: u64, swap: u64) -> Result<u64> {
+        let word = self.word(offset, true)?;
+        let (Ok(old) | Err(old)) =
+            word.compare_exchange(compare, swap, Ordering::AcqRel, Ordering::Acquire);
+        Ok(old)
+    }
+
+    fn word(&self, offset: usize, writing: bool) -> Result<&AtomicU64> {
+        let word = self.host_range(offset, 8, writing)?.cast::<AtomicU64>();
+        if !word.is_aligned() {
+            let cause = format!("the word at offset {offset} is not aligned to 8 bytes");
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        }
+        // SAFETY: the word is aligned and within the region, and all other accesses to it are
+        // atomic, or opaque to the compiler.
+        Ok(unsafe { &*word })
+    }
+
+    fn host_range(&self, offset: usize, len: usize, writing: bool) -> Result<*mut u8> {
+        let Some(start) = self.as_ptr() else {
+            let cause = "the CPU cannot access this region: it is a dma-buf or device memory";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        };
+        if writing && !self.access().contains(Access::LOCAL_WRITE) {
+            let cause = "the region is read-only: it was registered without LOCAL_WRITE";
+            return Err(Error::new(ErrorKind::PermissionDenied, cause));
+        }
+        resolve(offset..offset.saturating_add(len), self.len())?;
+        Ok(start.as_ptr().wrapping_add(offset))
+    }
+}

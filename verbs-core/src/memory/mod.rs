@@ -1,0 +1,47 @@
+//! Registered memory: exclusive [`Buf`]s, and shared [`Region`]s that peers may reach.
+
+mod block;
+mod buf;
+mod copy;
+mod mr;
+mod pool;
+mod region;
+mod remote;
+pub(crate) mod tally;
+
+use std::ops::{Bound, RangeBounds};
+
+pub use block::Block;
+pub use buf::{Buf, Bufs};
+pub use mr::Access;
+pub(crate) use mr::Mr;
+pub(crate) use pool::BufCache;
+pub use pool::BufPool;
+pub use region::{DmaBuf, Region, RegionSlice};
+pub use remote::{RemoteKey, RemoteRegion};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The start and length of `range` within `len` bytes.
+#[inline]
+fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => Some(start),
+        Bound::Excluded(&start) => start.checked_add(1),
+        Bound::Unbounded => Some(0),
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.checked_add(1),
+        Bound::Excluded(&end) => Some(end),
+        Bound::Unbounded => Some(len),
+    };
+    match (start, end) {
+        (Some(start), Some(end)) if start <= end && end <= len => Ok((start, end - start)),
+        _ => Err(out_of_bounds(start.unwrap_or(usize::MAX), end.unwrap_or(usize::MAX), len)),
+    }
+}
+
+#[cold]
+fn out_of_bounds(start: usize, end: usize, len: usize) -> Error {
+    Error::new(ErrorKind::OutOfBounds, format!("the range {start}..{end} is not within 0..{len}"))
+}

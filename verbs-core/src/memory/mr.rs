@@ -1,0 +1,139 @@
+//! Registration: the C object under regions and pools.
+
+use std::ffi::c_int;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use super::DmaBuf;
+use crate::domain::PdCore;
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::handle::Handle;
+use crate::sys;
+
+bitflags::bitflags! {
+    /// What the device and peers may do with a region, and how it is registered. The device can
+    /// always read it, and remote writes and atomics imply `LOCAL_WRITE`.
+    #[doc(alias = "ibv_access_flags")]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        /// Your own reads and atomics may land in it.
+        const LOCAL_WRITE = sys::IBV_ACCESS_LOCAL_WRITE;
+        /// Peers may write it.
+        const REMOTE_WRITE = sys::IBV_ACCESS_REMOTE_WRITE;
+        /// Peers may read it.
+        const REMOTE_READ = sys::IBV_ACCESS_REMOTE_READ;
+        /// Peers may run atomics on it.
+        const REMOTE_ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC;
+        /// Memory windows may be bound to it.
+        const MW_BIND = sys::IBV_ACCESS_MW_BIND;
+        /// Pages are faulted in as the device touches them, instead of being pinned.
+        const ON_DEMAND = sys::IBV_ACCESS_ON_DEMAND;
+        /// With `ON_DEMAND`, promises that the memory is in explicit huge pages.
+        const HUGETLB = sys::IBV_ACCESS_HUGETLB;
+        /// Writes may land in any order until their completion, which can be much faster.
+        /// Devices without it ignore it.
+        const RELAXED_ORDERING = sys::IBV_ACCESS_RELAXED_ORDERING;
+    }
+}
+
+crate::__display_flags!(Access);
+
+impl Access {
+    pub(super) fn with_implied(self) -> Self {
+        let writes = self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC);
+        if writes { self | Self::LOCAL_WRITE } else { self }
+    }
+}
+
+/// A registration, which keeps its memory's owner alive until the device has let go.
+pub(crate) struct Mr {
+    handle: Handle<sys::ibv_mr, (Arc<PdCore>, Box<dyn Send + Sync>)>,
+}
+
+impl Mr {
+    /// Registers memory by address. Requests use the same addresses.
+    ///
+    /// # Safety
+    /// The device may access the range, as `access` says, until `owner` is dropped.
+    pub(crate) unsafe fn by_address(
+        pd: &Arc<PdCore>,
+        start: *mut u8,
+        len: usize,
+        access: Access,
+        owner: Box<dyn Send + Sync>,
+    ) -> Result<Self> {
+        Self::register(pd, "ibv_reg_mr", len, access, owner, || {
+            let register = pd.context().verbs().ibv_reg_mr_iova2.get()?;
+            let iova = start.expose_provenance() as u64;
+            // SAFETY: the domain is live, and the caller vouches for the memory.
+            Ok(move || unsafe { register(pd.raw(), start.cast(), len, iova, access.bits()) })
+        })
+    }
+
+    /// Registers part of a dma-buf. The kernel takes its own reference to it.
+    pub(super) fn dma_buf(pd: &Arc<PdCore>, part: &DmaBuf<'_>, access: Access) -> Result<Self> {
+        let DmaBuf { fd, offset, len, iova } = *part;
+        Self::register(pd, "ibv_reg_dmabuf_mr", len, access, Box::new(()), || {
+            let register = pd.context().verbs().ibv_reg_dmabuf_mr.get()?;
+            let (fd, access) = (fd.as_raw_fd(), access.bits() as c_int);
+            // SAFETY: the domain is live and the descriptor is open. No Rust object is involved.
+            Ok(move || unsafe { register(pd.raw(), offset, len, iova, fd, access) })
+        })
+    }
+
+    fn register<F: FnOnce() -> *mut sys::ibv_mr>(
+        pd: &Arc<PdCore>,
+        verb: &'static str,
+        len: usize,
+        access: Access,
+        owner: Box<dyn Send + Sync>,
+        prepare: impl FnOnce() -> Result<F>,
+    ) -> Result<Self> {
+        let context = pd.context();
+        context.require_data_path("registering memory")?;
+        if len == 0 {
+            return Err(context.error(ErrorKind::InvalidInput, "cannot register 0 bytes"));
+        }
+        if access.contains(Access::ON_DEMAND) && !context.attr().on_demand_paging {
+            return Err(context.error(ErrorKind::Unsupported, "the device has no on-demand paging"));
+        }
+        let deregister = context.verbs().ibv_dereg_mr.named()?;
+        let raw = context.pointer(verb, prepare()?).map_err(|error| explain(error, len, access))?;
+        // SAFETY: the registration is new, and this is its library's destructor.
+        Ok(Self { handle: unsafe { context.own(raw, deregister, (Arc::clone(pd), owner)) } })
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::ibv_mr {
+        self.handle.raw()
+    }
+
+    /// The local key and the remote one.
+    pub(crate) fn keys(&self) -> (u32, u32) {
+        // SAFETY: the registration is live, and its keys never change.
+        unsafe { ((*self.raw()).lkey, (*self.raw()).rkey) }
+    }
+
+    pub(crate) fn close(self) -> Result<()> {
+        self.handle.close()
+    }
+}
+
+/// The kernel reports the locked-memory limit as a bare ENOMEM, or as EPERM when the limit is 0.
+fn explain(error: Error, len: usize, access: Access) -> Error {
+    let error = error.because(format_args!("registering {len} bytes with access {access}"));
+    match (error.errno(), super::Region::locked_memory_limit()) {
+        (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => error
+            .with_kind(ErrorKind::MemoryLimit)
+            .because(format_args!(
+                "the locked-memory limit is {limit} bytes, for all registrations together"
+            ))
+            .with_remedy(
+                "raise it with `ulimit -l`, LimitMEMLOCK= in a systemd unit, or \
+                 `--ulimit memlock=-1` for a container",
+            ),
+        (Some(libc::ENOMEM), None) => error.because("the locked-memory limit is unlimited"),
+        (Some(libc::EFAULT), _) => error
+            .because("the memory is unmapped, read-only, or a GPU's without a peer-memory driver"),
+        _ => error,
+    }
+}

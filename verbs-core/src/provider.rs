@@ -1,0 +1,110 @@
+//! How our provider crates extend the core. This is not public API, and changes without notice.
+
+use std::ffi::c_int;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+pub use crate::cq::{CqExtra, CqVendor, create_cq_with};
+pub use crate::device::{list_devices, open_with};
+pub use crate::error::ErrorExt;
+pub use crate::handle::{Destructor, Handle, lock, sole_owner};
+pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Settings};
+pub use crate::sys::library::{library_from, load_sibling};
+pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable};
+pub use crate::{__display_flags as display_flags, __open_enum as open_enum, __symbols as symbols};
+use crate::{Context, Error, ErrorKind, Qp, QpAttr, QpSpec, Result, Transport, sys};
+
+/// The helpers that the core's own verbs are written with.
+pub trait ContextExt {
+    /// An error about this device.
+    fn error(&self, kind: ErrorKind, cause: impl Into<String>) -> Error;
+
+    /// Runs a function that returns 0 on success.
+    fn status(&self, verb: &'static str, function: impl FnOnce() -> c_int) -> Result<()>;
+
+    /// Runs a function that returns null on failure.
+    fn pointer<T>(
+        &self,
+        verb: &'static str,
+        function: impl FnOnce() -> *mut T,
+    ) -> Result<NonNull<T>>;
+
+    /// Takes ownership of a C object of this device.
+    ///
+    /// # Safety
+    /// As for [`Handle::new`].
+    unsafe fn own<T, P>(
+        &self,
+        raw: NonNull<T>,
+        destructor: Destructor<T>,
+        parents: P,
+    ) -> Handle<T, P>;
+
+    /// Refuses `what` unless `other`, its context, is this one.
+    fn require_same(&self, other: &Context, what: &str) -> Result<()>;
+
+    /// Refuses `asked` unless it lies in `least..=most`.
+    fn require_within(&self, what: &str, asked: u32, least: u32, most: u32) -> Result<()>;
+}
+
+impl ContextExt for Context {
+    fn error(&self, kind: ErrorKind, cause: impl Into<String>) -> Error {
+        Self::error(self, kind, cause)
+    }
+
+    fn status(&self, verb: &'static str, function: impl FnOnce() -> c_int) -> Result<()> {
+        Self::status(self, verb, function)
+    }
+
+    fn pointer<T>(
+        &self,
+        verb: &'static str,
+        function: impl FnOnce() -> *mut T,
+    ) -> Result<NonNull<T>> {
+        Self::pointer(self, verb, function)
+    }
+
+    unsafe fn own<T, P>(
+        &self,
+        raw: NonNull<T>,
+        destructor: Destructor<T>,
+        parents: P,
+    ) -> Handle<T, P> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::own(self, raw, destructor, parents) }
+    }
+
+    fn require_same(&self, other: &Context, what: &str) -> Result<()> {
+        Self::require_same(self, other, what)
+    }
+
+    fn require_within(&self, what: &str, asked: u32, least: u32, most: u32) -> Result<()> {
+        Self::require_within(self, what, asked, least, most)
+    }
+}
+
+/// The defaults, for a provider's spec to start from. It must get a vendor before it is used.
+pub fn new_spec(transport: Transport) -> QpSpec {
+    QpSpec::new(transport)
+}
+
+/// Has `vendor` create the queue pairs of `spec`.
+pub fn with_vendor(mut spec: QpSpec, vendor: impl QpVendor + 'static) -> QpSpec {
+    spec.0.vendor = Some(Arc::new(vendor));
+    spec
+}
+
+/// [`Qp::modify`] through a vendor's function, which gets the attributes and their mask.
+pub fn modify_qp_with(
+    qp: &Qp,
+    verb: &'static str,
+    attr: &QpAttr,
+    modify: impl FnOnce(*mut sys::ibv_qp, &mut sys::ibv_qp_attr, c_int) -> c_int,
+) -> Result<()> {
+    qp.modify_with(verb, attr, modify)
+}
+
+/// Keeps `object` alive until `qp` is destroyed, which is for ever if that fails.
+pub fn keep_with_qp(qp: &Qp, object: impl Send + Sync + 'static) {
+    qp.keep(Box::new(object));
+}

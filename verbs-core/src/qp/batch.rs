@@ -1,0 +1,211 @@
+//! Extended posting: batches built with `ibv_wr_*`.
+
+use std::ffi::c_void;
+use std::mem::ManuallyDrop;
+use std::ptr::with_exposed_provenance_mut;
+
+use super::post::post_failed;
+use super::{Qp, SendWr, Sge};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::sys;
+
+/// Requests that are being built straight into a send queue, for one doorbell. Dropping it
+/// discards them.
+///
+/// ```no_run
+/// # use verbs_core::{Qp, RemoteRegion, raw::*};
+/// # fn example(qp: &Qp, pages: &[Sge], to: RemoteRegion) -> verbs_core::Result<()> {
+/// // SAFETY: the pages stay registered and untouched until they complete, and the queue has room.
+/// unsafe {
+///     let mut batch = qp.batch()?;
+///     for (index, page) in (0..).zip(pages) {
+///         batch.push(SendWr::write(index, &[*page], to.address() + index * 4096, to.key()));
+///     }
+///     batch.complete()
+/// }
+/// # }
+/// ```
+#[doc(alias = "ibv_wr_start", alias = "ibv_wr_abort")]
+#[derive(Debug)]
+#[must_use = "a batch is discarded unless it is completed"]
+pub struct Batch<'qp> {
+    raw: *mut sys::ibv_qp_ex,
+    qp: &'qp Qp,
+    /// A request could not be built, so the batch must not be posted.
+    spoiled: bool,
+}
+
+/// Calls a function of the `ibv_qp_ex`. The provider sets those of the operations that were asked
+/// for, and all the others.
+macro_rules! wr {
+    ($qp:expr, $function:ident $(, $argument:expr)*) => {
+        (*$qp).$function.unwrap_unchecked()($qp $(, $argument)*)
+    };
+}
+
+impl Qp {
+    /// Starts a batch. That is `Unsupported` unless the queue pair [is extended](Self::is_extended).
+    ///
+    /// # Safety
+    /// The provider holds a spinlock until the batch is completed or dropped. Until then this thread
+    /// must not post to or modify this queue pair in any other way, or poll its CQ, and no other
+    /// thread may modify it. The batch must not be leaked.
+    #[inline]
+    pub unsafe fn batch(&self) -> Result<Batch<'_>> {
+        let raw = self.posting.extended;
+        if raw.is_null() {
+            return Err(self.not_extended());
+        }
+        // SAFETY: the queue pair is live and extended.
+        unsafe { wr!(raw, wr_start) };
+        Ok(Batch { raw, qp: self, spoiled: false })
+    }
+
+    #[cold]
+    fn not_extended(&self) -> Error {
+        self.context().require_data_path("posting").err().unwrap_or_else(|| {
+            self.context().error(ErrorKind::Unsupported, "this is a classic QP; use `post_send`")
+        })
+    }
+
+    /// Whether the provider adds up the lengths of a list wrongly.
+    pub(crate) fn wr_lists_are_broken(&self) -> bool {
+        self.posting.lists_are_broken
+    }
+}
+
+impl Batch<'_> {
+    /// Builds one request. A fault in it is reported by [`complete`](Self::complete).
+    ///
+    /// # Safety
+    /// As for [`Qp::post_send`]. Besides:
+    /// - The operation is among the queue pair's [`ops`](super::QpCaps::ops).
+    /// - The request is [addressed](SendWr::to) if and only if the transport is not connected.
+    /// - The send queue has room. On a full one libmlx5 overwrites a request that is in flight.
+    #[inline(always)]
+    pub unsafe fn push(&mut self, request: SendWr<'_>) {
+        let (qp, wr) = (self.raw, &request.raw);
+        // SAFETY: the batch is started, the caller vouches for the request, and the opcode says
+        // which members of the unions the request's constructor set.
+        unsafe {
+            (*qp).wr_id = wr.wr_id;
+            (*qp).wr_flags = wr.send_flags;
+            let (rdma, atomic, imm) = (&wr.wr.rdma, &wr.wr.atomic, wr.__bindgen_anon_1.imm_data);
+            match wr.opcode {
+                sys::IBV_WR_RDMA_WRITE => wr!(qp, wr_rdma_write, rdma.rkey, rdma.remote_addr),
+                sys::IBV_WR_RDMA_WRITE_WITH_IMM => {
+                    wr!(qp, wr_rdma_write_imm, rdma.rkey, rdma.remote_addr, imm);
+                }
+                sys::IBV_WR_SEND => wr!(qp, wr_send),
+                sys::IBV_WR_SEND_WITH_IMM => wr!(qp, wr_send_imm, imm),
+                sys::IBV_WR_RDMA_READ => wr!(qp, wr_rdma_read, rdma.rkey, rdma.remote_addr),
+                sys::IBV_WR_ATOMIC_CMP_AND_SWP => {
+                    let (compare, swap) = (atomic.compare_add, atomic.swap);
+                    wr!(qp, wr_atomic_cmp_swp, atomic.rkey, atomic.remote_addr, compare, swap);
+                }
+                _ => wr!(
+                    qp,
+                    wr_atomic_fetch_add,
+                    atomic.rkey,
+                    atomic.remote_addr,
+                    atomic.compare_add
+                ),
+            }
+            if !request.to.ah.is_null() {
+                let to = request.to;
+                match self.qp.posting.set_address {
+                    Some((set, vendor)) => set(vendor, to),
+                    None => wr!(qp, wr_set_ud_addr, to.ah, to.qp_num, to.key as u32),
+                }
+            }
+            match (request.local(), wr.send_flags & sys::IBV_SEND_INLINE != 0) {
+                (&[one], false) => wr!(qp, wr_set_sge, one.lkey(), one.address(), one.len()),
+                (&[one], true) => wr!(qp, wr_set_inline_data, pointer(&one), one.len() as usize),
+                (list, false) => self.spoiled |= !set_list(self.qp, list),
+                (list, true) => set_inline_list(self.qp, list),
+            }
+        }
+    }
+
+    /// Posts the batch and rings the doorbell.
+    ///
+    /// After an error, mlx5 and EFA have posted nothing. rxe can fail at the doorbell with the
+    /// requests queued, so their memory is free only once the queue pair is destroyed.
+    #[doc(alias = "ibv_wr_complete")]
+    #[inline]
+    pub fn complete(self) -> Result<()> {
+        let (raw, qp) = (self.raw, self.qp);
+        if self.spoiled {
+            return Err(unequal_list(qp));
+        }
+        let _completed = ManuallyDrop::new(self);
+        // SAFETY: the batch is started, and this ends it.
+        match unsafe { wr!(raw, wr_complete) } {
+            0 => Ok(()),
+            result => Err(post_failed("ibv_wr_complete", qp.context(), result)),
+        }
+    }
+
+    /// The `struct ibv_qp_ex *`, for building requests that are not wrapped here.
+    #[inline]
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw.cast()
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the batch is started, and this ends it.
+        unsafe { wr!(self.raw, wr_abort) }
+    }
+}
+
+#[inline(always)]
+fn pointer(piece: &Sge) -> *mut c_void {
+    with_exposed_provenance_mut(piece.address() as usize)
+}
+
+/// False if the provider would send the wrong length.
+///
+/// # Safety
+/// A request is being built on `qp`, and the pieces are as [`Qp::post_send`] requires.
+unsafe fn set_list(qp: &Qp, list: &[Sge]) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe { wr!(qp.posting.extended, wr_set_sge_list, list.len(), list.as_ptr().cast()) };
+    !qp.posting.lists_are_broken || list.iter().all(|piece| piece.len() == list[0].len())
+}
+
+/// Gathers the pieces here, which gives the same request and avoids rxe's broken
+/// `ibv_wr_set_inline_data_list`.
+///
+/// # Safety
+/// A request is being built on `qp`, and the pieces are readable.
+unsafe fn set_inline_list(qp: &Qp, list: &[Sge]) {
+    let total: usize = list.iter().map(|piece| piece.len() as usize).sum();
+    // One byte too many is enough for the provider to refuse the request.
+    let total = total.min(qp.caps.max_inline as usize + 1);
+    let (mut small, mut large) = ([0u8; 1024], Vec::new());
+    let bytes = small.get_mut(..total).unwrap_or_else(|| {
+        large.resize(total, 0);
+        &mut large
+    });
+    let mut filled = 0;
+    for piece in list {
+        let len = (piece.len() as usize).min(total - filled);
+        // SAFETY: the piece is readable, and `len` bytes are left in `bytes`.
+        unsafe { bytes[filled..].as_mut_ptr().copy_from(pointer(piece).cast(), len) };
+        filled += len;
+    }
+    // SAFETY: the caller's promise. The provider copies the bytes before it returns.
+    unsafe { wr!(qp.posting.extended, wr_set_inline_data, bytes.as_mut_ptr().cast(), total) };
+}
+
+#[cold]
+fn unequal_list(qp: &Qp) -> Error {
+    let cause = "rxe before rdma-core 64 sends the wrong length for pieces of unequal size";
+    qp.context()
+        .error(ErrorKind::Unsupported, cause)
+        .with_verb("ibv_wr_set_sge_list")
+        .with_remedy("nothing was posted; use `post_send`")
+}

@@ -1,0 +1,367 @@
+//! Creating a queue pair.
+
+use std::fmt;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, Mutex};
+
+use super::{Abilities, Parents, Qp, QpCaps, QpSpec, SendOps, Settings, Transport, post};
+use crate::cq::{CompletionQueue, CqCore};
+use crate::device::{AtomicCap, Context, PortAttr};
+use crate::domain::{PdCore, ProtectionDomain};
+use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::handle::ObjectId;
+use crate::quirks::Family;
+use crate::srq::{Srq, SrqCore};
+use crate::sys::{self, inline};
+
+/// The raw tier's options of a [`Qp`], on top of its spec.
+#[doc(alias = "ibv_qp_init_attr", alias = "ibv_qp_init_attr_ex")]
+#[must_use]
+pub struct QpBuilder {
+    pd: Arc<PdCore>,
+    spec: QpSpec,
+    send_cq: Arc<CqCore>,
+    recv_cq: Arc<CqCore>,
+    srq: Option<Arc<SrqCore>>,
+    send_ops: Option<SendOps>,
+    classic: bool,
+    signal_all: bool,
+    in_worker: bool,
+}
+
+impl Qp {
+    /// Starts a queue pair whose sends and receives complete on `cq`.
+    ///
+    /// ```no_run
+    /// # use verbs_core::{prelude::*, Qp};
+    /// # let ctx = Context::open_first()?;
+    /// let (pd, cq) = (ctx.alloc_pd()?, ctx.create_cq(256)?);
+    /// let qp = Qp::builder(&pd, Rc::new().send_depth(64), &cq).build()?;
+    /// # Ok::<(), verbs_core::Error>(())
+    /// ```
+    pub fn builder(
+        pd: &(impl ProtectionDomain + ?Sized),
+        spec: impl Into<QpSpec>,
+        cq: &(impl CompletionQueue + ?Sized),
+    ) -> QpBuilder {
+        let cq = &cq.as_cq().core;
+        QpBuilder {
+            pd: Arc::clone(pd.as_pd().core()),
+            spec: spec.into(),
+            send_cq: Arc::clone(cq),
+            recv_cq: Arc::clone(cq),
+            srq: None,
+            send_ops: None,
+            classic: false,
+            signal_all: false,
+            in_worker: false,
+        }
+    }
+}
+
+impl QpBuilder {
+    /// Completes receives on another queue.
+    pub fn recv_cq(self, cq: &(impl CompletionQueue + ?Sized)) -> Self {
+        Self { recv_cq: Arc::clone(&cq.as_cq().core), ..self }
+    }
+
+    /// Takes its receives from `srq`.
+    pub fn srq(self, srq: &Srq) -> Self {
+        Self { srq: Some(Arc::clone(&srq.0)), ..self }
+    }
+
+    /// Asks for exactly these operations in [batches](Qp::batch). The default is all that the
+    /// transport has on this device, or a classic queue pair where the provider has no batches.
+    pub fn send_ops(self, ops: SendOps) -> Self {
+        Self { send_ops: Some(ops), ..self }
+    }
+
+    /// Creates it with `ibv_create_qp`, without batches.
+    pub fn classic(self) -> Self {
+        Self { classic: true, ..self }
+    }
+
+    /// Gives every request a completion, whatever its flags. libmlx5 then copies the results of
+    /// small reads and atomics with the CPU, so they must not go to device memory.
+    #[doc(alias = "sq_sig_all")]
+    pub fn signal_all(self) -> Self {
+        Self { signal_all: true, ..self }
+    }
+
+    pub(crate) fn in_worker(self) -> Self {
+        Self { in_worker: true, ..self }
+    }
+
+    /// Creates the queue pair, in RESET. A thread domain or a single-threaded CQ is refused.
+    #[doc(alias = "ibv_create_qp", alias = "ibv_create_qp_ex")]
+    pub fn build(self) -> Result<Qp> {
+        const INSTEAD: &str = "QpBuilder::build_unchecked";
+        self.pd.require_locks("a QP", INSTEAD)?;
+        if let Some(srq) = &self.srq {
+            srq.pd().require_locks("the QP's SRQ", INSTEAD)?;
+        }
+        if self.send_cq.lock_free || self.recv_cq.lock_free {
+            let cause =
+                format!("a single-threaded CQ has no lock; use it in a Worker, or with {INSTEAD}");
+            return Err(self.pd.context().error(ErrorKind::InvalidInput, cause));
+        }
+        // SAFETY: everything that the queue pair uses has its locks.
+        unsafe { self.build_unchecked() }
+    }
+
+    /// Creates the queue pair even on a thread domain or a single-threaded CQ.
+    ///
+    /// # Safety
+    /// One thread at a time uses or drops the queues of that thread domain, those CQs and all their
+    /// QPs, and no [`Worker`](crate::Worker) is on the thread domain meanwhile.
+    pub unsafe fn build_unchecked(self) -> Result<Qp> {
+        let (context, settings) = (self.pd.context(), &self.spec.0);
+        let port = choose_port(context, settings)?;
+        let abilities = self.abilities(&port)?;
+        self.check(&abilities)?;
+        let destroy = context.verbs().ibv_destroy_qp.named()?;
+        let id = ObjectId::next();
+
+        let wanted = self.to_c(id, &abilities, abilities.extended && !self.classic);
+        let mut attr = wanted;
+        let mut created = self.create(&mut attr);
+        let may_be_classic = self.send_ops.is_none() && settings.vendor.is_none();
+        if may_be_classic
+            && wanted.send_ops_flags != 0
+            && created.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported)
+        {
+            attr = self.to_c(id, &abilities, false);
+            created = self.create(&mut attr);
+        }
+        let raw = created.map_err(|error| error.because(Asked(settings.transport, wanted.cap)))?;
+
+        let parents = Parents {
+            attached: Mutex::default(),
+            _srq: self.srq.clone(),
+            _cqs: [Arc::clone(&self.send_cq), Arc::clone(&self.recv_cq)],
+            pd: Arc::clone(&self.pd),
+        };
+        // SAFETY: the queue pair is new, and this is its library's destructor.
+        let handle = unsafe { context.own(raw, destroy, parents) };
+        let extended = attr.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+        // SAFETY: the queue pair is live, and was made from these settings. It is in RESET, so no
+        // event can have made another thread read its user context.
+        let posting = unsafe {
+            (*raw.as_ptr()).qp_context = id.as_context();
+            post::Functions::of(context, raw.as_ptr(), extended, settings)
+        };
+        let caps = self.granted(&attr.cap, &abilities);
+        let (control, route) = Default::default();
+        Ok(Qp { handle, posting, caps, id, port: port.port, control, route, spec: self.spec })
+    }
+
+    fn abilities(&self, port: &PortAttr) -> Result<Abilities> {
+        let (context, settings) = (self.pd.context(), &self.spec.0);
+        let efa = context.family() == Family::Efa;
+        if efa && settings.transport.is_connected() {
+            let cause = format!("EFA has no {} transport", settings.transport);
+            let error = context.error(ErrorKind::Unsupported, cause);
+            return Err(error.with_remedy("use Srd from the `efa` feature, or Ud"));
+        }
+        if context.device().is_iwarp() && settings.transport != Transport::Rc {
+            let cause = format!("iWARP has no {} transport", settings.transport);
+            return Err(context.error(ErrorKind::Unsupported, cause));
+        }
+        let sends = SendOps::SEND | SendOps::SEND_WITH_IMM;
+        let writes = SendOps::WRITE | SendOps::WRITE_WITH_IMM;
+        let mut ops = match settings.transport {
+            Transport::Rc | Transport::Dci => SendOps::all(),
+            Transport::Uc => sends | writes,
+            Transport::Ud | Transport::Srd => sends,
+            Transport::Dct => SendOps::empty(),
+        };
+        if context.attr().atomic_cap == AtomicCap::NONE {
+            ops -= SendOps::COMPARE_SWAP | SendOps::FETCH_ADD;
+        }
+        if context.device().is_iwarp() {
+            ops -= SendOps::SEND_WITH_IMM | SendOps::WRITE_WITH_IMM;
+        }
+        // No transport carries more than 2 GiB, whatever a driver reports.
+        let longest = port.max_msg_sz.min(1 << 31);
+        let mtu = settings.mtu.map_or(port.active_mtu, |mtu| mtu.min(port.active_mtu));
+        let mut abilities = Abilities {
+            ops,
+            max_send_len: match settings.transport {
+                Transport::Ud => longest.min(mtu.bytes() as u32),
+                _ => longest,
+            },
+            max_rdma_len: longest,
+            write_sge: u32::MAX,
+            inline_write: true,
+            extended: context.family().has_data_path() && !ops.is_empty(),
+            receives: true,
+            not_in_worker: None,
+        };
+        if let Some(vendor) = &settings.vendor {
+            vendor.describe(context, settings, &mut abilities)?;
+        }
+        if let Some(ops) = self.send_ops {
+            // Bits that we have no name for are the provider's to judge.
+            let lacking = (ops - abilities.ops) & SendOps::all();
+            if !lacking.is_empty() {
+                let cause = format!("{} on this device has no {lacking}", settings.transport);
+                return Err(context.error(ErrorKind::Unsupported, cause));
+            }
+            abilities.ops = ops;
+        }
+        Ok(abilities)
+    }
+
+    fn check(&self, abilities: &Abilities) -> Result<()> {
+        let (context, settings) = (self.pd.context(), &self.spec.0);
+        context.require_same(self.send_cq.context(), "send CQ")?;
+        context.require_same(self.recv_cq.context(), "receive CQ")?;
+        match (&self.srq, settings.srq) {
+            (Some(srq), _) => self.pd.require_same_keys(srq.pd(), "SRQ")?,
+            (None, Some(_)) => {
+                let cause = "the spec names a Worker's SRQ; outside a Worker, use QpBuilder::srq";
+                return Err(context.error(ErrorKind::InvalidInput, cause));
+            }
+            (None, None) => {}
+        }
+        if let Some(why) = abilities.not_in_worker.filter(|_| self.in_worker) {
+            return Err(context.error(ErrorKind::Unsupported, why));
+        }
+        let (limits, cap) = (context.attr(), self.to_c(ObjectId(0), abilities, false).cap);
+        // An hbl port's queue array sets its limits, not the device.
+        if context.family().has_data_path() {
+            // The verbs limits of EFA are the smaller of its send and receive limits.
+            let own_limits = settings.vendor.is_some() && context.family() == Family::Efa;
+            let (depth, sge) =
+                if own_limits { (u32::MAX, u32::MAX) } else { (limits.max_qp_wr, limits.max_sge) };
+            context.require_within("send_depth", cap.max_send_wr, 0, depth)?;
+            context.require_within("recv_depth", cap.max_recv_wr, 0, depth)?;
+            context.require_within("send_sge", cap.max_send_sge, 1, sge)?;
+            // libefa divides by this.
+            context.require_within("recv_sge", settings.recv_sge, 1, sge)?;
+        }
+        context.require_within("service_level", settings.service_level.into(), 0, 15)?;
+        context.require_within("flow_label", settings.flow_label, 0, 0xf_ffff)?;
+        context.require_within("retries", settings.retries.into(), 0, 7)?;
+        context.require_within("rnr_retries", settings.rnr_retries.into(), 0, 7)?;
+        match settings.mtu.filter(|mtu| mtu.bytes() == 0) {
+            Some(mtu) => Err(context.error(ErrorKind::InvalidInput, format!("the MTU is {mtu}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// A worker puts each datagram's header in a piece of its own.
+    fn header_sge(&self) -> u32 {
+        (self.in_worker && self.spec.0.transport == Transport::Ud).into()
+    }
+
+    fn to_c(
+        &self,
+        id: ObjectId,
+        abilities: &Abilities,
+        extended: bool,
+    ) -> sys::ibv_qp_init_attr_ex {
+        let (context, settings) = (self.pd.context(), &self.spec.0);
+        let receives = abilities.receives && self.srq.is_none();
+        let cap = sys::ibv_qp_cap {
+            max_send_wr: settings.send_depth,
+            max_recv_wr: if receives { settings.recv_depth } else { 0 },
+            max_send_sge: settings.send_sge.unwrap_or(context.attr().max_sge.clamp(1, 4)),
+            max_recv_sge: if receives {
+                settings.recv_sge.saturating_add(self.header_sge())
+            } else {
+                0
+            },
+            max_inline_data: settings.max_inline.unwrap_or(context.family().free_inline()),
+        };
+        let with_ops = if extended { sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS } else { 0 };
+        sys::ibv_qp_init_attr_ex {
+            qp_context: id.as_context(),
+            send_cq: self.send_cq.raw(),
+            recv_cq: self.recv_cq.raw(),
+            srq: self.srq.as_ref().map_or(ptr::null_mut(), |srq| srq.raw()),
+            cap,
+            qp_type: match settings.transport {
+                Transport::Rc => sys::IBV_QPT_RC,
+                Transport::Uc => sys::IBV_QPT_UC,
+                Transport::Ud => sys::IBV_QPT_UD,
+                Transport::Srd | Transport::Dci | Transport::Dct => sys::IBV_QPT_DRIVER,
+            },
+            sq_sig_all: self.signal_all.into(),
+            comp_mask: sys::IBV_QP_INIT_ATTR_PD | with_ops,
+            pd: self.pd.raw(),
+            send_ops_flags: if extended { abilities.ops.bits() } else { 0 },
+            ..Default::default()
+        }
+    }
+
+    fn create(&self, attr: &mut sys::ibv_qp_init_attr_ex) -> Result<NonNull<sys::ibv_qp>> {
+        let (context, settings) = (self.pd.context(), &self.spec.0);
+        let _numbers = context.lock_qp_numbers();
+        let verb = if attr.send_ops_flags == 0 { "ibv_create_qp" } else { "ibv_create_qp_ex" };
+        // SAFETY: `check` found all that `attr` points to in this context, and `self` holds it.
+        unsafe {
+            match &settings.vendor {
+                Some(vendor) => vendor.create(context, settings, attr),
+                None => context.pointer(verb, || {
+                    inline::ibv_create_qp_ex(context.verbs(), context.raw(), attr)
+                }),
+            }
+        }
+    }
+
+    fn granted(&self, cap: &sys::ibv_qp_cap, abilities: &Abilities) -> QpCaps {
+        let receives = abilities.receives && self.srq.is_none();
+        let read_limit = self.pd.context().attr().max_sge_rd.max(1);
+        QpCaps {
+            transport: self.spec.0.transport,
+            ops: abilities.ops,
+            send_depth: cap.max_send_wr,
+            recv_depth: if receives { cap.max_recv_wr } else { 0 },
+            send_sge: cap.max_send_sge,
+            write_sge: cap.max_send_sge.min(abilities.write_sge),
+            read_sge: cap.max_send_sge.min(read_limit),
+            recv_sge: if receives { cap.max_recv_sge.saturating_sub(self.header_sge()) } else { 0 },
+            max_inline: cap.max_inline_data,
+            inline_write: abilities.inline_write,
+            max_send_len: abilities.max_send_len,
+            max_rdma_len: abilities.max_rdma_len,
+        }
+    }
+}
+
+/// A queue pair can be created while no port is up; connecting it is what fails.
+fn choose_port(context: &Context, settings: &Settings) -> Result<PortAttr> {
+    match settings.port {
+        Some(port) => context.query_port(port),
+        None => context.default_port().or_else(|error| match error.kind() {
+            ErrorKind::Unreachable => context.query_port(1),
+            _ => Err(error),
+        }),
+    }
+}
+
+/// What a failed creation asked for.
+struct Asked(Transport, sys::ibv_qp_cap);
+
+impl fmt::Display for Asked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(transport, cap) = self;
+        write!(
+            f,
+            "asked for {transport} with send_depth {}, recv_depth {}, send_sge {}, recv_sge {}, \
+             max_inline {}",
+            cap.max_send_wr,
+            cap.max_recv_wr,
+            cap.max_send_sge,
+            cap.max_recv_sge,
+            cap.max_inline_data
+        )
+    }
+}
+
+impl fmt::Debug for QpBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QpBuilder").field("spec", &self.spec).finish_non_exhaustive()
+    }
+}

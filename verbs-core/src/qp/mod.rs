@@ -1,0 +1,250 @@
+//! Queue pairs.
+
+mod attr;
+mod batch;
+mod builder;
+mod connect;
+mod post;
+mod spec;
+mod vendor;
+mod wr;
+
+use std::ffi::{c_int, c_void};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+pub use attr::{QpAttr, QpState};
+pub use batch::Batch;
+pub use builder::QpBuilder;
+pub use connect::Route;
+pub use post::PostError;
+pub(crate) use post::post_list;
+pub(crate) use spec::DEFAULT_QKEY;
+pub use spec::{QpSpec, Rc, Settings, Transport, Uc, Ud};
+pub use vendor::{Abilities, Destination, QpVendor, SetAddress};
+pub use wr::{RecvWr, SendFlags, SendOps, SendWr, Sge};
+
+use crate::cq::CqCore;
+use crate::device::Context;
+use crate::domain::PdCore;
+use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::handle::{Handle, ObjectId, lock};
+use crate::quirks::Family;
+use crate::srq::SrqCore;
+use crate::sys;
+
+/// What a queue pair was granted, which can be more than was asked for.
+#[doc(alias = "ibv_qp_cap")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpCaps {
+    /// The transport.
+    pub transport: Transport,
+    /// The operations that it can post.
+    pub ops: SendOps,
+    /// How many sends, writes, reads and atomics can be outstanding.
+    pub send_depth: u32,
+    /// How many receives can be outstanding; 0 on an SRQ.
+    pub recv_depth: u32,
+    /// Pieces in one send.
+    pub send_sge: u32,
+    /// Pieces in one write.
+    pub write_sge: u32,
+    /// Pieces in one read.
+    pub read_sge: u32,
+    /// Pieces in one receive.
+    pub recv_sge: u32,
+    /// Bytes of inline data.
+    pub max_inline: u32,
+    /// Whether writes can be inline, as sends can.
+    pub inline_write: bool,
+    /// Bytes in one send.
+    pub max_send_len: u32,
+    /// Bytes in one write or read.
+    pub max_rdma_len: u32,
+}
+
+/// A queue pair, for the raw tier. Creating, connecting and querying it is safe; posting is not.
+/// The safe data path is [`Worker`](crate::Worker).
+#[doc(alias = "ibv_qp", alias = "ibv_qp_ex")]
+pub struct Qp {
+    handle: Handle<sys::ibv_qp, Parents>,
+    posting: post::Functions,
+    caps: QpCaps,
+    id: ObjectId,
+    spec: QpSpec,
+    port: u8,
+    /// libibverbs writes fields of the C struct during a modify or a query, without a lock.
+    control: Mutex<Control>,
+    /// Held across the steps of connecting, which take `control` one by one.
+    route: Mutex<Option<Route>>,
+}
+
+// SAFETY: the pointers in `posting` are the handle's own, and only `unsafe` methods use them.
+unsafe impl Send for Qp {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Qp {}
+
+#[derive(Default)]
+struct Control {
+    /// It has been in a state that takes requests.
+    used: bool,
+}
+
+struct Parents {
+    /// Whatever else must outlive the queue pair, such as counters.
+    attached: Mutex<Vec<Box<dyn Send + Sync>>>,
+    _srq: Option<Arc<SrqCore>>,
+    _cqs: [Arc<CqCore>; 2],
+    pd: Arc<PdCore>,
+}
+
+impl Qp {
+    /// The device that the queue pair is on.
+    #[inline]
+    pub fn context(&self) -> &Context {
+        self.pd().context()
+    }
+
+    /// What names this queue pair in events.
+    pub fn id(&self) -> ObjectId {
+        self.id
+    }
+
+    /// The number that peers and completions know it by.
+    pub fn qp_num(&self) -> u32 {
+        let _control = lock(&self.control);
+        // SAFETY: the queue pair is live, and the lock keeps out the modify that numbers a DCT.
+        unsafe { (*self.raw()).qp_num }
+    }
+
+    /// What it was granted.
+    pub fn caps(&self) -> &QpCaps {
+        &self.caps
+    }
+
+    /// Whether it has [`batch`](Self::batch). siw's queue pairs do not.
+    pub fn is_extended(&self) -> bool {
+        !self.posting.extended.is_null()
+    }
+
+    /// Changes the attributes that are set in `attr`. [`connect`](Self::connect) does the usual
+    /// sequence in one call.
+    #[doc(alias = "ibv_modify_qp")]
+    pub fn modify(&self, attr: &QpAttr) -> Result<()> {
+        let modify = self.context().verbs().ibv_modify_qp.get()?;
+        // SAFETY: this is the queue pair's own library's function, given the arguments as they are.
+        self.modify_with("ibv_modify_qp", attr, |qp, attr, mask| unsafe { modify(qp, attr, mask) })
+    }
+
+    pub(crate) fn modify_with(
+        &self,
+        verb: &'static str,
+        attr: &QpAttr,
+        modify: impl FnOnce(*mut sys::ibv_qp, &mut sys::ibv_qp_attr, c_int) -> c_int,
+    ) -> Result<()> {
+        let context = self.context();
+        for port in [attr.port, attr.path.map(|path| path.port)].into_iter().flatten() {
+            context.require_port(port)?;
+        }
+        let mut control = lock(&self.control);
+        // libefa rewinds its table of request ids without rebuilding it.
+        if attr.state == Some(QpState::RESET) && control.used && context.family() == Family::Efa {
+            let error =
+                context.error(ErrorKind::Unsupported, "an EFA QP cannot be reset and reused");
+            return Err(error.with_remedy("destroy it and create another"));
+        }
+        let (mut raw, mask) = attr.to_c();
+        let from = self.last_state(&control);
+        context.status(verb, || modify(self.raw(), &mut raw, mask)).map_err(|error| {
+            let error =
+                error.because(format_args!("{} QP in {from}, given {attr}", self.caps.transport));
+            if attr.path.is_some() { crate::ah::unresolved(error) } else { error }
+        })?;
+        control.used |= attr.state.is_some_and(|state| state != QpState::RESET);
+        Ok(())
+    }
+
+    /// The attributes that its transport has, as they are now.
+    #[doc(alias = "ibv_query_qp")]
+    pub fn query(&self) -> Result<QpAttr> {
+        self.query_mask(attr::query_mask(self.caps.transport))
+    }
+
+    /// The state as it is now. A queue pair can move to `ERROR` by itself.
+    pub fn state(&self) -> Result<QpState> {
+        Ok(self.query_mask(sys::IBV_QP_STATE)?.state.unwrap_or(QpState::UNKNOWN))
+    }
+
+    /// The `struct ibv_qp *`, valid as long as `self` is. If the queue pair
+    /// [is extended](Self::is_extended), it is a `struct ibv_qp_ex *` too.
+    #[inline]
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    /// Destroys the queue pair now and reports a failure, which dropping does not. Its outstanding
+    /// requests get no completions.
+    #[doc(alias = "ibv_destroy_qp")]
+    pub fn close(self) -> Result<()> {
+        self.handle.close()
+    }
+
+    #[inline]
+    pub(crate) fn raw(&self) -> *mut sys::ibv_qp {
+        self.handle.raw()
+    }
+
+    #[inline]
+    pub(crate) fn pd(&self) -> &Arc<PdCore> {
+        &self.handle.parents().pd
+    }
+
+    pub(crate) fn spec(&self) -> &QpSpec {
+        &self.spec
+    }
+
+    /// Keeps `object` alive until the queue pair is destroyed.
+    pub(crate) fn keep(&self, object: Box<dyn Send + Sync>) {
+        lock(&self.handle.parents().attached).push(object);
+    }
+
+    /// Destroys the queue pair, and returns what keeps its parents alive.
+    pub(crate) fn destroy(mut self) -> (Result<()>, impl Send) {
+        (self.handle.destroy(), self)
+    }
+
+    /// The state that the last modify or query left, without a system call.
+    pub(crate) fn known_state(&self) -> QpState {
+        self.last_state(&lock(&self.control))
+    }
+
+    fn last_state(&self, _locked: &Control) -> QpState {
+        // SAFETY: the queue pair is live, and the lock keeps writers out.
+        QpState::from_raw(unsafe { (*self.raw()).state })
+    }
+
+    fn query_mask(&self, mask: u32) -> Result<QpAttr> {
+        let query = self.context().verbs().ibv_query_qp.get()?;
+        let (mut attr, mut init) = Default::default();
+        let _control = lock(&self.control);
+        // SAFETY: the queue pair is live, and both structs are locals.
+        self.context().status("ibv_query_qp", || unsafe {
+            query(self.raw(), &mut attr, mask as c_int, &mut init)
+        })?;
+        // The hbl driver puts event data where the access flags belong.
+        let hidden =
+            if self.context().family() == Family::Hbl { sys::IBV_QP_ACCESS_FLAGS } else { 0 };
+        Ok(QpAttr::from_c(&attr, mask & !hidden))
+    }
+}
+
+impl fmt::Debug for Qp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Qp")
+            .field("device", &self.context().name())
+            .field("qp_num", &self.qp_num())
+            .field("caps", &self.caps)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,213 @@
+//! Classic posting: `ibv_post_send` and `ibv_post_recv`.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use super::{Qp, RecvWr, SendWr, SetAddress, Settings, Transport};
+use crate::device::Context;
+use crate::error::{Details, Error, ErrorExt, ErrorKind};
+use crate::quirks::Family;
+use crate::sys::{self, call};
+
+type Post<Wr> = unsafe extern "C" fn(*mut sys::ibv_qp, *mut Wr, *mut *mut Wr) -> c_int;
+
+/// A queue pair's ways to post, resolved once so that a post needs no look-up.
+pub(super) struct Functions {
+    send: Post<sys::ibv_send_wr>,
+    recv: Post<sys::ibv_recv_wr>,
+    /// Null for a classic queue pair.
+    pub(super) extended: *mut sys::ibv_qp_ex,
+    pub(super) set_address: Option<(SetAddress, *mut c_void)>,
+    pub(super) lists_are_broken: bool,
+    /// Some requests would crash this provider, or be lost in it.
+    screened: bool,
+}
+
+unsafe extern "C" fn refuse<Wr>(_: *mut sys::ibv_qp, first: *mut Wr, bad: *mut *mut Wr) -> c_int {
+    // SAFETY: `post_list` passes a pointer to a local.
+    unsafe { *bad = first };
+    libc::EOPNOTSUPP
+}
+
+impl Functions {
+    /// # Safety
+    /// `qp` is a live queue pair of `context` made from `settings`, with send ops if `extended`.
+    pub(super) unsafe fn of(
+        context: &Context,
+        qp: *mut sys::ibv_qp,
+        extended: bool,
+        settings: &Settings,
+    ) -> Self {
+        let transport = settings.transport;
+        // A DC target has no work queues, and a DC initiator's sends need a batch for their address.
+        let classic = context.family().has_data_path()
+            && !matches!(transport, Transport::Dci | Transport::Dct);
+        let release = context.device().library().release();
+        let to_extended = context.verbs().ibv_qp_to_qp_ex.get().ok().filter(|_| extended);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let extended = to_extended.map_or(ptr::null_mut(), |convert| convert(qp));
+            let vendor = settings.vendor.as_ref().filter(|_| !extended.is_null());
+            Self {
+                send: (*context.raw()).ops.post_send.filter(|_| classic).unwrap_or(refuse),
+                recv: (*context.raw()).ops.post_recv.filter(|_| classic).unwrap_or(refuse),
+                extended,
+                set_address: vendor.and_then(|vendor| vendor.address_setter(extended)),
+                lists_are_broken: context.family().wr_lists_are_broken(release),
+                screened: matches!(transport, Transport::Ud | Transport::Srd),
+            }
+        }
+    }
+}
+
+/// A list of requests was not posted, or not all of it.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+pub struct PostError {
+    error: Error,
+    posted: Option<usize>,
+}
+
+impl PostError {
+    /// Why.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// How many requests, from the first, are posted all the same. `None` if the provider does not
+    /// say: rxe and siw can fail at the doorbell with everything queued. Treat all as posted then.
+    pub fn posted(&self) -> Option<usize> {
+        self.posted
+    }
+}
+
+impl From<PostError> for Error {
+    fn from(failure: PostError) -> Self {
+        failure.error
+    }
+}
+
+impl From<PostError> for std::io::Error {
+    fn from(failure: PostError) -> Self {
+        failure.error.into()
+    }
+}
+
+/// A request that starts with the C struct `Raw`.
+pub(crate) trait Linked {
+    type Raw;
+
+    /// Where that struct keeps the pointer to the next.
+    const NEXT: usize;
+}
+
+impl Linked for SendWr<'_> {
+    type Raw = sys::ibv_send_wr;
+    const NEXT: usize = std::mem::offset_of!(sys::ibv_send_wr, next);
+}
+
+impl Linked for RecvWr<'_> {
+    type Raw = sys::ibv_recv_wr;
+    const NEXT: usize = std::mem::offset_of!(sys::ibv_recv_wr, next);
+}
+
+/// Chains `requests`, and calls `post` with the first and a place for the one that failed.
+#[inline(always)]
+pub(crate) fn post_list<W: Linked>(
+    verb: &'static str,
+    context: &Context,
+    requests: &mut [W],
+    post: impl FnOnce(*mut W::Raw, *mut *mut W::Raw) -> c_int,
+) -> Result<(), PostError> {
+    let (first, count) = (requests.as_mut_ptr(), requests.len());
+    if count == 0 {
+        return Ok(());
+    }
+    // SAFETY: each index is within the slice, and `NEXT` is the offset of a pointer in each element.
+    unsafe {
+        let link = |index: usize| first.add(index).byte_add(W::NEXT).cast::<*mut W>();
+        (1..count).for_each(|index| link(index - 1).write(first.add(index)));
+        link(count - 1).write(ptr::null_mut());
+    }
+    let mut bad = ptr::null_mut();
+    match post(first.cast(), &mut bad) {
+        0 => Ok(()),
+        result => {
+            let posted = Some(bad.addr().wrapping_sub(first.addr()) / size_of::<W>());
+            let posted = posted.filter(|&posted| posted < count);
+            Err(PostError { error: post_failed(verb, context, result), posted })
+        }
+    }
+}
+
+#[cold]
+pub(super) fn post_failed(verb: &'static str, context: &Context, result: c_int) -> Error {
+    if let Err(refusal) = context.require_data_path("posting") {
+        return refusal;
+    }
+    let error = call::failure(verb, result).with_device(context.name());
+    match error.kind() {
+        ErrorKind::OutOfMemory => error.with_kind(ErrorKind::QueueFull).because(
+            "the queue is full, or a request has more SGEs or inline data than the QP was granted",
+        ),
+        _ => error,
+    }
+}
+
+impl Qp {
+    /// Posts sends, writes, reads and atomics, with one doorbell. On EFA only sends can be posted
+    /// this way, and on DC nothing: use a [`batch`](Self::batch).
+    ///
+    /// # Safety
+    /// For each request that is posted:
+    /// - Its pieces are registered, and stay so, with its address handle, until its completion or
+    ///   a later one of an ordered queue is polled, or the queue pair is reset or destroyed.
+    /// - Until then nothing writes them, nor reads them if the request does, by a Rust reference.
+    ///   Inline pieces need only be readable during the call.
+    /// - On EFA, its completion is polled before the queue pair is dropped, or never.
+    ///
+    /// No other thread modifies the queue pair meanwhile, and this one is not inside a batch on it
+    /// or a poll of its CQ.
+    #[doc(alias = "ibv_post_send")]
+    #[inline]
+    pub unsafe fn post_send(&self, requests: &mut [SendWr<'_>]) -> Result<(), PostError> {
+        if self.posting.screened {
+            screen(requests.iter().all(|wr| wr.is_send() && !wr.to.ah.is_null()), &NO_DESTINATION)?;
+        }
+        // SAFETY: the queue pair is live, and the caller vouches for the requests.
+        post_list("ibv_post_send", self.context(), requests, |first, bad| unsafe {
+            (self.posting.send)(self.raw(), first, bad)
+        })
+    }
+
+    /// Posts receives. On UD, the first 40 bytes of each are for the header.
+    ///
+    /// # Safety
+    /// As for [`post_send`](Self::post_send). The pieces are host memory, since libmlx5 copies
+    /// small messages into them with the CPU while polling.
+    #[doc(alias = "ibv_post_recv")]
+    #[inline]
+    pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
+        if self.posting.screened && requests.iter().any(|wr| wr.raw.num_sge == 0) {
+            screen(self.context().family() != Family::Efa, &NO_PIECES)?;
+        }
+        // SAFETY: the queue pair is live, and the caller vouches for the requests.
+        post_list("ibv_post_recv", self.context(), requests, |first, bad| unsafe {
+            (self.posting.recv)(self.raw(), first, bad)
+        })
+    }
+}
+
+static NO_DESTINATION: Details = Details::fixed(
+    ErrorKind::NoDestination,
+    "ibv_post_send on UD and SRD takes only sends, each addressed with `to`",
+);
+static NO_PIECES: Details = Details::fixed(
+    ErrorKind::InvalidInput,
+    "libefa loses a receive that has no pieces; give it one",
+);
+
+#[inline]
+fn screen(passed: bool, otherwise: &'static Details) -> Result<(), PostError> {
+    if passed { Ok(()) } else { Err(PostError { error: Error::fixed(otherwise), posted: Some(0) }) }
+}

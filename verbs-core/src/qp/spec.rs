@@ -1,0 +1,286 @@
+//! Specs: what kind of queue pair to create, and how it is to connect.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::QpVendor;
+use crate::device::Mtu;
+use crate::memory::Access;
+use crate::worker::SrqId;
+
+/// The Q_Key that rdma-core's own tools use.
+pub(crate) const DEFAULT_QKEY: u32 = 0x1111_1111;
+
+/// The service that a queue pair gives.
+#[doc(alias = "ibv_qp_type")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Reliable connection.
+    Rc,
+    /// Unreliable connection.
+    Uc,
+    /// Unreliable datagram.
+    Ud,
+    /// EFA's scalable reliable datagram.
+    Srd,
+    /// mlx5's dynamically connected initiator.
+    Dci,
+    /// mlx5's dynamically connected target.
+    Dct,
+}
+
+impl Transport {
+    /// Whether a queue pair has exactly one peer. On the others, each request can name its own.
+    pub fn is_connected(self) -> bool {
+        matches!(self, Self::Rc | Self::Uc)
+    }
+
+    /// Whether a send arrives after the writes that were posted to the same peer before it.
+    pub fn is_ordered(self) -> bool {
+        !matches!(self, Self::Ud | Self::Srd)
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_uppercase())
+    }
+}
+
+/// The values that a [`QpSpec`]'s setters of the same names set.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Settings {
+    pub transport: Transport,
+    pub vendor: Option<Arc<dyn QpVendor>>,
+    pub send_depth: u32,
+    pub recv_depth: u32,
+    pub send_sge: Option<u32>,
+    pub recv_sge: u32,
+    pub max_inline: Option<u32>,
+    pub srq: Option<SrqId>,
+    pub access: Option<Access>,
+    pub qkey: u32,
+    pub port: Option<u8>,
+    pub gid_index: Option<u8>,
+    pub pkey_index: u16,
+    pub mtu: Option<Mtu>,
+    pub service_level: u8,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+    pub ack_timeout: Duration,
+    pub retries: u8,
+    pub rnr_retries: u8,
+    pub rnr_delay: Duration,
+    pub max_reads: Option<u8>,
+}
+
+/// Any spec: [`Rc`], [`Uc`], [`Ud`] or a provider's. Convert to it to choose one at run time.
+///
+/// Every spec has these setters. One that means nothing on a transport is ignored there.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct QpSpec(pub(crate) Settings);
+
+/// Defines the setters on [`QpSpec`], and a macro that forwards them all from another spec.
+macro_rules! setters {
+    ($d:tt $($(#[$doc:meta])* $name:ident: $type:ty;)*) => {
+        impl QpSpec {$(
+            $(#[$doc])*
+            pub fn $name(mut self, $name: $type) -> Self {
+                self.0.$name = $name.into();
+                self
+            }
+        )*}
+
+        /// Gives a struct with a field `spec: QpSpec` the setters of that field.
+        #[doc(hidden)]
+        #[macro_export]
+        macro_rules! __forward_spec {
+            ($d spec:ty) => {
+                const _: () = {
+                    use ::std::time::Duration;
+                    use $crate::{Access, Mtu, SrqId};
+
+                    /// The options that every spec has.
+                    impl $d spec {$(
+                        $(#[$doc])*
+                        pub fn $name(mut self, $name: $type) -> Self {
+                            self.spec = self.spec.$name($name);
+                            self
+                        }
+                    )*}
+                };
+            };
+        }
+    };
+}
+
+setters! { $
+    /// How many sends, writes, reads and atomics can be outstanding. The default is 128.
+    send_depth: u32;
+    /// How many receives can be outstanding. The default is 128.
+    recv_depth: u32;
+    /// Pieces in one send, write or read. The default is 4, or the device's limit if lower.
+    send_sge: u32;
+    /// Pieces in one receive. The default is 1.
+    recv_sge: u32;
+    /// Bytes of inline data. The default is 64 on mlx5 and rxe, 32 on EFA, and otherwise 0.
+    max_inline: u32;
+    /// Takes its receives from an SRQ of the same `Worker`.
+    srq: SrqId;
+    /// What peers may do through it, where a region allows that too. The default is everything.
+    access: Access;
+    /// The key that datagrams to it must carry. The default is `0x11111111`.
+    qkey: u32;
+    /// The local port. The default is the first active one.
+    port: u8;
+    /// The slot of the local GID. The default is chosen from the table as it is when connecting.
+    /// On InfiniBand, setting it makes packets carry a global route.
+    gid_index: u8;
+    /// The slot of the partition key. The default is 0.
+    pkey_index: u16;
+    /// An MTU lower than the port's. A connection uses the smaller of the two sides'.
+    mtu: Mtu;
+    /// The service level, 0 to 15. The default is 0.
+    service_level: u8;
+    /// The traffic class: on RoCE v2, the DSCP value times four. The default is 0.
+    traffic_class: u8;
+    /// How many routers a packet may pass. The default is 64.
+    hop_limit: u8;
+    /// Twenty bits that spread flows over paths. The default is 0.
+    flow_label: u32;
+    /// How long to wait for an acknowledgement, rounded up to 4.096 µs times a power of two. The
+    /// default is 268 ms. `Duration::MAX` is for ever.
+    ack_timeout: Duration;
+    /// Retries after a timeout, 0 to 7. The default is 6, because rxe takes 7 as for ever.
+    retries: u8;
+    /// Retries when the peer has no receive posted, 0 to 6, or 7 for ever. The default is 6.
+    rnr_retries: u8;
+    /// How long a peer waits before such a retry, rounded up to one of 32 steps from 10 µs to
+    /// 655 ms. The default is 82 ms.
+    rnr_delay: Duration;
+    /// How many reads and atomics are under way at once, each way. The default is 16, or less if
+    /// either side's device needs it.
+    max_reads: u8;
+}
+
+impl QpSpec {
+    pub(crate) fn new(transport: Transport) -> Self {
+        Self(Settings {
+            transport,
+            vendor: None,
+            send_depth: 128,
+            recv_depth: 128,
+            send_sge: None,
+            recv_sge: 1,
+            max_inline: None,
+            srq: None,
+            access: None,
+            qkey: DEFAULT_QKEY,
+            port: None,
+            gid_index: None,
+            pkey_index: 0,
+            mtu: None,
+            service_level: 0,
+            traffic_class: 0,
+            hop_limit: 64,
+            flow_label: 0,
+            ack_timeout: Duration::from_millis(268),
+            retries: 6,
+            rnr_retries: 6,
+            rnr_delay: Duration::from_micros(81_920),
+            max_reads: None,
+        })
+    }
+
+    /// The transport that it asks for.
+    pub fn transport(&self) -> Transport {
+        self.0.transport
+    }
+}
+
+impl Settings {
+    /// [`ack_timeout`](Self::ack_timeout) in the specification's code.
+    pub fn timeout_code(&self) -> u8 {
+        let covers = |&code: &u8| Duration::from_nanos(4096 << code) >= self.ack_timeout;
+        (1..=31).find(covers).unwrap_or(0)
+    }
+
+    /// [`rnr_delay`](Self::rnr_delay) in the specification's code.
+    pub fn rnr_timer_code(&self) -> u8 {
+        // From code 2 on the steps double every second code: 20, 30, 40, 60, 80, 120 µs and so on.
+        let micros =
+            |code: u8| if code == 1 { 10 } else { (10 + 5 * u64::from(code % 2)) << (code / 2) };
+        (1..=31).find(|&code| Duration::from_micros(micros(code)) >= self.rnr_delay).unwrap_or(0)
+    }
+}
+
+macro_rules! plain_spec {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        #[must_use]
+        pub struct $name {
+            spec: QpSpec,
+        }
+
+        impl $name {
+            /// The defaults.
+            pub fn new() -> Self {
+                Self { spec: QpSpec::new(Transport::$name) }
+            }
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::new()
+            }
+        }
+
+        impl From<$name> for QpSpec {
+            fn from(spec: $name) -> Self {
+                spec.spec
+            }
+        }
+
+        __forward_spec!($name);
+    };
+}
+
+plain_spec! {
+    /// A reliable connection: every operation, delivered once and in order, to one peer.
+    Rc
+}
+plain_spec! {
+    /// An unreliable connection: sends and writes to one peer, which may be lost.
+    Uc
+}
+plain_spec! {
+    /// Unreliable datagrams: sends of up to one MTU to any peer, which may be lost.
+    Ud
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_round_up_to_the_specifications_codes() {
+        let spec = || QpSpec::new(Transport::Rc);
+        assert_eq!((spec().0.timeout_code(), spec().0.rnr_timer_code()), (16, 26));
+        for (micros, code) in
+            [(0, 1), (10, 1), (11, 2), (30, 3), (640, 12), (491_520, 31), (500_000, 0)]
+        {
+            assert_eq!(spec().rnr_delay(Duration::from_micros(micros)).0.rnr_timer_code(), code);
+        }
+        for (timeout, code) in
+            [(Duration::ZERO, 1), (Duration::from_millis(67), 14), (Duration::MAX, 0)]
+        {
+            assert_eq!(spec().ack_timeout(timeout).0.timeout_code(), code);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! How providers differ from what the verbs documentation says.
+//!
+//! The core loads no vendor's library, but a plain open reaches every vendor's device.
+
+/// The provider behind a device, as far as the core must know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    Mlx5,
+    Efa,
+    Hbl,
+    Rxe,
+    Other,
+}
+
+impl Family {
+    /// Tells the families apart as libibverbs does: by kernel driver or PCI vendor, and by name
+    /// for the devices that have neither. Names alone would not do, since udev renames devices.
+    pub(crate) fn of(name: &str, driver: Option<&str>, pci_vendor: Option<u32>) -> Self {
+        match (driver, pci_vendor) {
+            (Some(driver), _) if driver.starts_with("mlx5") => Self::Mlx5,
+            (Some("efa"), _) | (_, Some(0x1d0f)) => Self::Efa,
+            (_, Some(0x1da3)) => Self::Hbl,
+            _ if name.starts_with("hbl") => Self::Hbl,
+            _ if name.starts_with("mlx5") => Self::Mlx5,
+            _ => Self::Other,
+        }
+    }
+
+    /// Refines the family once the device is open. Soft-RoCE has no PCI identity and takes any
+    /// name; it reports the vendor 0xffffff, or 0 before Linux 5.6.
+    pub(crate) fn refine(self, name: &str, vendor_id: u32) -> Self {
+        match self {
+            Self::Other if vendor_id == 0xff_ffff || name.starts_with("rxe") => Self::Rxe,
+            known => known,
+        }
+    }
+
+    /// Whether a send completion proves that all earlier requests of the queue are finished, and a
+    /// flush completes unsignalled requests too. The specification says so, but EFA is unordered
+    /// and siw completes a send ahead of an earlier read, so only checked providers are trusted.
+    pub(crate) fn completes_in_order(self) -> bool {
+        matches!(self, Self::Mlx5 | Self::Rxe)
+    }
+
+    /// hbl registers no memory and cannot post, and its poll returns +95, which reads as a count.
+    pub(crate) fn has_data_path(self) -> bool {
+        self != Self::Hbl
+    }
+
+    /// rxe before rdma-core 59 mishandles `ibv_end_poll` after an `ibv_next_poll` that found
+    /// nothing: it invents completions, or unlocks twice. Stable branches carry some of the fixes,
+    /// so the release cannot tell. Ending and restarting the poll at each entry works on all.
+    pub(crate) fn next_poll_is_broken(self) -> bool {
+        self == Self::Rxe
+    }
+
+    /// rxe before rdma-core 64 adds up the wrong lengths in `ibv_wr_set_sge_list`, and sends
+    /// nothing for `ibv_wr_set_inline_data_list`.
+    pub(crate) fn wr_lists_are_broken(self, release: Option<u32>) -> bool {
+        self == Self::Rxe && release.is_none_or(|release| release < 64)
+    }
+
+    /// Inline bytes that the provider grants at no cost in entry size. Verbs has no query for it.
+    pub(crate) fn free_inline(self) -> u32 {
+        match self {
+            Self::Mlx5 | Self::Rxe => 64,
+            Self::Efa => 32,
+            Self::Hbl | Self::Other => 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Family;
+
+    #[test]
+    fn a_renamed_device_keeps_its_family() {
+        assert_eq!(Family::of("ibp5s0", Some("mlx5_core"), Some(0x15b3)), Family::Mlx5);
+        assert_eq!(Family::of("rdmap16s27", None, Some(0x1d0f)), Family::Efa);
+        assert_eq!(Family::of("ibp5s0", Some("mlx4_core"), Some(0x15b3)), Family::Other);
+        assert_eq!(Family::of("soft", None, None).refine("soft", 0xff_ffff), Family::Rxe);
+    }
+}

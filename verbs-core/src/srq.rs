@@ -1,0 +1,183 @@
+//! Shared receive queues.
+
+use std::ffi::{c_int, c_void};
+use std::fmt;
+use std::sync::Arc;
+
+use crate::domain::{PdCore, ProtectionDomain};
+use crate::error::{ErrorKind, Result};
+use crate::handle::{Handle, ObjectId, sole_owner};
+use crate::qp::{PostError, RecvWr, post_list};
+use crate::sys;
+
+/// The options of a shared receive queue.
+#[doc(alias = "ibv_srq_init_attr")]
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct SrqOptions {
+    pub(crate) depth: u32,
+    pub(crate) sge: u32,
+    pub(crate) for_ud: bool,
+}
+
+impl SrqOptions {
+    /// A queue of `depth` receives, of one piece each.
+    pub fn new(depth: u32) -> Self {
+        Self { depth, sge: 1, for_ud: false }
+    }
+
+    /// Lets a receive scatter over up to `sge` pieces.
+    pub fn sge(self, sge: u32) -> Self {
+        Self { sge, ..self }
+    }
+
+    /// Makes it for UD queue pairs, and no others: each receive gets one more piece, for the 40
+    /// bytes that come before a datagram. A [`Worker`](crate::Worker) supplies that piece itself.
+    pub fn for_ud(self) -> Self {
+        Self { for_ud: true, ..self }
+    }
+}
+
+/// The state of a shared receive queue.
+#[doc(alias = "ibv_srq_attr")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SrqAttr {
+    /// How many receives it holds.
+    pub depth: u32,
+    /// Pieces in one receive.
+    pub sge: u32,
+    /// The armed limit, or 0.
+    pub limit: u32,
+}
+
+/// A receive queue that many QPs draw on, for the raw tier.
+#[doc(alias = "ibv_srq")]
+pub struct Srq(pub(crate) Arc<SrqCore>);
+
+/// What a queue's QPs keep alive.
+pub(crate) struct SrqCore {
+    handle: Handle<sys::ibv_srq, Arc<PdCore>>,
+    id: ObjectId,
+    post: unsafe extern "C" fn(
+        *mut sys::ibv_srq,
+        *mut sys::ibv_recv_wr,
+        *mut *mut sys::ibv_recv_wr,
+    ) -> c_int,
+}
+
+impl SrqCore {
+    pub(crate) fn raw(&self) -> *mut sys::ibv_srq {
+        self.handle.raw()
+    }
+
+    pub(crate) fn pd(&self) -> &PdCore {
+        self.handle.parents()
+    }
+}
+
+impl Srq {
+    /// Creates a queue even on a thread domain, which [`ProtectionDomain::create_srq`] refuses.
+    ///
+    /// # Safety
+    /// On a thread domain, one thread at a time uses or drops the domain's queues, the QPs on this
+    /// queue and their CQs, and no [`Worker`](crate::Worker) is on the domain meanwhile.
+    pub unsafe fn new_unchecked(
+        pd: &(impl ProtectionDomain + ?Sized),
+        options: &SrqOptions,
+    ) -> Result<Self> {
+        let pd = pd.as_pd().core();
+        let (context, limits) = (pd.context(), pd.context().attr());
+        context.require_data_path("creating an SRQ")?;
+        // SAFETY: the context is live, and its table never changes.
+        let post = unsafe { (*context.raw()).ops.post_srq_recv }.filter(|_| limits.max_srq > 0);
+        let Some(post) = post else {
+            return Err(
+                context.error(ErrorKind::Unsupported, "the device has no shared receive queues")
+            );
+        };
+        let header = u32::from(options.for_ud);
+        let most = limits.max_srq_sge.saturating_sub(header);
+        context.require_within("the SRQ's depth", options.depth, 1, limits.max_srq_wr)?;
+        context.require_within("the SRQ's SGE count", options.sge, 1, most)?;
+
+        let create = context.verbs().ibv_create_srq.get()?;
+        let destroy = context.verbs().ibv_destroy_srq.named()?;
+        let id = ObjectId::next();
+        let attr = sys::ibv_srq_attr {
+            max_wr: options.depth,
+            max_sge: options.sge + header,
+            srq_limit: 0,
+        };
+        let mut attr = sys::ibv_srq_init_attr { srq_context: id.as_context(), attr };
+        // SAFETY: the domain is live and `attr` is a local.
+        let raw = context.pointer("ibv_create_srq", || unsafe { create(pd.raw(), &mut attr) })?;
+        // SAFETY: the queue is new, and this is its library's destructor.
+        let handle = unsafe { context.own(raw, destroy, Arc::clone(pd)) };
+        Ok(Self(Arc::new(SrqCore { handle, id, post })))
+    }
+
+    /// The device that the queue is on.
+    pub fn context(&self) -> &crate::Context {
+        self.0.pd().context()
+    }
+
+    /// What names this queue in events.
+    pub fn id(&self) -> ObjectId {
+        self.0.id
+    }
+
+    /// Its granted sizes and its limit.
+    #[doc(alias = "ibv_query_srq")]
+    pub fn query(&self) -> Result<SrqAttr> {
+        let query = self.context().verbs().ibv_query_srq.get()?;
+        let mut attr = sys::ibv_srq_attr::default();
+        // SAFETY: the queue is live and `attr` is a local.
+        self.context().status("ibv_query_srq", || unsafe { query(self.0.raw(), &mut attr) })?;
+        Ok(SrqAttr { depth: attr.max_wr, sge: attr.max_sge, limit: attr.srq_limit })
+    }
+
+    /// Asks for one [`SrqLimitReached`](crate::AsyncEvent::SrqLimitReached) event when fewer than
+    /// `limit` receives are left.
+    #[doc(alias = "ibv_modify_srq")]
+    pub fn arm_limit(&self, limit: u32) -> Result<()> {
+        let modify = self.context().verbs().ibv_modify_srq.get()?;
+        let mut attr = sys::ibv_srq_attr { srq_limit: limit, ..Default::default() };
+        // SAFETY: the queue is live and `attr` is a local.
+        self.context().status("ibv_modify_srq", || unsafe {
+            modify(self.0.raw(), &mut attr, sys::IBV_SRQ_LIMIT as c_int)
+        })
+    }
+
+    /// Posts receives.
+    ///
+    /// # Safety
+    /// As for [`Qp::post_recv`](crate::Qp::post_recv). A receive that never completes holds its
+    /// memory until this queue is destroyed.
+    #[doc(alias = "ibv_post_srq_recv")]
+    #[inline]
+    pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
+        // SAFETY: the queue is live, and the caller vouches for the requests.
+        post_list("ibv_post_srq_recv", self.context(), requests, |first, bad| unsafe {
+            (self.0.post)(self.0.raw(), first, bad)
+        })
+    }
+
+    /// The `struct ibv_srq *`, valid as long as `self` is.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.raw().cast()
+    }
+
+    /// Destroys the queue now and reports a failure, which dropping does not. It is `Busy` while a
+    /// QP uses it; the last of them then destroys it.
+    #[doc(alias = "ibv_destroy_srq")]
+    pub fn close(self) -> Result<()> {
+        sole_owner(self.0, "shared receive queue")?.handle.close()
+    }
+}
+
+impl fmt::Debug for Srq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Srq").field(&self.0.handle).finish()
+    }
+}

@@ -1,0 +1,146 @@
+//! libibverbs: finding it, and its function table.
+
+use std::ffi::{OsStr, c_void};
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+
+use super::bindings::*;
+use super::loader::{SharedObject, file_of, library_variable};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+
+/// Names the libibverbs to load in place of the system's.
+const OVERRIDE: &str = "VERBS_IBVERBS_LIB";
+
+crate::__symbols! {
+    /// The exported verbs. Many also exist at `IBVERBS_1.0` with other layouts, hence the versions.
+    pub struct Verbs {
+        ibv_get_device_list: PFN_ibv_get_device_list = "IBVERBS_1.1" since 0,
+        ibv_free_device_list: PFN_ibv_free_device_list = "IBVERBS_1.1" since 0,
+        ibv_get_device_guid: PFN_ibv_get_device_guid = "IBVERBS_1.1" since 0,
+        ibv_open_device: PFN_ibv_open_device = "IBVERBS_1.1" since 0,
+        ibv_close_device: PFN_ibv_close_device = "IBVERBS_1.1" since 0,
+        ibv_query_device: PFN_ibv_query_device = "IBVERBS_1.1" since 0,
+        ibv_query_port: PFN_ibv_query_port = "IBVERBS_1.1" since 0,
+        ibv_query_pkey: PFN_ibv_query_pkey = "IBVERBS_1.1" since 0,
+        ibv_query_gid: PFN_ibv_query_gid = "IBVERBS_1.1" since 0,
+        _ibv_query_gid_ex: PFN__ibv_query_gid_ex = "IBVERBS_1.11" since 32,
+        _ibv_query_gid_table: PFN__ibv_query_gid_table = "IBVERBS_1.11" since 32,
+        ibv_get_async_event: PFN_ibv_get_async_event = "IBVERBS_1.1" since 0,
+        ibv_ack_async_event: PFN_ibv_ack_async_event = "IBVERBS_1.1" since 0,
+        ibv_alloc_pd: PFN_ibv_alloc_pd = "IBVERBS_1.1" since 0,
+        ibv_dealloc_pd: PFN_ibv_dealloc_pd = "IBVERBS_1.1" since 0,
+        ibv_reg_mr_iova2: PFN_ibv_reg_mr_iova2 = "IBVERBS_1.8" since 28,
+        ibv_reg_dmabuf_mr: PFN_ibv_reg_dmabuf_mr = "IBVERBS_1.12" since 34,
+        ibv_dereg_mr: PFN_ibv_dereg_mr = "IBVERBS_1.1" since 0,
+        ibv_create_comp_channel: PFN_ibv_create_comp_channel = "IBVERBS_1.0" since 0,
+        ibv_destroy_comp_channel: PFN_ibv_destroy_comp_channel = "IBVERBS_1.0" since 0,
+        ibv_get_cq_event: PFN_ibv_get_cq_event = "IBVERBS_1.1" since 0,
+        ibv_ack_cq_events: PFN_ibv_ack_cq_events = "IBVERBS_1.1" since 0,
+        ibv_create_cq: PFN_ibv_create_cq = "IBVERBS_1.1" since 0,
+        ibv_destroy_cq: PFN_ibv_destroy_cq = "IBVERBS_1.1" since 0,
+        ibv_create_qp: PFN_ibv_create_qp = "IBVERBS_1.1" since 0,
+        ibv_qp_to_qp_ex: PFN_ibv_qp_to_qp_ex = "IBVERBS_1.6" since 24,
+        ibv_modify_qp: PFN_ibv_modify_qp = "IBVERBS_1.1" since 0,
+        ibv_query_qp: PFN_ibv_query_qp = "IBVERBS_1.1" since 0,
+        ibv_destroy_qp: PFN_ibv_destroy_qp = "IBVERBS_1.1" since 0,
+        ibv_create_srq: PFN_ibv_create_srq = "IBVERBS_1.1" since 0,
+        ibv_modify_srq: PFN_ibv_modify_srq = "IBVERBS_1.1" since 0,
+        ibv_query_srq: PFN_ibv_query_srq = "IBVERBS_1.1" since 0,
+        ibv_destroy_srq: PFN_ibv_destroy_srq = "IBVERBS_1.1" since 0,
+        ibv_create_ah: PFN_ibv_create_ah = "IBVERBS_1.1" since 0,
+        ibv_destroy_ah: PFN_ibv_destroy_ah = "IBVERBS_1.1" since 0,
+    }
+}
+
+/// A loaded libibverbs. Every [`Device`](crate::Device) belongs to one.
+pub struct Library {
+    pub(crate) verbs: Verbs,
+    path: Option<PathBuf>,
+}
+
+impl Library {
+    /// Loads `libibverbs.so.1`, or the file that the variable `VERBS_IBVERBS_LIB` names, once.
+    pub fn system() -> Result<&'static Self> {
+        static SYSTEM: OnceLock<Result<Library>> = OnceLock::new();
+        SYSTEM.get_or_init(Self::load_system).as_ref().map_err(Error::clone)
+    }
+
+    fn load_system() -> Result<Self> {
+        let chosen = library_variable(OVERRIDE);
+        let remedy = match chosen {
+            Some(_) => format!("correct or unset {OVERRIDE}"),
+            None => "install rdma-core (Debian: libibverbs1 ibverbs-providers; Fedora: libibverbs)"
+                .to_owned(),
+        };
+        let no_library = |cause| Error::new(ErrorKind::NoLibrary, cause).with_remedy(&*remedy);
+        // SAFETY: the file is libibverbs, by its soname or by the word of whoever runs us.
+        let object = unsafe { SharedObject::open(&chosen.unwrap_or("libibverbs.so.1".into())) }
+            .map_err(|why| no_library(format!("libibverbs could not be loaded: {why}")))?;
+        // SAFETY: a versioned symbol of libibverbs has the type in its header.
+        let library = unsafe { library_from(|name, version| object.address(name, Some(version))) };
+        if library.verbs.ibv_get_device_list.get().is_err() {
+            return Err(no_library("the loaded library is not libibverbs".to_owned()));
+        }
+        Ok(library)
+    }
+
+    /// The file that was loaded, with links resolved.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    /// The release of rdma-core, such as 44, as the file's name gives it.
+    pub fn release(&self) -> Option<u32> {
+        release_in(self.path()?.file_name()?.to_str()?)
+    }
+}
+
+impl fmt::Debug for Library {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Library").field("path", &self.path).finish_non_exhaustive()
+    }
+}
+
+/// The real file is `libibverbs.so.1.<symbol version>.<release>.<patch>`.
+fn release_in(file_name: &str) -> Option<u32> {
+    file_name.strip_prefix("libibverbs.so.1.")?.split('.').nth(1)?.parse().ok()
+}
+
+/// A library whose verbs `find` looks up by name and version.
+///
+/// # Safety
+/// What `find` returns has the type of the verb of that name, and is never unloaded.
+pub unsafe fn library_from(find: impl Fn(&str, &str) -> Option<NonNull<c_void>>) -> Library {
+    let path = find("ibv_get_device_list", "IBVERBS_1.1").and_then(file_of);
+    // SAFETY: the caller's promise.
+    Library { verbs: unsafe { Verbs::load(find) }, path }
+}
+
+/// Loads `soname` from the installation that the system's libibverbs came from, because a
+/// provider works only with the libibverbs that it was built with.
+///
+/// # Safety
+/// `soname` is one of rdma-core's libraries.
+pub unsafe fn load_sibling(soname: &str, package: &str) -> Result<SharedObject> {
+    let sibling = Library::system()?.path().map(|path| path.with_file_name(soname));
+    let sibling = sibling.filter(|path| path.exists());
+    // SAFETY: the caller's promise.
+    unsafe { SharedObject::open(sibling.as_deref().map_or(OsStr::new(soname), Path::as_os_str)) }
+        .map_err(|why| {
+            Error::new(ErrorKind::NoLibrary, format!("{soname} could not be loaded: {why}"))
+                .with_remedy(format!("install it with rdma-core (Debian: {package})"))
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::release_in;
+
+    #[test]
+    fn the_release_is_read_from_the_file_name() {
+        assert_eq!(release_in("libibverbs.so.1.14.44.0"), Some(44));
+        assert_eq!(release_in("libibverbs.so.1"), None);
+    }
+}

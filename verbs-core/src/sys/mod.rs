@@ -1,0 +1,10 @@
+//! The C side: generated types, the loader, and the headers' inline functions.
+
+mod bindings;
+pub mod call;
+pub mod fd;
+pub mod inline;
+pub mod library;
+pub mod loader;
+
+pub use bindings::*;

@@ -1,0 +1,237 @@
+//! Ending queues without losing a request, or freeing what the device may still use.
+
+use std::mem;
+use std::time::Duration;
+
+use super::Worker;
+use super::id::{Id, QpId, SrqId};
+use super::lane::Queue;
+use super::ledger::Ledger;
+use super::slot::{Flags, Run, SlotRef, opcode};
+use crate::cq::WcStatus;
+use crate::error::{Error, ErrorKind, Result};
+use crate::qp::{QpAttr, QpState};
+use crate::sys::fd::{Deadline, Naps};
+
+/// How long a close waits for a flush that makes no progress. What is left is reported as flushed
+/// once the queue pair is destroyed, so only the precision of the statuses hangs on this.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+impl Worker {
+    /// Closes `qp`: stops it, collects its completions, and destroys it. Its requests are reported
+    /// by the next polls, those that were cut off as [flushed](crate::Failure::is_flushed).
+    ///
+    /// It blocks while the device flushes, and gives up on that after 100 ms without progress. If
+    /// the destroy fails, the id is closed and the requests are reported all the same, but their
+    /// buffers and regions are leaked.
+    pub fn close_qp(&mut self, qp: QpId) -> Result<()> {
+        self.lane(qp.0, "QP")?;
+        self.flush();
+        self.destroy_qp(qp.0);
+        self.ledger.retire(qp.0)
+    }
+
+    /// Closes `srq`, which is `Busy` while a queue pair uses it. Its receives are reported by the
+    /// next polls, as flushed.
+    pub fn close_srq(&mut self, srq: SrqId) -> Result<()> {
+        self.lane(srq.0, "SRQ")?;
+        let users = self.ledger.lanes.iter().filter(|(_, lane)| lane.details.srq == Some(srq.0));
+        if let users @ 1.. = users.count() {
+            let cause = format!("{users} queue pairs use the SRQ; close them first");
+            return Err(self.context().error(ErrorKind::Busy, cause));
+        }
+        self.ledger.destroy(srq.0, |_| {});
+        self.ledger.reclaim(&[srq.0]);
+        self.ledger.retire(srq.0)
+    }
+
+    /// Destroys everything now and reports the first failure, which dropping does not. Outstanding
+    /// requests are not reported, and their buffers return to their pools.
+    pub fn close(mut self) -> Result<()> {
+        let queues = self.ledger.shut_down();
+        let Self { ledger, peers, cq, .. } = self;
+        drop((ledger, peers));
+        queues.and(cq.close())
+    }
+
+    /// After the provider has refused a post or a modify, nothing says whether it will complete the
+    /// requests that it was given. Only destroying the queue pair gets them back. An SRQ's come
+    /// back when it is closed.
+    #[cold]
+    pub(super) fn provider_failed(&mut self, id: Id, error: Error) {
+        if let Some(lane) = self.ledger.lanes.get_mut(id) {
+            lane.fail(None, || error);
+            if lane.qp().is_some() {
+                self.flush();
+                self.destroy_qp(id);
+            }
+        }
+    }
+
+    /// Destroys a lane's queue pair and finishes its requests. Nothing may be staged.
+    fn destroy_qp(&mut self, id: Id) {
+        let Some(lane) = self.ledger.lanes.get_mut(id) else { return };
+        lane.fail(None, || Error::new(ErrorKind::QpFailed, "it was closed"));
+        let Some(qp) = lane.qp() else { return };
+        // An idle queue pair on an SRQ can take a receive at any moment, so it is stopped too.
+        let busy =
+            lane.sends_outstanding() + lane.recvs_outstanding() > 0 || lane.details.srq.is_some();
+        if busy {
+            if qp.modify(&QpAttr::to(QpState::ERROR)).is_ok() {
+                self.await_flush(id);
+            }
+            // libmlx5 discards the completions of a queue pair that it destroys.
+            self.empty_cq();
+        }
+        // libefa keeps them instead, and may take them for those of a new queue pair of the same
+        // number. So they are gone before any thread can create one.
+        let context = self.context().clone();
+        let numbers = context.lock_qp_numbers();
+        let mut parents = None;
+        self.ledger.destroy(id, |kept| parents = Some(kept));
+        self.empty_cq();
+        drop(numbers);
+        self.ledger.reclaim(&[id]);
+        self.examine_suspects();
+        drop(parents);
+    }
+
+    fn await_flush(&mut self, id: Id) {
+        let outstanding = |worker: &Self| {
+            let lane = worker.ledger.lanes.get(id);
+            lane.map_or(0, |lane| lane.sends_outstanding() + lane.recvs_outstanding())
+        };
+        let (mut deadline, mut naps) = (Deadline::after(PATIENCE), Naps::default());
+        loop {
+            let before = outstanding(self);
+            self.empty_cq();
+            match outstanding(self) {
+                0 => return,
+                left if left < before => deadline = Deadline::after(PATIENCE),
+                _ if !naps.take(deadline) => return,
+                _ => {}
+            }
+        }
+    }
+
+    /// Takes all that is in the CQ now. libefa gives an error for each entry of a destroyed queue
+    /// pair, so errors do not end it. It ends after a CQ's worth, even if peers keep writing.
+    fn empty_cq(&mut self) {
+        for _ in 0..=self.ledger.slots.limit() {
+            if matches!(self.take_completions(), Ok(false)) {
+                return;
+            }
+        }
+    }
+}
+
+impl Ledger {
+    /// Destroys a lane's C object. `keep` gets what a queue pair depended on, because dropping that
+    /// can run user code.
+    fn destroy(&mut self, id: Id, keep: impl FnOnce(Box<dyn Send>)) {
+        let Some(lane) = self.lanes.get_mut(id) else { return };
+        lane.denied = !0;
+        // Until the destroy is known to have succeeded, even if user code panics in it.
+        let unsure = Queue::Leaked(Error::new(ErrorKind::Other, "a destroy was interrupted"));
+        let result = match mem::replace(&mut lane.queue, unsure) {
+            Queue::Qp(qp) => {
+                let (result, parents) = qp.destroy();
+                keep(Box::new(parents));
+                result
+            }
+            Queue::Srq(srq) => srq.close(),
+            Queue::Gone => Ok(()),
+            Queue::Leaked(error) => Err(error),
+        };
+        if result.is_err() {
+            // The queue may still fill its headers, and still has the thread domain's doorbell.
+            mem::forget((self.headers.clone(), self.claim.take()));
+        }
+        lane.queue = result.map_or_else(Queue::Leaked, |()| Queue::Gone);
+    }
+
+    /// Finishes, as flushed, the requests of lanes whose C objects are destroyed or leaked.
+    fn reclaim(&mut self, ids: &[Id]) {
+        let mut unlisted = false;
+        for &id in ids {
+            let Some(lane) = self.lanes.get_mut(id) else { continue };
+            let mut sent = lane.sent.take();
+            unlisted |=
+                lane.recvs_outstanding() > 0 || !lane.ordered && lane.sends_outstanding() > 0;
+            self.receives -= lane.recvs_outstanding() as usize;
+            (lane.limit, lane.recv_room) =
+                (lane.head.wrapping_add(lane.send_depth), lane.recv_depth);
+            if self.by_number.get(&lane.details.qp_num) == Some(&id) {
+                self.by_number.remove(&lane.details.qp_num);
+            }
+            while let Some(run) = sent {
+                sent = run.after(run.first, &self.slots);
+                self.cut_off(run.first);
+            }
+        }
+        let mut index = 0;
+        while let Some(at) = self.slots.at(index).filter(|_| unlisted) {
+            let slot = &self.slots[at];
+            if slot.head.flags.contains(Flags::PENDING)
+                && let Some(lane) = self.lanes.get(slot.owner)
+                && matches!(lane.queue, Queue::Gone | Queue::Leaked(_))
+                && (slot.head.opcode == opcode::RECV || !lane.ordered)
+            {
+                self.cut_off(at);
+            }
+            index += 1;
+        }
+        for &id in ids {
+            let Some(lane) = self.lanes.get_mut(id) else { continue };
+            if let (Queue::Gone, Some(pin)) = (&lane.queue, lane.details.own_peer_pin.take()) {
+                self.keeper.unpin(pin);
+            }
+        }
+    }
+
+    fn cut_off(&mut self, at: SlotRef) {
+        self.mark_failed(at, WcStatus::WR_FLUSH_ERR, 0);
+        let lane = self.lanes.get(self.slots[at].owner);
+        let gone = lane.is_some_and(|lane| matches!(lane.queue, Queue::Gone));
+        if lane.is_some_and(|lane| lane.details.caps.is_none()) {
+            self.slots[at].owner = Id::NONE;
+        }
+        if !gone {
+            self.abandon(at);
+        }
+        self.slots[at].head.flags -= Flags::PENDING;
+        self.expected = self.expected.saturating_sub(1);
+        self.finish(Run::of(at));
+    }
+
+    /// Removes a reclaimed lane, and reports how its destroy went.
+    fn retire(&mut self, id: Id) -> Result<()> {
+        match self.remove(id).map(|lane| lane.queue) {
+            Some(Queue::Leaked(error)) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Destroys all queues without waiting, since nobody will poll the CQ again.
+    fn shut_down(&mut self) -> Result<()> {
+        while self.commit_next().is_some() {}
+        let mut lanes: Vec<_> =
+            self.lanes.iter().map(|(id, lane)| (lane.details.caps.is_none(), id)).collect();
+        // Queue pairs before the SRQs that they use.
+        lanes.sort_unstable();
+        let ids: Vec<_> = lanes.into_iter().map(|(_, id)| id).collect();
+        ids.iter().for_each(|&id| self.destroy(id, drop));
+        self.reclaim(&ids);
+        while self.pop().is_some() {}
+        self.keeper.check_mail();
+        let closed: Vec<_> = ids.into_iter().map(|id| self.retire(id)).collect();
+        closed.into_iter().collect()
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        // `Worker::close` is how a caller learns of a failure.
+        let _ = self.shut_down();
+    }
+}

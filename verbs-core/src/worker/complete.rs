@@ -1,0 +1,221 @@
+//! Matching a completion to its requests.
+//!
+//! A completion counts only if its `wr_id` is that of a request that is outstanding now. Anything
+//! else (unsolicited, stale, repeated or invented) releases nothing.
+
+use std::net::Ipv4Addr;
+
+use super::Worker;
+use super::event::{Failure, Unsolicited};
+use super::id::Id;
+use super::ledger::Ledger;
+use super::recv::HEADER;
+use super::slot::{Flags, Outcome, Run, SlotRef, opcode};
+use crate::cq::{CqExtra, WcFlags, WcStatus};
+use crate::device::Gid;
+use crate::qp::{QpAttr, QpState, Transport};
+
+/// One completion, however it is read. After a failure only the first four readers are called.
+pub(super) trait Entry {
+    fn wr_id(&self) -> u64;
+    fn status(&self) -> WcStatus;
+    fn vendor_err(&self) -> u32;
+    fn qp_num(&self) -> u32;
+    fn byte_len(&self) -> u32;
+    fn flags(&self) -> WcFlags;
+    fn imm(&self) -> u32;
+    /// Whether a write with an immediate value consumed the receive.
+    fn is_write(&self) -> bool;
+    /// The sender's QP number and LID.
+    fn source(&self) -> (u32, u16);
+
+    fn extra(&self) -> CqExtra {
+        CqExtra::default()
+    }
+
+    /// The device's clock, and the time of day in nanoseconds.
+    fn stamps(&self) -> (Option<u64>, Option<u64>) {
+        (None, None)
+    }
+}
+
+/// A queue pair that has had a failed completion.
+pub(super) struct Suspect {
+    qp: Id,
+    failure: Failure,
+}
+
+impl Ledger {
+    /// Moves the requests that `entry` finishes to the ready list.
+    #[inline(always)]
+    pub(super) fn complete(&mut self, entry: &impl Entry) {
+        let found = self.slots.find(entry.wr_id());
+        let Some((at, lane)) =
+            found.and_then(|at| Some((at, self.lanes.get_mut(self.slots[at].owner)?)))
+        else {
+            return self.stray(entry);
+        };
+        let slot = &mut self.slots[at];
+        if !slot.head.flags.contains(Flags::PENDING) {
+            return;
+        }
+        let mut run = Run::of(at);
+        if slot.head.opcode == opcode::RECV {
+            slot.head.flags -= Flags::PENDING;
+            lane.recv_room += 1;
+            self.receives -= 1;
+            let (header, origin) = (lane.recv_header, lane.recv_origin);
+            self.received(at, entry, header, origin);
+        } else if lane.ordered {
+            // The requests before it had no completion of their own, so they succeeded.
+            let age = lane.head.wrapping_sub(slot.sequence).wrapping_sub(1);
+            let Some(sent) = lane.sent.filter(|_| age < lane.sends_outstanding()) else { return };
+            lane.limit = slot.sequence.wrapping_add(1).wrapping_add(lane.send_depth);
+            lane.sent = sent.after(at, &self.slots);
+            run.first = sent.first;
+        } else {
+            slot.head.flags -= Flags::PENDING;
+            lane.limit = lane.limit.wrapping_add(1);
+        }
+        if !entry.status().is_success() {
+            self.failed(at, entry.status(), entry.vendor_err());
+        } else if self.stamped {
+            self.stamp(at, entry.stamps());
+        }
+        self.expected = self.expected.saturating_sub(1);
+        self.finish(run);
+    }
+
+    #[inline]
+    fn received(&mut self, at: SlotRef, entry: &impl Entry, header: bool, origin: bool) {
+        let slot = &mut self.slots[at];
+        if origin && self.lanes.get(slot.owner).is_some_and(|lane| lane.details.caps.is_none()) {
+            slot.owner = self.by_number.get(&entry.qp_num()).copied().unwrap_or(Id::NONE);
+        }
+        if !entry.status().is_success() {
+            return;
+        }
+        let flags = entry.flags();
+        let len = entry.byte_len().saturating_sub(if header { HEADER as u32 } else { 0 });
+        slot.set_len(len);
+        if flags.contains(WcFlags::WITH_IMM) {
+            slot.head.flags |= Flags::IMM;
+            slot.outcome.imm = entry.imm();
+            if entry.is_write() {
+                slot.head.opcode = opcode::RECV_WRITE;
+            }
+        }
+        slot.bufs.fill_to(if slot.head.opcode == opcode::RECV { len } else { 0 });
+
+        let caps = origin.then(|| self.lanes.get(slot.owner)?.details.caps).flatten();
+        if caps.is_some_and(|caps| matches!(caps.transport, Transport::Ud | Transport::Srd)) {
+            let mut grh = [0; HEADER];
+            let headers = self.headers.as_ref().filter(|_| header && flags.contains(WcFlags::GRH));
+            let from_header =
+                headers.and_then(|all| all.read(slot.index() * HEADER, &mut grh).ok());
+            let sgid = from_header.map(|()| source_gid(&grh)).or_else(|| entry.extra().sgid);
+            slot.head.flags |= note_sender(&mut slot.outcome, entry, sgid);
+        }
+    }
+
+    #[inline(never)]
+    fn stamp(&mut self, at: SlotRef, (timestamp, wall_clock): (Option<u64>, Option<u64>)) {
+        let slot = &mut self.slots[at];
+        slot.head.flags.set(Flags::TIMESTAMP, timestamp.is_some());
+        slot.head.flags.set(Flags::WALL_CLOCK, wall_clock.is_some());
+        slot.outcome.timestamp = timestamp.unwrap_or(0);
+        slot.outcome.wall_clock = wall_clock.unwrap_or(0);
+    }
+
+    /// A completion that belongs to no request.
+    #[inline(never)]
+    fn stray(&mut self, entry: &impl Entry) {
+        let extra = entry.extra();
+        let qp = extra.unsolicited.then(|| self.by_number.get(&entry.qp_num())).flatten();
+        let Some(&qp) = qp else { return };
+        let mut outcome = Outcome { status: entry.status(), ..Outcome::default() };
+        let (flags, len) = if outcome.status.is_success() {
+            outcome.imm = entry.imm();
+            (Flags::IMM | note_sender(&mut outcome, entry, extra.sgid), entry.byte_len())
+        } else {
+            outcome.vendor_err = entry.vendor_err();
+            (Flags::FAILED, 0)
+        };
+        self.unsolicited.push_back(Unsolicited { qp, flags, len, outcome });
+    }
+
+    /// Records a request's failure, and its queue pair's if that follows.
+    #[cold]
+    fn failed(&mut self, at: SlotRef, status: WcStatus, vendor_err: u32) {
+        let qp = self.slots[at].owner;
+        if let Some(lane) = self.lanes.get_mut(qp) {
+            let failure = Failure { status, vendor_err, cause: WcStatus::SUCCESS };
+            let transport = lane.details.caps.map(|caps| caps.transport);
+            // SRD outlives its peers' faults, which can be frequent. For the rest, ask the device.
+            let harmless = transport == Some(Transport::Srd) && status.is_the_peers_fault();
+            let fatal = status == WcStatus::WR_FLUSH_ERR
+                || !matches!(transport, Some(Transport::Ud | Transport::Srd));
+            if !harmless && lane.details.error.is_none() {
+                self.suspects.push(Suspect { qp, failure });
+            }
+            if fatal {
+                lane.fail(Some(status), || failure.into());
+            }
+        }
+        self.mark_failed(at, status, vendor_err);
+    }
+
+    pub(super) fn mark_failed(&mut self, at: SlotRef, status: WcStatus, vendor_err: u32) {
+        let slot = &mut self.slots[at];
+        let cause = self.lanes.get(slot.owner).and_then(|lane| lane.details.cause);
+        slot.head.flags |= Flags::FAILED;
+        slot.set_len(0);
+        slot.outcome = Outcome {
+            status,
+            vendor_err,
+            cause: cause.unwrap_or(WcStatus::SUCCESS),
+            ..Outcome::default()
+        };
+    }
+}
+
+impl Worker {
+    /// Takes failed queue pairs all the way to ERR, so that every request of theirs is flushed. A
+    /// send error leaves an unreliable one in SQE, and rxe flushes late receives only on a modify.
+    #[cold]
+    pub(super) fn examine_suspects(&mut self) {
+        while !self.ledger.suspects.is_empty() {
+            let Suspect { qp, failure } = self.ledger.suspects.remove(0);
+            let Some(lane) = self.ledger.lanes.get_mut(qp) else { continue };
+            let Some(queue) = lane.qp() else { continue };
+            if lane.details.error.is_none()
+                && queue.state().is_ok_and(|state| state == QpState::RTS)
+            {
+                continue;
+            }
+            let stopped = queue.modify(&QpAttr::to(QpState::ERROR));
+            lane.fail(Some(failure.status), || failure.into());
+            if let Err(error) = stopped {
+                self.provider_failed(qp, error);
+            }
+        }
+    }
+}
+
+#[inline]
+fn note_sender(outcome: &mut Outcome, entry: &impl Entry, sgid: Option<Gid>) -> Flags {
+    (outcome.src_qp, outcome.slid) = entry.source();
+    outcome.sgid = sgid.unwrap_or_default();
+    if sgid.is_some() { Flags::SENDER | Flags::SENDER_GID } else { Flags::SENDER }
+}
+
+/// The source address in a datagram's header. On RoCE v2 over IPv4 the last 20 bytes are an IP
+/// header and the first 20 are undefined, so that case is told by its checksum.
+fn source_gid(header: &[u8; HEADER]) -> Gid {
+    let ip = &header[20..];
+    let sum: u32 = ip.chunks(2).map(|word| u32::from(word[0]) << 8 | u32::from(word[1])).sum();
+    if ip[0] == 0x45 && (sum.is_multiple_of(0xffff) || header[0] >> 4 != 6) {
+        return Ipv4Addr::new(ip[12], ip[13], ip[14], ip[15]).to_ipv6_mapped().into();
+    }
+    Gid::from(std::array::from_fn::<u8, 16, _>(|index| header[8 + index]))
+}

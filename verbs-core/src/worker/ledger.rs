@@ -1,0 +1,238 @@
+//! The ledger: who has which request, and what each request holds.
+
+use std::collections::{HashMap, VecDeque};
+use std::mem::{self, ManuallyDrop};
+use std::sync::Arc;
+
+use super::event::{Done, Unsolicited};
+use super::id::{Id, Table};
+use super::lane::{Lane, MAX_PIECES};
+use super::slot::{Flags, Run, SlotRef, Slots};
+use crate::cq::{CompletionQueue, Cq};
+use crate::domain::{PdCore, ThreadClaim};
+use crate::error::Result;
+use crate::memory::Region;
+use crate::memory::tally::{Keeper, Pin};
+use crate::qp::Sge;
+
+/// The most completions that one visit to the CQ takes.
+pub(super) const POLL_BATCH: usize = 64;
+
+pub(super) struct Ledger {
+    pub(super) lanes: Table<Lane>,
+    pub(super) slots: Slots,
+    /// Finished requests, in the order of their reports. The last one's `next` is `None`.
+    ready: Option<SlotRef>,
+    ready_last: Option<SlotRef>,
+    pub(super) unsolicited: VecDeque<Unsolicited>,
+    /// The first lane that has staged sends.
+    pub(super) staged: Option<Id>,
+    pub(super) staging: Staging,
+    /// About how many completions are to come. Only how many to ask the provider for hangs on it.
+    pub(super) expected: usize,
+    /// Receives that have had no completion.
+    pub(super) receives: usize,
+    pub(super) list_pins: PinLists,
+    pub(super) keeper: Keeper,
+    /// Queue pairs by number, for completions that come through an SRQ or have no request.
+    pub(super) by_number: HashMap<u32, Id>,
+    /// Queue pairs whose state must be looked at, once the provider's lock is released.
+    pub(super) suspects: Vec<super::complete::Suspect>,
+    /// Room for one datagram header for each slot.
+    pub(super) headers: Option<Region>,
+    /// Whether completions have stamps to read.
+    pub(super) stamped: bool,
+    /// The sum of the lanes' depths.
+    depth: usize,
+    pub(super) claim: Option<ThreadClaim>,
+}
+
+impl Ledger {
+    pub(super) fn new(pd: &Arc<PdCore>, cq: &Cq) -> Result<Self> {
+        let (claim, slots) = (ThreadClaim::take(pd)?, Slots::new(cq.capacity() as usize)?);
+        Ok(Self {
+            lanes: Table::default(),
+            slots,
+            ready: None,
+            ready_last: None,
+            unsolicited: VecDeque::with_capacity(cq.vendor.read_extra.map_or(0, |_| POLL_BATCH)),
+            staged: None,
+            staging: Staging::new(),
+            expected: 0,
+            receives: 0,
+            list_pins: PinLists::default(),
+            keeper: Keeper::new(pd.keys),
+            by_number: HashMap::new(),
+            suspects: Vec::with_capacity(POLL_BATCH),
+            headers: None,
+            stamped: cq.timestamps || cq.wall_clock,
+            depth: 0,
+            claim: Some(claim),
+        })
+    }
+
+    /// Adds a lane, with all the memory that its requests will need.
+    pub(super) fn add(&mut self, lane: Lane) -> Result<Id> {
+        let (depth, pins, inline) = (lane.depth(), lane.list_pins(), lane.max_inline);
+        let id = self.lanes.insert(lane)?;
+        self.depth += depth;
+        self.slots.grow_to(self.depth);
+        self.list_pins.wanted += pins;
+        self.list_pins.reserve(self.slots.limit() * MAX_PIECES);
+        self.staging.bytes.reserve(inline as usize);
+        Ok(id)
+    }
+
+    /// Removes a lane that has no requests left.
+    pub(super) fn remove(&mut self, id: Id) -> Option<Lane> {
+        let lane = self.lanes.remove(id)?;
+        self.depth -= lane.depth();
+        self.list_pins.wanted -= lane.list_pins();
+        Some(lane)
+    }
+
+    #[inline]
+    pub(super) fn has_staged(&self) -> bool {
+        self.staged.is_some()
+    }
+
+    #[inline]
+    pub(super) fn has_ready(&self) -> bool {
+        self.ready.is_some()
+    }
+
+    #[inline]
+    pub(super) fn has_events(&self) -> bool {
+        self.has_ready() || !self.unsolicited.is_empty()
+    }
+
+    /// Takes the staged sends of the next lane that has any. They count as the provider's from here
+    /// on, whatever it makes of them.
+    #[inline]
+    pub(super) fn commit_next(&mut self) -> Option<(Id, Run)> {
+        let id = self.staged?;
+        let lane = self.lanes.get_mut(id)?;
+        self.staged = lane.next_staged;
+        let run = lane.staged.take()?;
+        if lane.ordered {
+            run.append_to(&mut lane.sent, &mut self.slots);
+            self.expected += 1;
+        } else {
+            self.expected += lane.head.wrapping_sub(self.slots[run.first].sequence) as usize;
+        }
+        Some((id, run))
+    }
+
+    /// Queues finished requests for their reports.
+    #[inline]
+    pub(super) fn finish(&mut self, run: Run) {
+        self.slots[run.last].next = None;
+        match (self.ready, self.ready_last) {
+            (Some(_), Some(last)) => self.slots[last].next = Some(run.first),
+            _ => self.ready = Some(run.first),
+        }
+        self.ready_last = Some(run.last);
+    }
+
+    /// Reports the oldest finished request, and lets go of what it held.
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<Done> {
+        let at = self.ready?;
+        let slot = &mut self.slots[at];
+        self.ready = slot.next;
+        let done = Done {
+            tag: slot.tag,
+            qp: slot.owner,
+            head: slot.head,
+            len: slot.sge.len(),
+            bufs: ManuallyDrop::into_inner(mem::take(&mut slot.bufs)),
+            outcome: slot.outcome,
+        };
+        let pin = slot.pin.take();
+        // The books are straight before anything is unpinned, since that can run a user's `Drop`.
+        self.slots.release(at);
+        if done.head.flags.intersects(Flags::LIST | Flags::ADDRESSED) {
+            self.unpin_rest(at);
+        }
+        if let Some(pin) = pin {
+            self.keeper.unpin(pin);
+        }
+        Some(done)
+    }
+
+    #[inline(never)]
+    fn unpin_rest(&mut self, at: SlotRef) {
+        let slot = &mut self.slots[at];
+        let mut list = mem::take(&mut slot.more_pins);
+        if let Some(pin) = slot.peer_pin.take() {
+            self.keeper.unpin(pin);
+        }
+        while let Some(pin) = self.list_pins.pop(&mut list) {
+            self.keeper.unpin(pin);
+        }
+    }
+
+    /// Leaks what a request holds, because the device may use it for ever.
+    pub(super) fn abandon(&mut self, at: SlotRef) {
+        let slot = &mut self.slots[at];
+        slot.bufs = ManuallyDrop::default();
+        (slot.pin, slot.peer_pin) = (None, None);
+        let mut list = mem::take(&mut slot.more_pins);
+        while self.list_pins.pop(&mut list).is_some() {}
+    }
+}
+
+/// Holds inline data and lists of pieces from a post until the flush. A post that finds it full
+/// flushes first, so it never grows.
+pub(super) struct Staging {
+    pub(super) bytes: Vec<u8>,
+    pub(super) pieces: Vec<Sge>,
+}
+
+impl Staging {
+    fn new() -> Self {
+        Self { bytes: Vec::with_capacity(16 << 10), pieces: Vec::with_capacity(16 * MAX_PIECES) }
+    }
+
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        self.bytes.clear();
+        self.pieces.clear();
+    }
+}
+
+/// The pins of requests that have several pieces, as linked lists in one vector. A list is its
+/// first node's index plus one, or 0.
+#[derive(Default)]
+pub(super) struct PinLists {
+    nodes: Vec<(Option<Pin>, u32)>,
+    free: u32,
+    /// How many nodes the lanes could use at once.
+    wanted: usize,
+}
+
+impl PinLists {
+    fn reserve(&mut self, most: usize) {
+        // Address space only. If even that is refused, the vector grows when it has to.
+        let _ = self.nodes.try_reserve(self.wanted.min(most).saturating_sub(self.nodes.len()));
+    }
+
+    pub(super) fn push(&mut self, list: &mut u32, pin: Pin) {
+        let node = (Some(pin), *list);
+        *list = self.free;
+        match self.nodes.get_mut((self.free as usize).wrapping_sub(1)) {
+            Some(vacant) => self.free = mem::replace(vacant, node).1,
+            None => {
+                self.nodes.push(node);
+                *list = self.nodes.len() as u32;
+            }
+        }
+    }
+
+    fn pop(&mut self, list: &mut u32) -> Option<Pin> {
+        let node = self.nodes.get_mut((*list as usize).wrapping_sub(1))?;
+        let (pin, next) = mem::replace(node, (None, self.free));
+        self.free = mem::replace(list, next);
+        pin
+    }
+}

@@ -1,0 +1,167 @@
+//! The safe data path.
+//!
+//! A request's life: `post` checks it and puts it in a slot (`post.rs`, `recv.rs`), `flush` hands
+//! it to the provider (`library.rs`), a completion moves the slot to the ready list
+//! (`complete.rs`), and `poll` gives it back (`event.rs`). `docs/safety.md` argues why that is sound.
+
+mod close;
+mod complete;
+mod event;
+mod id;
+mod lane;
+mod ledger;
+mod library;
+mod op;
+mod peer;
+mod post;
+mod queues;
+mod recv;
+mod refusal;
+mod slot;
+mod wait;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use event::{Done, Event, Failure, OpKind, Sender, Unsolicited};
+pub use id::{PeerId, QpId, RecvQueue, SrqId};
+pub use op::{Inline, Op, Sink, Source};
+pub use refusal::Refused;
+
+use crate::cq::{CompletionQueue, Cq};
+use crate::device::Context;
+use crate::domain::{Pd, ProtectionDomain};
+use crate::error::{ErrorExt, ErrorKind, Result};
+use ledger::Ledger;
+
+/// The safe data path: one completion queue, with its queue pairs, SRQs, peers, and the buffers of
+/// their requests.
+///
+/// [`post`](Self::post) checks a request and stages it, [`flush`](Self::flush) rings one doorbell
+/// for each queue pair, and [`poll`](Self::poll) or [`wait`](Self::wait) returns what has happened.
+/// **Every accepted request yields exactly one [`Done`]**, with your tag and the request's
+/// buffers, whether it succeeds, fails, or its queue pair is closed.
+///
+/// A request neither allocates, nor takes a lock of ours, nor uses an atomic read-modify-write.
+///
+/// ```no_run
+/// # use verbs_core as rdma_verbs;
+/// use rdma_verbs::prelude::*;
+/// use std::time::Duration;
+///
+/// let ctx = Context::open_first()?;
+/// let pd = ctx.alloc_pd()?;
+/// let mut worker = Worker::new(&pd, ctx.create_cq(512)?)?;
+/// let (a, b) = (worker.create_qp(Rc::new())?, worker.create_qp(Rc::new())?);
+/// worker.connect(a, &worker.endpoint(b)?)?;
+/// worker.connect(b, &worker.endpoint(a)?)?;
+///
+/// worker.recv(b, pd.alloc_buf(64)?, 1)?;
+/// worker.post(a, Op::send(pd.buf_from(b"hello")?), 2)?;
+/// for _ in 0..2 {
+///     if let Event::Done(done) = worker.wait(Duration::from_secs(1))? {
+///         done.result()?;
+///         assert_eq!(done.data(), b"hello");
+///     }
+/// }
+/// # Ok::<(), verbs_core::Error>(())
+/// ```
+///
+/// A worker moves between threads whole, and cannot be shared:
+///
+/// ```compile_fail,E0277
+/// fn share(worker: &verbs_core::Worker) {
+///     std::thread::scope(|scope| drop(scope.spawn(|| worker.context().name())));
+/// }
+/// ```
+pub struct Worker {
+    /// First, so that the queue pairs are destroyed before their CQ.
+    ledger: Ledger,
+    peers: peer::Peers,
+    cq: Cq,
+    pd: Pd,
+    _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
+}
+
+impl Worker {
+    /// A worker on `pd` that takes over `cq`, which no queue pair may be using.
+    ///
+    /// The CQ's capacity bounds the requests that are outstanding on all queues together, so it
+    /// cannot overrun. A [`ParentDomain`](crate::ParentDomain) with a thread domain and a
+    /// [single-threaded](crate::CqOptions::single_threaded) CQ remove the provider's locks.
+    pub fn new(pd: &(impl ProtectionDomain + ?Sized), cq: impl CompletionQueue) -> Result<Self> {
+        let (pd, mut cq) = (pd.as_pd().clone(), Box::new(cq).into_cq());
+        let context = pd.context();
+        context.require_data_path("a Worker")?;
+        context.require_same(cq.context(), "completion queue")?;
+        cq.require_pollable()?;
+        if Arc::get_mut(&mut cq.core).is_none() {
+            let error = context.error(ErrorKind::Busy, "another QP uses the completion queue");
+            return Err(error.with_remedy("give the Worker a CQ of its own"));
+        }
+        let ledger = Ledger::new(pd.core(), &cq)?;
+        Ok(Self { ledger, peers: peer::Peers::default(), cq, pd, _not_sync: Default::default() })
+    }
+
+    /// The device.
+    pub fn context(&self) -> &Context {
+        self.pd.context()
+    }
+
+    /// The protection domain, for allocating buffers and regions.
+    pub fn pd(&self) -> &Pd {
+        &self.pd
+    }
+
+    /// Hands all staged requests to the device, with one doorbell for each queue pair. Polling
+    /// does this too whenever it has run out of events.
+    ///
+    /// If the provider fails, so does that queue pair, and its requests are reported as failed.
+    #[inline]
+    pub fn flush(&mut self) {
+        if self.ledger.has_staged() {
+            self.flush_staged();
+        }
+    }
+
+    /// The next event, or `None` if nothing has happened. It never blocks.
+    ///
+    /// A failed request is an event. An error means that the completion queue could not be read.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Event>> {
+        if !self.ledger.has_ready() {
+            self.refill()?;
+        }
+        Ok(match self.ledger.pop() {
+            Some(done) => Some(Event::Done(done)),
+            None => self.ledger.unsolicited.pop_front().map(Event::Unsolicited),
+        })
+    }
+
+    #[inline(never)]
+    fn refill(&mut self) -> Result<()> {
+        self.flush();
+        if !self.ledger.unsolicited.is_empty() {
+            return Ok(());
+        }
+        let polled = self.collect();
+        if !self.ledger.has_ready() {
+            self.ledger.keeper.check_mail();
+        }
+        polled
+    }
+
+    /// The `struct ibv_cq *`, valid as long as `self` is. Polling it would lose requests.
+    pub fn cq_as_raw(&self) -> *mut std::ffi::c_void {
+        self.cq.as_raw()
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("cq", &self.cq)
+            .field("queues", &self.ledger.lanes.iter().count())
+            .finish_non_exhaustive()
+    }
+}
