@@ -23,7 +23,36 @@ pub enum Capability {
     StockPrograms,
     /// The row gives its device's IP addresses.
     IpAddress,
-    // The library and the device.
+
+    // The library, and the kind of device.
+    /// rdma-core 65 or later.
+    #[serde(rename = "rdma-core-65")]
+    RdmaCore65,
+    Mlx5,
+    Efa,
+    Hbl,
+    Rxe,
+    Infiniband,
+    Roce,
+    Iwarp,
+
+    // What the device does.
+    /// RC queue pairs that connect by their endpoints, as iWARP's cannot.
+    Rc,
+    Uc,
+    Ud,
+    Srq,
+    Atomics,
+    /// `ibv_create_cq_ex` and `ibv_start_poll`.
+    ExtendedCq,
+    /// `ibv_wr_*`.
+    ExtendedQp,
+    Timestamps,
+    ParentDomains,
+    ThreadDomains,
+    OnDemandPaging,
+    /// A plain file or a memfd registers as a dma-buf, as it does only on the simulator.
+    DmaBuf,
 }
 
 impl fmt::Display for Capability {

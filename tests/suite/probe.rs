@@ -1,18 +1,71 @@
 //! Finds out what a row can do. This runs once for each row, in a process of its own.
 
-use crate::capability::Capability::{self, *};
+use crate::capability::Capability as Has;
 use crate::harness::{Env, Result};
+use rdma_verbs::prelude::*;
+use rdma_verbs::{AtomicCap, DmaBuf, Library, LinkLayer, Qp, QpSpec};
+use std::os::fd::AsFd;
 
 /// Each capability, and whether the row has it.
-pub fn probe(env: &Env) -> Result<Vec<(Capability, bool)>> {
+pub fn probe(env: &Env) -> Result<Vec<(Has, bool)>> {
     let plan = env.plan();
+    let hbl = plan.hbl_standin || env.device().is_some_and(|name| name.starts_with("hbl"));
+    let mut found = vec![
+        (Has::Sim, plan.simulate.is_some()),
+        (Has::Guest, plan.guest),
+        (Has::Memcheck, plan.memcheck),
+        (Has::Direct, plan.direct),
+        (Has::HblStandin, plan.hbl_standin),
+        (Has::StockPrograms, env.stock("ibv_devices").output().is_ok()),
+        (Has::IpAddress, !plan.addresses.is_empty()),
+        (Has::Hbl, hbl),
+    ];
+    // Gaudi has no data path, and Intel's library lists its devices apart from libibverbs.
+    if !hbl {
+        found.extend(probe_device(env)?);
+    }
+    Ok(found)
+}
+
+fn probe_device(env: &Env) -> Result<Vec<(Has, bool)>> {
+    let ctx = env.open()?;
+    let (attr, pd, cq) = (ctx.attr(), ctx.alloc_pd()?, ctx.create_cq(64)?);
+    let link = env.port().map_or_else(|| ctx.default_port(), |p| ctx.query_port(p))?.link_layer;
+    let (iwarp, driver) = (ctx.device().is_iwarp(), ctx.device().driver());
+    let qp = |spec: QpSpec| supported(Qp::builder(&pd, spec, &cq).build());
+    let (rc, uc, ud) = (qp(Rc::new().into())?, qp(Uc::new().into())?, qp(Ud::new().into())?);
+    let release = Library::system()?.release();
+    let file = tempfile::tempfile()?;
+    file.set_len(4096)?;
+    let part = DmaBuf::new(file.as_fd(), 0, 4096);
+
     Ok(vec![
-        (Sim, plan.simulate.is_some()),
-        (Guest, plan.guest),
-        (Memcheck, plan.memcheck),
-        (Direct, plan.direct),
-        (HblStandin, plan.hbl_standin),
-        (StockPrograms, env.stock("ibv_devices").output().is_ok()),
-        (IpAddress, !plan.addresses.is_empty()),
+        (Has::RdmaCore65, release >= Some(65)),
+        (Has::Mlx5, driver.is_some_and(|name| name.starts_with("mlx5"))),
+        (Has::Efa, attr.vendor_id == 0x1d0f),
+        (Has::Rxe, ctx.name().starts_with("rxe")),
+        (Has::Infiniband, link == LinkLayer::INFINIBAND),
+        (Has::Roce, link == LinkLayer::ETHERNET && !iwarp),
+        (Has::Iwarp, iwarp),
+        (Has::Rc, rc.is_some() && !iwarp),
+        (Has::Uc, uc.is_some()),
+        (Has::Ud, ud.is_some()),
+        (Has::Srq, supported(pd.create_srq(&SrqOptions::new(1)))?.is_some()),
+        (Has::Atomics, attr.atomic_cap != AtomicCap::NONE),
+        (Has::ExtendedCq, cq.is_extended()),
+        (Has::ExtendedQp, rc.iter().chain(&ud).any(Qp::is_extended)),
+        (Has::Timestamps, supported(ctx.create_cq(CqOptions::new(1).timestamps()))?.is_some()),
+        (Has::ParentDomains, supported(ParentDomain::builder(&pd).build())?.is_some()),
+        (Has::ThreadDomains, supported(ctx.alloc_td())?.is_some()),
+        (Has::OnDemandPaging, attr.on_demand_paging),
+        (Has::DmaBuf, Region::from_dma_buf(&pd, part, Access::LOCAL_WRITE).is_ok()),
     ])
+}
+
+/// `None` if the library calls it unsupported. Any other error is a fault, and fails the row.
+fn supported<T>(result: rdma_verbs::Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+        result => Ok(Some(result?)),
+    }
 }

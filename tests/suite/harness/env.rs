@@ -1,6 +1,6 @@
 //! The handle that each test gets.
 
-use super::protocol::{PLAN, Plan};
+use super::protocol::{PLAN, Plan, SIM_LIBRARY};
 use super::runner::Capabilities;
 use super::{Link, Peer, Result};
 use crate::capability::Capability;
@@ -9,6 +9,7 @@ use std::ffi::OsStr;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::process::Command;
+use verbs_sim::{Builder, Fabric};
 
 /// The environment variable that holds what the probe found, as JSON.
 pub(super) const FOUND: &str = "VERBS_SUITE_FOUND";
@@ -22,12 +23,20 @@ pub(super) fn plan() -> Result<Plan> {
 pub struct Env {
     plan: Plan,
     found: Capabilities,
+    sim: Option<verbs_sim::Device>,
 }
 
 impl Env {
     pub(super) fn enter() -> Result<Self> {
         let found = serde_json::from_str(&std::env::var(FOUND).unwrap_or("[]".into()))?;
-        Ok(Self { plan: plan()?, found })
+        let plan = plan()?;
+        let mut sim = plan.simulate.as_deref().map(str::parse::<Builder>).transpose()?;
+        if std::env::var_os(Fabric::ENV).is_some() {
+            // This is a peer, and joins its test.
+            let fabric = Fabric::from_env()?;
+            sim = sim.map(|builder| builder.fabric(&fabric));
+        }
+        Ok(Self { plan, found, sim: sim.as_ref().map(Builder::build).transpose()? })
     }
 
     /// The row as xtask described it.
@@ -37,7 +46,28 @@ impl Env {
 
     /// The name of the row's device. `None` leaves the choice to the library.
     pub fn device(&self) -> Option<&str> {
-        self.plan.device.as_deref()
+        self.sim.as_ref().map(verbs_sim::Device::name).or(self.plan.device.as_deref())
+    }
+
+    /// Opens the row's device.
+    pub fn open(&self) -> rdma_verbs::Result<rdma_verbs::Context> {
+        self.device().map_or_else(rdma_verbs::Context::open_first, rdma_verbs::Context::open)
+    }
+
+    /// The row's simulated device. It and its fabric belong to this test alone.
+    #[track_caller]
+    pub fn sim(&self) -> &verbs_sim::Device {
+        self.sim.as_ref().expect("the test must declare that it needs Sim")
+    }
+
+    /// One more device of the row's kind on the same fabric, with any options that `adjust` adds.
+    #[track_caller]
+    pub fn another_sim(
+        &self,
+        adjust: impl FnOnce(Builder) -> Builder,
+    ) -> Result<verbs_sim::Device> {
+        let builder: Builder = self.plan.simulate.as_deref().unwrap_or_default().parse()?;
+        Ok(adjust(builder.fabric(self.sim().fabric())).build()?)
     }
 
     /// The row's port. `None` leaves the choice to the library.
@@ -73,7 +103,9 @@ impl Env {
 
     /// What a peer must be told beyond its own host's plan.
     pub(super) fn peer_variables(&self) -> Result<Vec<(String, String)>> {
-        Ok(vec![(FOUND.into(), serde_json::to_string(&self.found)?)])
+        let found = (FOUND.into(), serde_json::to_string(&self.found)?);
+        let fabric = self.sim.iter().map(|sim| (Fabric::ENV.into(), sim.fabric().name().into()));
+        Ok(fabric.chain([found]).collect())
     }
 
     /// The example `name`.
@@ -93,6 +125,11 @@ impl Env {
 
     /// Any program, on this host, such that it sees the row's device.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        Command::new(program)
+        let mut command = Command::new(program);
+        if let (Some(sim), Some(kind)) = (&self.sim, &self.plan.simulate) {
+            command.env("LD_PRELOAD", self.plan.programs.join(SIM_LIBRARY));
+            command.env("VERBS_SIM", kind).env(Fabric::ENV, sim.fabric().name());
+        }
+        command
     }
 }
