@@ -1,6 +1,7 @@
 //! `cargo xtask demo`: a checked transfer between two processes.
 
 use crate::matrix::real_devices;
+use crate::preload::{LIBRARY, simulate};
 use crate::programs::{PRODUCT, Programs};
 use crate::setup::packages;
 use crate::shell::{Run, exit_code};
@@ -23,7 +24,7 @@ pub fn run() -> Result<ExitCode> {
     if devices.is_empty() {
         println!("This machine has no RDMA device with an active port, so the demo runs the real");
         println!("libibverbs and libmlx5 on a simulated ConnectX. Its speed is not a NIC's.\n");
-        example.envs(sim::variables(&programs.file(sim::LIBRARY)?, "mlx5")?);
+        simulate(&mut example, &programs.file(LIBRARY)?, "mlx5", &sim::new_fabric());
     } else {
         println!("Running on this machine's own RDMA devices: {}.\n", devices.join(", "));
     }

@@ -15,6 +15,7 @@ mod sim;
 // Links to files of the test suite.
 mod capability;
 mod ports;
+mod preload;
 mod protocol;
 
 use anyhow::Result;

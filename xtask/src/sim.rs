@@ -1,16 +1,16 @@
 //! `cargo xtask sim`: any program on simulated devices.
 
+use crate::preload::{LIBRARY, simulate};
 use crate::programs::Programs;
-use crate::rdma_core::{Choice, Variables, prepend};
+use crate::rdma_core::Choice;
 use crate::setup::packages;
-use anyhow::{Context, Result, ensure};
+use crate::shell::which;
+use anyhow::{Context, Result};
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
-
-pub use crate::protocol::SIM_LIBRARY as LIBRARY;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,12 +27,14 @@ pub struct Args {
 /// Becomes the command, so that signals and the exit status are its own.
 pub fn run(args: &Args) -> Result<ExitCode> {
     let release = args.rdma_core.variables()?;
-    if packages::is_debian() && crate::shell::which(&args.command[0].to_string_lossy()).is_none() {
+    let (program, arguments) = args.command.split_first().context("no command")?;
+    let name = program.to_string_lossy();
+    if (name.starts_with("ib_") || name.starts_with("ibv_")) && which(&name).is_none() {
         packages::ensure(packages::STOCK)?;
     }
-    let simulator = variables(&library()?, &args.device)?;
-    let (program, arguments) = args.command.split_first().context("no command")?;
-    let error = Command::new(program).args(arguments).envs(release).envs(simulator).exec();
+    let mut command = Command::new(program);
+    simulate(command.args(arguments).envs(release), &library()?, &args.device, &new_fabric());
+    let error = command.exec();
     eprintln!("xtask: error: cannot run {}: {error}", program.display());
     Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }))
 }
@@ -42,13 +44,7 @@ pub fn library() -> Result<PathBuf> {
     Programs::build("--quiet --package verbs-sim-preload")?.file(LIBRARY)
 }
 
-/// The variables that give each process a `device`, all on one new fabric.
-pub fn variables(library: &Path, device: &str) -> Result<Variables> {
-    ensure!(
-        !library.to_string_lossy().contains([' ', ':']),
-        "LD_PRELOAD cannot name {library:?}: set CARGO_TARGET_DIR to a path without spaces and colons"
-    );
-    let fabric = format!("xtask-{:016x}", RandomState::new().hash_one(()));
-    let own = [("VERBS_SIM".into(), device.into()), ("VERBS_SIM_FABRIC".into(), fabric)];
-    Ok(own.into_iter().chain([prepend("LD_PRELOAD", library)]).collect())
+/// A name for a fabric that no other process is on.
+pub fn new_fabric() -> String {
+    format!("xtask-{:016x}", RandomState::new().hash_one(()))
 }

@@ -1,8 +1,8 @@
 //! The handle that each test gets.
 
-use super::protocol::{PLAN, Plan, SIM_LIBRARY};
+use super::protocol::{PLAN, Plan};
 use super::runner::Capabilities;
-use super::{Link, Peer, Result};
+use super::{Link, Peer, Result, preload};
 use crate::capability::Capability;
 use anyhow::Context;
 use std::ffi::OsStr;
@@ -127,8 +127,8 @@ impl Env {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         if let (Some(sim), Some(kind)) = (&self.sim, &self.plan.simulate) {
-            command.env("LD_PRELOAD", self.plan.programs.join(SIM_LIBRARY));
-            command.env("VERBS_SIM", kind).env(Fabric::ENV, sim.fabric().name());
+            let library = self.plan.programs.join(preload::LIBRARY);
+            preload::simulate(&mut command, &library, kind, sim.fabric().name());
         }
         command
     }

@@ -8,6 +8,7 @@ mod checks;
 mod env;
 mod peer;
 mod ports;
+mod preload;
 mod process;
 mod protocol;
 mod registry;
@@ -35,7 +36,7 @@ const PEER: &str = "--run-peer";
 pub fn main() -> ExitCode {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let result = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [protocol::RUN] => env::plan().and_then(|plan| runner::run_row(&plan)),
+        [protocol::RUN] => env::plan().and_then(runner::run_row),
         [PROBE, answer] => Env::enter().and_then(|env| runner::probe(&env, answer.as_ref())),
         [TEST, name] => run_test(name),
         [PEER, name] => peer::serve(name),

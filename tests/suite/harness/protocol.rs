@@ -15,9 +15,6 @@ pub const RUN: &str = "--run-row";
 /// What comes before each [`Event`], which tells it from a launcher's own output.
 pub const EVENT: &str = "verbs-suite-event ";
 
-/// The file in [`Plan::programs`] that puts the simulator into any program.
-pub const SIM_LIBRARY: &str = "libverbs_sim_preload.so";
-
 /// A row, as one of its hosts sees it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
@@ -28,6 +25,8 @@ pub struct Plan {
     pub simulate: Option<String>,
     pub guest: bool,
     pub memcheck: bool,
+    /// A file of memcheck's suppressions, which the suite fills in.
+    pub suppressions: Option<PathBuf>,
     pub direct: bool,
     pub hbl_standin: bool,
     /// The directory with `verbs`, `examples/` and the simulator's shared library.

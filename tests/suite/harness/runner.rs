@@ -21,7 +21,10 @@ const OUTPUT_BYTES: usize = 32 << 10;
 
 pub type Capabilities = BTreeSet<Capability>;
 
-pub fn run_row(plan: &Plan) -> Result {
+pub fn run_row(plan: Plan) -> Result {
+    let suppressions = tempfile::NamedTempFile::new()?;
+    fs::write(&suppressions, include_str!("memcheck.supp"))?;
+    let plan = &Plan { suppressions: Some(suppressions.path().into()), ..plan };
     thread::spawn(|| {
         loop {
             report(&Event::Alive);
@@ -141,8 +144,9 @@ pub fn suite(plan: &Plan, check_leaks: bool) -> Result<Command> {
     let mut command = Command::new(if plan.memcheck { Path::new("valgrind") } else { &exe });
     if plan.memcheck {
         // Without fair scheduling, a polling loop starves the simulator's thread.
-        command.args(["--quiet", "--fair-sched=yes", "--read-inline-info=no", "--num-callers=30"]);
+        command.args(["--quiet", "--fair-sched=yes", "--read-inline-info=no", "--num-callers=20"]);
         command.args(["--show-leak-kinds=definite", "--errors-for-leak-kinds=definite"]);
+        command.args(plan.suppressions.iter().map(|f| format!("--suppressions={}", f.display())));
         command.arg(if check_leaks { "--leak-check=full" } else { "--leak-check=no" });
         command.arg(format!("--error-exitcode={MEMCHECK_FOUND_ERRORS}")).arg(&exe);
     }

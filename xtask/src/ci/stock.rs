@@ -3,6 +3,7 @@
 use super::tally;
 use crate::matrix::report::Totals;
 use crate::ports::{free_port, is_listening};
+use crate::preload::{LIBRARY, simulate};
 use crate::rdma_core::{Release, Variables, variables_for};
 use crate::setup::{conda, packages};
 use crate::shell::{Log, Run, Running, xtask};
@@ -47,7 +48,7 @@ pub fn run(totals: &mut Totals) -> Result<()> {
     if rustix::process::geteuid().is_root() {
         // Root's home is closed to others, and with it perhaps the cache and the checkout.
         let open = tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir()?;
-        let copy: PathBuf = open.path().join(sim::LIBRARY);
+        let copy: PathBuf = open.path().join(LIBRARY);
         fs::copy(&library, &copy)?;
         conda::install(conda::RDMA_CORE_65, &open.path().join("rdma-core"))?;
         let new = variables_for(&open.path().join("rdma-core"));
@@ -84,11 +85,11 @@ impl Setting<'_> {
     }
 
     fn run(&self, device: &str, words: &str, pair: bool, log: &Log) -> Result<()> {
-        let simulator = sim::variables(self.library, device)?;
+        let fabric = sim::new_fabric();
         let start = |more: &str| {
             let mut words = words.split(' ').chain(more.split_whitespace());
             let mut command = Command::new(words.next().context("no program")?);
-            command.args(words).envs(self.variables).envs(&simulator);
+            simulate(command.args(words).envs(self.variables), self.library, device, &fabric);
             if let Some(user) = self.user {
                 command.uid(user).gid(user);
             }

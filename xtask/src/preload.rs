@@ -1,0 +1,1 @@
+../../tests/suite/harness/preload.rs
