@@ -14,9 +14,15 @@ pub enum Model {
     /// NVIDIA ConnectX, under libmlx5. Its profiles are `connectx-7` (the default); `connectx-4`,
     /// which neither pads nor compresses 128-byte CQEs; and `connect-ib`, which compresses none.
     Mlx5,
+    /// AWS EFA, under libefa. Its profiles are `newest` (the default), and for ever older devices
+    /// `no-counters`, `no-write` and `no-rdma`.
+    Efa,
+    /// Intel Gaudi's control path, under Habana's public libhbl. Its profiles are `gaudi2` (the
+    /// default), and `minimal`, without mappable registers or congestion control.
+    Hbl,
 }
 
-const MODELS: &[(Model, &str)] = &[(Model::Mlx5, "mlx5")];
+const MODELS: &[(Model, &str)] = &[(Model::Mlx5, "mlx5"), (Model::Efa, "efa"), (Model::Hbl, "hbl")];
 
 impl fmt::Display for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -83,7 +89,8 @@ impl Fabric {
 /// The description of a device.
 ///
 /// As text it is a model followed by options: `mlx5:link=roce:ports=2:mtu=1024`. The options are
-/// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed` and `memlock` (bytes, or `rlimit`).
+/// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed` and `memlock` (bytes, or `rlimit`),
+/// and for EFA `counter-max` and `max-rdma` (bytes).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -95,6 +102,8 @@ pub struct Builder {
     pub(crate) seed: u64,
     pub(crate) stepped: bool,
     pub(crate) memlock_limit: Option<u64>,
+    pub(crate) counter_max: Option<u64>,
+    pub(crate) max_rdma_size: Option<u32>,
     pub(crate) fabric: Option<Fabric>,
 }
 
@@ -109,6 +118,8 @@ impl Builder {
             seed: 0,
             stepped: false,
             memlock_limit: None,
+            counter_max: None,
+            max_rdma_size: None,
             fabric: None,
         }
     }
@@ -118,7 +129,7 @@ impl Builder {
         Self { link, ..self }
     }
 
-    /// The number of ports, from 1 (the default) to 4.
+    /// The number of an mlx5 device's ports, from 1 (the default) to 4. EFA has 1, and hbl 24.
     pub fn ports(self, ports: u8) -> Self {
         Self { ports, ..self }
     }
@@ -149,6 +160,16 @@ impl Builder {
         Self { memlock_limit: Some(bytes), ..self }
     }
 
+    /// The value after which an EFA completion counter wraps to 0. The default is 2³¹ − 1.
+    pub fn counter_max(self, value: u64) -> Self {
+        Self { counter_max: Some(value), ..self }
+    }
+
+    /// The longest read or write of an EFA device that has them. The default is 1 GiB.
+    pub fn max_rdma_size(self, bytes: u32) -> Self {
+        Self { max_rdma_size: Some(bytes), ..self }
+    }
+
     /// The fabric to join. The default is a private one.
     pub fn fabric(self, fabric: &Fabric) -> Self {
         Self { fabric: Some(fabric.clone()), ..self }
@@ -172,7 +193,20 @@ impl Builder {
                 "the MTU is 256, 512, 1024, 2048 or 4096, not {mtu}"
             )));
         }
-        crate::devices::create(self).map(drop)
+        if self.model != Model::Efa && (self.counter_max.is_some() || self.max_rdma_size.is_some())
+        {
+            return Err(Error::Options("counter-max and max-rdma are options of efa alone".into()));
+        }
+        if self.counter_max == Some(0) || self.max_rdma_size == Some(0) {
+            return Err(Error::Options("counter-max and max-rdma must be at least 1".into()));
+        }
+        match crate::devices::create(self)?.1.ports {
+            Some(fixed) if ports != 1 => Err(Error::Options(format!(
+                "the ports of {} cannot be chosen; it has {fixed}",
+                self.model
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn option(self, option: &str) -> Option<Self> {
@@ -183,6 +217,8 @@ impl Builder {
             ("mtu", bytes) => self.mtu(bytes.parse().ok()?),
             ("profile", name) => self.profile(name),
             ("seed", seed) => self.seed(seed.parse().ok()?),
+            ("counter-max", value) => self.counter_max(value.parse().ok()?),
+            ("max-rdma", bytes) => self.max_rdma_size(bytes.parse().ok()?),
             ("memlock", "rlimit") => self.memlock_limit(memlock_rlimit()),
             ("memlock", bytes) => self.memlock_limit(bytes.parse().ok()?),
             _ => return None,
@@ -207,7 +243,7 @@ impl FromStr for Builder {
             builder.option(option).ok_or_else(|| {
                 Error::Options(format!(
                     "bad device option `{option}`; the options are link=ib|roce, ports=N, mtu=BYTES, \
-                     profile=NAME, seed=N and memlock=BYTES|rlimit"
+                     profile=NAME, seed=N, memlock=BYTES|rlimit, counter-max=N and max-rdma=BYTES"
                 ))
             })
         })?;

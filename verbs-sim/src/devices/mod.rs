@@ -4,6 +4,8 @@
 //! each command. The ring traits turn descriptors into [`SendWork`] and [`RecvWork`], and a
 //! [`Completion`] into an entry. Handles, keys, states, retries and faults are common to all.
 
+mod efa;
+mod hbl;
 mod mlx5;
 
 use std::ops::Range;
@@ -20,6 +22,8 @@ use crate::{Builder, Error, Model, Trace};
 pub(crate) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error> {
     match options.model {
         Model::Mlx5 => mlx5::create(options),
+        Model::Efa => efa::create(options),
+        Model::Hbl => hbl::create(options),
     }
 }
 
@@ -52,6 +56,10 @@ pub(crate) struct Spec {
     pub firmware: u64,
     pub cap_flags: u64,
     pub layer: Layer,
+    /// The number of ports, if it cannot be chosen.
+    pub ports: Option<u8>,
+    /// Whether a path may have hbl's extra MTU, code 6.
+    pub mtu_8192: bool,
     /// The port's active width and speed, as `ibv_port_attr` codes them.
     pub width_and_speed: (u8, u8),
     pub comp_vectors: u32,
@@ -80,9 +88,12 @@ pub(crate) struct Spec {
     pub qp_numbers: Range<u32>,
     /// Whether a new QP takes the lowest free number, instead of one not used before.
     pub reuses_qp_numbers: bool,
+    /// The `ibv_qp_attr_mask` bits for which a modify, and a query, is `EOPNOTSUPP`.
+    pub unmodifiable: u32,
+    pub unqueryable: u32,
 }
 
-/// A second device file, which a provider library opens itself. It behaves as `/dev/null`.
+/// A second device file, which a provider library or the program opens. It is `/dev/null`.
 #[derive(Clone, Copy)]
 pub(crate) struct Companion {
     /// The start of the library's file name.
@@ -105,6 +116,7 @@ pub(crate) struct NewQp {
     pub number: u32,
     /// An `ibv_qp_type`.
     pub qp_type: u32,
+    pub pd: u32,
     pub send_cq: u32,
     pub recv_cq: u32,
     pub has_srq: bool,
@@ -223,6 +235,16 @@ pub(crate) trait QpRings: Send {
     /// How many received bytes may go into a completion instead of the request's buffer.
     fn completion_room(&self, _send_queue: bool) -> u32 {
         0
+    }
+
+    /// Whether the QP has an address handle for a GID, as SRD requires of a reader or writer.
+    fn knows(&self, _sender: [u8; 16]) -> bool {
+        true
+    }
+
+    /// What a write with an immediate completes in place of a receive, if the QP works that way.
+    fn unsolicited(&self) -> Option<RecvWork> {
+        None
     }
 
     /// A peer's read, write or atomic on this QP has ended.

@@ -29,6 +29,7 @@ impl Previous {
 }
 
 static OPEN: Previous = Previous::new();
+static PROGRAM_OPEN: Previous = Previous::new();
 static CLOSE: Previous = Previous::new();
 static IOCTL: Previous = Previous::new();
 static STAT: Previous = Previous::new();
@@ -37,7 +38,9 @@ static XSTAT: Previous = Previous::new();
 static FXSTAT: Previous = Previous::new();
 static NETLINK: Previous = Previous::new();
 
-fn hook_for(symbol: &CStr) -> Option<(*const (), &'static Previous)> {
+type Hook = (*const (), &'static Previous);
+
+fn hook_for(symbol: &CStr) -> Option<Hook> {
     Some(match symbol.to_bytes() {
         b"open" | b"open64" => (open as _, &OPEN),
         b"close" => (close as _, &CLOSE),
@@ -54,6 +57,18 @@ fn hook_for(symbol: &CStr) -> Option<(*const (), &'static Previous)> {
 
 /// Routes the library's calls through the hooks. Doing it again changes nothing.
 pub(super) fn attach(library: &Library) -> io::Result<()> {
+    redirect(library, hook_for)
+}
+
+/// Lets the program itself open companion files, as it must to hand one to a provider.
+pub(super) fn attach_program(program: &Library) -> io::Result<()> {
+    redirect(program, |symbol| {
+        matches!(symbol.to_bytes(), b"open" | b"open64")
+            .then_some((open_in_program as _, &PROGRAM_OPEN))
+    })
+}
+
+fn redirect(library: &Library, hook_for: fn(&CStr) -> Option<Hook>) -> io::Result<()> {
     for (symbol, slot) in library.imports() {
         let Some((hook, previous)) = hook_for(symbol) else { continue };
         let (hook, current) = (hook.expose_provenance(), slot.load(Ordering::Acquire));
@@ -114,6 +129,21 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_
                 .get::<unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int>()
                 .unwrap_or(libc::open)(path, flags, mode),
         }
+    }
+}
+
+unsafe extern "C" fn open_in_program(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+    // SAFETY: the caller keeps the contract of open(2), which is the type of `PROGRAM_OPEN`.
+    unsafe {
+        let file = if path.is_null() { None } else { super::device_file(CStr::from_ptr(path)) };
+        let path = if matches!(file, Some(super::DeviceFile::Companion)) {
+            c"/dev/null".as_ptr()
+        } else {
+            path
+        };
+        PROGRAM_OPEN
+            .get::<unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int>()
+            .unwrap_or(libc::open)(path, flags, mode)
     }
 }
 

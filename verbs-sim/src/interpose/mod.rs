@@ -2,7 +2,8 @@
 //!
 //! The crate exports no symbol and runs no constructor. When the first device is asked for, it
 //! loads libibverbs and redirects a few of that library's own imports, so the rest of the process
-//! never meets the simulator. This works however the library was loaded and the program linked.
+//! never meets the simulator (but for the program's own `open`, once there is an hbl device).
+//! This works however the library was loaded and the program linked.
 
 mod hooks;
 mod imports;
@@ -90,10 +91,17 @@ fn process() -> &'static Process {
     }
 }
 
+static ATTACHING: Mutex<()> = Mutex::new(());
+
 fn attach(prefix: &str) -> std::io::Result<()> {
-    static ATTACHING: Mutex<()> = Mutex::new(());
     let _one_at_a_time = lock(&ATTACHING);
     Library::loaded(prefix).iter().try_for_each(hooks::attach)
+}
+
+fn attach_program() -> std::io::Result<()> {
+    let _one_at_a_time = lock(&ATTACHING);
+    // The loader lists the program first.
+    Library::loaded("").first().map_or(Ok(()), hooks::attach_program)
 }
 
 fn libibverbs() -> Result<SysfsPath, Error> {
@@ -170,6 +178,9 @@ pub(crate) fn publish(device: &Arc<Shared>) -> Result<Entry, Error> {
         let core = &device.lock().core;
         (core.spec.clone(), core.ports.clone(), core.guid())
     };
+    if spec.companion.is_some() {
+        attach_program().map_err(Error::system("hook the program's open"))?;
+    }
     with_sysfs(|sysfs| {
         let Sysfs { tree, next_file, next_name, .. } = sysfs;
         let index = next_name.entry(spec.name_prefix).or_default();
@@ -248,7 +259,8 @@ fn device_file(path: &CStr) -> Option<DeviceFile> {
 
 fn open(file: DeviceFile) -> Reply<RawFd> {
     let DeviceFile::Verbs(device) = file else {
-        return std::fs::File::open("/dev/null").map(IntoRawFd::into_raw_fd).map_err(errno_of);
+        let null = std::fs::File::options().read(true).write(true).open("/dev/null");
+        return null.map(IntoRawFd::into_raw_fd).map_err(errno_of);
     };
     let companion = device.lock().core.spec.companion;
     if let Some(companion) = companion {

@@ -111,8 +111,8 @@ impl Nic {
         let (driver, spec) = crate::devices::create(options)?;
         let wires = Wires::join(fabric).map_err(Error::system("join the fabric"))?;
         let first = wires.node * PORTS_PER_NODE;
-        let ports =
-            (0..options.ports.into()).map(|i| Port::new(spec.layer, first + i, options.mtu));
+        let ports = (0..spec.ports.unwrap_or(options.ports).into())
+            .map(|i| Port::new(spec.layer, first + i, options.mtu));
         let mut random = Random(options.seed);
         let core = Core {
             ports: ports.collect(),

@@ -13,6 +13,8 @@ pub(super) const PSN_MASK: u32 = 0xff_ffff;
 pub(super) const IMMEDIATE: u8 = 1;
 pub(super) const SOLICITED: u8 = 2;
 pub(super) const GLOBAL: u8 = 4;
+/// The sender's QP expects a write with an immediate to take no receive.
+pub(super) const UNSOLICITED: u8 = 8;
 
 /// One segment of a request. Its answer is the same header with `answer` set.
 #[derive(Clone, Copy, Default)]
@@ -24,6 +26,8 @@ pub(super) struct Header {
     pub key: u64,
     pub compare: u64,
     pub operand: u64,
+    /// Where in the message the first segment lies. The rest follow, round the end.
+    pub start: u64,
     pub source_gid: [u8; 16],
     pub dest_gid: [u8; 16],
     /// The bytes that follow the header.
@@ -55,7 +59,7 @@ pub(super) struct Header {
 }
 
 /// The sum of the fields' sizes, which shows that there is no padding.
-const SIZE: usize = 5 * 8 + 2 * 16 + 12 * 4 + 2 * 2 + 8 + 4;
+const SIZE: usize = 6 * 8 + 2 * 16 + 12 * 4 + 2 * 2 + 8 + 4;
 const _: () = assert!(size_of::<Header>() == SIZE);
 
 #[derive(Clone, Copy)]
@@ -100,6 +104,11 @@ impl Header {
 
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
+    }
+
+    /// Where in the message this segment's bytes belong.
+    pub fn place(&self) -> u32 {
+        ((self.start + u64::from(self.offset)) % u64::from(self.total.max(1))) as u32
     }
 
     pub fn is_last(&self) -> bool {

@@ -3,7 +3,9 @@
 use std::net::Ipv6Addr;
 use std::time::Duration;
 
-use super::packet::{Answer, GLOBAL, Header, IMMEDIATE, PSN_MASK, SEGMENT, SOLICITED, packets};
+use super::packet::{
+    Answer, GLOBAL, Header, IMMEDIATE, PSN_MASK, SEGMENT, SOLICITED, UNSOLICITED, packets,
+};
 use super::{Completion, Destination, Op, SendWork, total_len};
 use crate::Status;
 use crate::fabric::{LinkId, PORTS_PER_NODE};
@@ -18,6 +20,8 @@ const WINDOW_REQUESTS: usize = 256;
 const WINDOW_BYTES: u64 = 512 << 10;
 /// The value of `rnr_retry` that never gives up.
 const FOR_EVER: u8 = 7;
+/// The data in one packet of an SRD read or write. Such packets land in any order.
+const SRD_PACKET: u32 = 8 << 10;
 
 /// A send request on its way.
 #[derive(Default)]
@@ -27,6 +31,8 @@ pub(crate) struct Request {
     number: u64,
     len: u32,
     first_psn: u32,
+    /// Where in the message to begin.
+    start: u32,
     /// Answers to an earlier attempt are ignored.
     attempt: u32,
     sent: u32,
@@ -86,7 +92,13 @@ impl Core {
     fn admit(&mut self, qp: &mut Qp, work: SendWork) -> Request {
         let len = work.inline.len() as u64 + total_len(&work.list);
         let mtu = self.mtu(qp);
-        let limit = if qp.service == Service::Ud { mtu } else { self.spec.max_message };
+        let srd_rdma = qp.service == Service::Srd && work.op != Op::Send;
+        let limit = match qp.service {
+            Service::Ud => mtu,
+            // EFA has a limit of its own for these, which its rings apply.
+            _ if srd_rdma => u32::MAX,
+            _ => self.spec.max_message,
+        };
         let supported = match qp.service {
             Service::Ud => matches!(work.op, Op::Send | Op::Nop),
             Service::Uc => !work.op.fetches(),
@@ -109,8 +121,20 @@ impl Core {
         if result.is_none() {
             qp.attr.sq_psn = (first_psn + packets(len, mtu)) & PSN_MASK;
         }
+        let start = match srd_rdma && len > SRD_PACKET {
+            true => self.random.below(len.div_ceil(SRD_PACKET).into()) as u32 * SRD_PACKET,
+            false => 0,
+        };
         self.next_request += 1;
-        Request { work, number: self.next_request, len, first_psn, result, ..Request::default() }
+        Request {
+            work,
+            number: self.next_request,
+            len,
+            first_psn,
+            start,
+            result,
+            ..Request::default()
+        }
     }
 
     pub(super) fn mtu(&self, qp: &Qp) -> u32 {
@@ -237,7 +261,9 @@ impl Core {
         let mtu = self.mtu(qp);
         let request = &mut qp.requests[index];
         let (work, offset) = (&request.work, request.sent);
-        let len = SEGMENT.min(request.len - offset);
+        let place =
+            Header { start: request.start.into(), offset, total: request.len, ..route }.place();
+        let len = SEGMENT.min(request.len - offset.max(place));
         let flag = |flag, set: bool| if set { flag } else { 0 };
         let header = Header {
             request: request.number,
@@ -246,12 +272,14 @@ impl Core {
             op: work.op as u8,
             flags: route.flags
                 | flag(IMMEDIATE, work.immediate.is_some())
-                | flag(SOLICITED, work.solicited),
+                | flag(SOLICITED, work.solicited)
+                | flag(UNSOLICITED, qp.rings.unsolicited().is_some()),
             immediate: work.immediate.unwrap_or_default(),
             remote_address: work.remote_address,
             remote_key: work.remote_key,
             compare: work.compare,
             operand: work.operand,
+            start: request.start.into(),
             total: request.len,
             payload: if work.op.fetches() { 0 } else { len },
             offset,
@@ -262,11 +290,11 @@ impl Core {
         let out = self.wires.outbox(link);
         let start = out.len();
         header.append_to(out);
-        let inline = work.inline.get(offset as usize..).unwrap_or_default();
+        let inline = work.inline.get(place as usize..).unwrap_or_default();
         let inline = &inline[..inline.len().min(header.payload as usize)];
         out.extend_from_slice(inline);
         let listed =
-            (offset.saturating_sub(work.inline.len() as u32), header.payload - inline.len() as u32);
+            (place.saturating_sub(work.inline.len() as u32), header.payload - inline.len() as u32);
         let gather = |memory: &crate::dma::Dma, at, len| memory.append_to(at, len, out);
         if self.regions.walk(qp.pd, &work.list, LOCAL_READ, listed, gather).is_none() {
             out.truncate(start);
@@ -347,7 +375,7 @@ impl Core {
         }
         if request.work.signalled && request.len <= qp.rings.completion_room(true) {
             request.data = payload.to_vec();
-        } else if self.regions.scatter(qp.pd, &request.work.list, header.offset, payload).is_none()
+        } else if self.regions.scatter(qp.pd, &request.work.list, header.place(), payload).is_none()
         {
             request.result = Some(Err(Status::LocalProtection));
         }
@@ -399,7 +427,7 @@ impl Core {
         match (result, qp.service) {
             (Ok(()), _) => {}
             (Err(status), Service::Srd) if !status.is_local() => {}
-            (Err(_), Service::Uc | Service::Ud) => {
+            (Err(_), Service::Uc | Service::Ud | Service::Srd) => {
                 qp.attr.state = State::SendError;
                 self.flush_sends(qp);
             }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::packet::{Answer, GLOBAL, Header, IMMEDIATE, PSN_MASK, SOLICITED, packets};
+use super::packet::{Answer, GLOBAL, Header, IMMEDIATE, PSN_MASK, SOLICITED, UNSOLICITED, packets};
 use super::{Completion, Op, RecvWork, Sge, Source, total_len};
 use crate::Status;
 use crate::fabric::LinkId;
@@ -79,7 +79,9 @@ impl Core {
 
     fn serve(&mut self, qp: &mut Qp, link: LinkId, header: &Header, payload: &[u8]) -> Outcome {
         if !self.accepts(qp, header) {
-            return Err(Answer::Silence);
+            // SRD acknowledges even what it drops.
+            let srd = header.service == Service::Srd as u8;
+            return Err(if srd { Answer::NoSuchQp } else { Answer::Silence });
         }
         if !std::mem::replace(&mut qp.heard, true)
             && qp.attr.state == State::Rtr
@@ -197,8 +199,15 @@ impl Core {
             Op::Read => REMOTE_READ,
             _ => REMOTE_ATOMIC,
         };
+        if !qp.rings.knows(header.source_gid) {
+            return Err(Answer::Refused(Status::RemoteOperation));
+        }
         let enabled = match qp.service {
-            Service::Srd => true,
+            // Both ends must agree on whether an immediate takes a receive.
+            Service::Srd => {
+                !header.has(IMMEDIATE)
+                    || header.has(UNSOLICITED) == qp.rings.unsolicited().is_some()
+            }
             Service::Rc if op.fetches() && qp.attr.max_dest_rd_atomic == 0 => false,
             _ => qp.attr.access & access != 0,
         };
@@ -216,13 +225,15 @@ impl Core {
             _ => {}
         }
         let notifies = op == Op::Write && header.has(IMMEDIATE) && header.is_last();
-        let receive = notifies.then(|| self.next_receive(qp)).transpose()?;
+        let receive = notifies
+            .then(|| qp.rings.unsolicited().map_or_else(|| self.next_receive(qp), Ok))
+            .transpose()?;
         let out = self.wires.outbox(link);
         if op.fetches() {
             header.answered_with(Answer::Done, header.len).append_to(out);
         }
         if let Some((memory, start)) = self.regions.reach(qp.pd, range, access) {
-            let at = start + header.offset as usize;
+            let at = start + header.place() as usize;
             match op {
                 Op::Write => memory.write(at, payload),
                 Op::Read => memory.append_to(at, header.len as usize, out),

@@ -9,7 +9,7 @@ mod device;
 mod memory;
 mod qp;
 mod srq;
-mod transitions;
+pub(crate) mod transitions;
 
 use std::os::fd::{IntoRawFd, RawFd};
 

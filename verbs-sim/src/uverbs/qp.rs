@@ -56,6 +56,7 @@ pub(super) fn create(nic: &mut Nic, call: &Call) -> Reply {
     let mut new = NewQp {
         number: free_number(core)?,
         qp_type: call.number32(TYPE)?,
+        pd,
         send_cq,
         recv_cq,
         has_srq: srq.is_some(),
@@ -120,6 +121,7 @@ fn apply(core: &Core, qp: &Qp, request: &[u8]) -> Reply<QpAttr> {
     use State::{Draining, Error, Init, Reset, Rtr, Rts, SendError};
     let given = request.u32(68);
     let has = |bit| given & bit != 0;
+    require(!has(core.spec.unmodifiable), libc::EOPNOTSUPP)?;
     let mut next = qp.attr.clone();
     if has(mask::STATE) {
         let states = [Reset, Init, Rtr, Rts, Draining, SendError, Error];
@@ -163,7 +165,8 @@ fn apply(core: &Core, qp: &Qp, request: &[u8]) -> Reply<QpAttr> {
         core.port(next.port)?;
     }
     if has(mask::MTU) {
-        require((1..=5).contains(&request.u8(98)), libc::EINVAL)?;
+        let largest = if core.spec.mtu_8192 { 6 } else { 5 };
+        require((1..=largest).contains(&request.u8(98)), libc::EINVAL)?;
         next.mtu = 128 << request.u8(98);
     }
     if has(mask::PATH) {
@@ -185,7 +188,9 @@ fn apply(core: &Core, qp: &Qp, request: &[u8]) -> Reply<QpAttr> {
 }
 
 pub(super) fn query(nic: &mut Nic, call: &Call) -> Reply {
-    let number = number_of(&mut nic.core, call, call.input(REQUEST)?.u32(8))?;
+    let request = call.input(REQUEST)?;
+    let number = number_of(&mut nic.core, call, request.u32(8))?;
+    require(request.u32(12) & nic.core.spec.unqueryable == 0, libc::EOPNOTSUPP)?;
     let qp = nic.core.qps.get(&number).and_then(Option::as_ref).ok_or(libc::EINVAL)?;
     let (attr, path) = (&qp.attr, &qp.attr.path);
     let mut response = Record::<128>::new();

@@ -100,6 +100,7 @@ impl Profile {
             access_flags: 0b1011_1111,
             qp_numbers: 0x100..0xff_ffff,
             reuses_qp_numbers: false,
+            ..Spec::default()
         }
     }
 

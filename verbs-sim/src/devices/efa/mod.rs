@@ -1,0 +1,146 @@
+//! AWS EFA, as libefa sees it. Command layouts are those of the kernel's `efa-abi.h`, and ring
+//! layouts those of `efa_io_defs.h`. The rings are little-endian, and the library maps them.
+
+mod capabilities;
+mod counters;
+mod cq;
+mod cq_doorbell;
+mod peers;
+mod qp;
+
+use std::sync::{Arc, Mutex};
+
+use super::{CqRing, Driver, NewCq, NewQp, QpRings, Spec, choose_profile};
+use crate::nic::Core;
+use crate::nic::port::Address;
+use crate::nic::qp::{Qp, QpAttr, Service, State};
+use crate::sys::{Fields, Map, Record, Reply, lock, require};
+use crate::uverbs::Call;
+use crate::{Builder, Error, ObjectKind};
+use capabilities::{COUNTERS, PROFILES, Profile, READ, WRITE};
+use counters::{Counters, DEFAULT_MAX_VALUE};
+use cq_doorbell::CqDoorbell;
+use peers::Peers;
+use qp::Doorbells;
+
+struct Efa {
+    profile: Profile,
+    peers: Arc<Mutex<Peers>>,
+    counters: Counters,
+    /// Each QP's number and doorbells, by handle.
+    qp_doorbells: Map<(u32, Arc<Doorbells>)>,
+    /// The doorbells of the CQs that have a channel, by handle.
+    cq_doorbells: Map<Arc<CqDoorbell>>,
+}
+
+pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error> {
+    let mut profile = choose_profile(options, PROFILES)?;
+    if profile.has(READ) {
+        profile.max_rdma = options.max_rdma_size.unwrap_or(profile.max_rdma);
+    }
+    let driver = Efa {
+        profile,
+        peers: Arc::default(),
+        counters: Counters::new(options.counter_max.unwrap_or(DEFAULT_MAX_VALUE)),
+        qp_doorbells: Map::default(),
+        cq_doorbells: Map::default(),
+    };
+    Ok((Box::new(driver), profile.spec()))
+}
+
+impl Efa {
+    /// Names the interconnect by which each kind of traffic reaches a region. There is only one.
+    fn query_region(&self, core: &mut Core, call: &Call) -> Reply {
+        core.objects.get(call.context, ObjectKind::MemoryRegion, call.handle(0x1000)?)?;
+        let has = |capability| u16::from(self.profile.has(capability));
+        call.output(0x1001, &(1 | has(READ) << 1 | has(WRITE) << 2).to_ne_bytes())?;
+        (0x1002..=0x1004).try_for_each(|id| call.output(id, &[]))
+    }
+}
+
+impl Driver for Efa {
+    fn get_context(&mut self, _core: &mut Core, call: &Call) -> Reply {
+        // The library must know of the doorbell's batch limit and of the shortest send queue.
+        require(call.driver_input(0)?.u32(0) & 3 == 3, libc::EOPNOTSUPP)?;
+        call.driver_output(&self.profile.context())
+    }
+
+    fn query_device(&mut self, _core: &mut Core, call: &Call) -> Reply {
+        call.driver_output(&self.profile.device())
+    }
+
+    fn alloc_pd(&mut self, _core: &mut Core, call: &Call, handle: u32) -> Reply {
+        call.driver_output(&Record::<8>::new().u16(4, handle as u16).0)
+    }
+
+    fn create_ah(
+        &mut self,
+        _core: &mut Core,
+        call: &Call,
+        handle: u32,
+        pd: u32,
+        to: &Address,
+    ) -> Reply {
+        // Without a global route the kernel passes on a GID of zeroes, which the device refuses.
+        require(to.global && to.gid != [0; 16], libc::EINVAL)?;
+        let number = lock(&self.peers).add(handle, pd, to.gid);
+        call.driver_output(&Record::<8>::new().u16(4, number).0)
+    }
+
+    fn create_cq(
+        &mut self,
+        core: &mut Core,
+        call: &Call,
+        cq: &mut NewCq,
+    ) -> Reply<Box<dyn CqRing>> {
+        cq::create(self, core, call, cq)
+    }
+
+    fn create_qp(
+        &mut self,
+        core: &mut Core,
+        call: &Call,
+        qp: &mut NewQp,
+    ) -> Reply<(Service, Box<dyn QpRings>)> {
+        qp::create(self, core, call, qp)
+    }
+
+    fn modify_qp(
+        &mut self,
+        _core: &mut Core,
+        _call: &Call,
+        qp: &mut Qp,
+        next: &mut QpAttr,
+    ) -> Reply {
+        if qp.attr.state == State::Reset {
+            // Programs cannot set the timers: a silent peer is given up after eight waits of
+            // 67 ms, and one without a receive is tried every 1.28 ms, by default for ever.
+            (next.timeout, next.retry_count, next.min_rnr_timer, next.rnr_retry) = (14, 7, 14, 7);
+        }
+        Ok(())
+    }
+
+    fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
+        match (call.object, call.method) {
+            (7, 0x1000) => self.query_region(core, call),
+            _ if self.profile.has(COUNTERS) => self.counters.method(core, call),
+            _ => Err(libc::EPROTONOSUPPORT),
+        }
+    }
+
+    fn destroyed(&mut self, handle: u32) {
+        lock(&self.peers).remove(handle);
+        self.counters.forget(handle);
+        self.qp_doorbells.remove(&handle);
+        self.cq_doorbells.remove(&handle);
+    }
+
+    fn poll(&mut self, core: &mut Core) {
+        for (number, _) in self.qp_doorbells.values().filter(|(_, bells)| bells.is_rung()) {
+            core.ring(*number);
+        }
+        for (&handle, _) in self.cq_doorbells.iter().filter(|(_, bell)| bell.is_armed()) {
+            core.notify(handle);
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! A QP's send and receive rings, and their descriptors.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use super::Efa;
+use super::capabilities::{
+    MAX_RECV_DESCRIPTORS, MAX_RECV_SGE, MAX_SEND_SGE, Profile, READ, UNSOLICITED_WRITE, WIDE_IDS,
+    WRITE,
+};
+use super::counters::{Attached, Counted};
+use super::peers::Peers;
+use crate::devices::{NewQp, QpRings};
+use crate::dma::Dma;
+use crate::nic::Core;
+use crate::nic::port::Address;
+use crate::nic::qp::Service;
+use crate::sys::{Fields, Record, Reply, lock, require};
+use crate::transport::{Completion, Destination, Op, RecvWork, SendWork, Sge};
+use crate::uverbs::Call;
+use crate::{Status, Trace};
+
+// The flags of `efa_ibv_create_qp`.
+const WITH_UNSOLICITED_WRITES: u16 = 1;
+const WITH_WIDE_IDS: u16 = 2;
+
+/// The id of the receive that an unsolicited write does without. Real ones have 16 bits.
+pub(super) const UNSOLICITED: u64 = 1 << 16;
+
+const DESCRIPTOR: usize = 16;
+const KEY_BITS: u32 = 0xff_ffff;
+
+/// The page with a QP's two doorbells. The library writes a 16-bit count of entries to each.
+pub(super) struct Doorbells(Dma);
+
+impl Doorbells {
+    const SEND: usize = 0;
+    const RECEIVE: usize = 64;
+    /// What the device leaves in the send doorbell, so that it can tell when that is rung again.
+    const QUIET: u32 = u32::MAX;
+
+    pub fn is_rung(&self) -> bool {
+        self.0.atomic_u32(Self::SEND).load(Ordering::Relaxed) != Self::QUIET
+    }
+
+    fn take_sends(&self) -> Option<u16> {
+        self.0.atomic_u32(Self::SEND).swap(Self::QUIET, Ordering::Acquire).try_into().ok()
+    }
+
+    fn receives(&self) -> u16 {
+        self.0.atomic_u32(Self::RECEIVE).load(Ordering::Acquire) as u16
+    }
+
+    fn clear(&self) {
+        self.take_sends();
+        self.0.atomic_u32(Self::RECEIVE).store(0, Ordering::Relaxed);
+    }
+}
+
+struct Ring {
+    memory: Dma,
+    entry_size: usize,
+    fetched: u16,
+    entry: Vec<u8>,
+}
+
+impl Ring {
+    fn new(memory: Dma, entry_size: usize) -> Self {
+        Self { memory, entry_size, fetched: 0, entry: Vec::new() }
+    }
+
+    /// Copies the next entry to `entry`, and says whether its lap of the ring is an odd one.
+    fn fetch(&mut self, posted: u16) -> Option<bool> {
+        if self.fetched == posted {
+            return None;
+        }
+        let (at, len) = (usize::from(self.fetched) * self.entry_size, self.memory.len());
+        self.entry.clear();
+        self.memory.append_to(at % len, self.entry_size, &mut self.entry);
+        self.fetched = self.fetched.wrapping_add(1);
+        Some(at & len != 0)
+    }
+}
+
+struct Rings {
+    profile: Profile,
+    pd: u32,
+    service: Service,
+    unsolicited: bool,
+    doorbells: Arc<Doorbells>,
+    sends: Ring,
+    sends_posted: u16,
+    receives: Ring,
+    counters: Arc<Attached>,
+    peers: Arc<Mutex<Peers>>,
+}
+
+pub(super) fn create(
+    efa: &mut Efa,
+    core: &mut Core,
+    call: &Call,
+    qp: &NewQp,
+) -> Reply<(Service, Box<dyn QpRings>)> {
+    let (profile, capacity) = (efa.profile, qp.capacity);
+    let fits = capacity.send_wr <= profile.max_send_wr
+        && capacity.recv_wr <= MAX_RECV_DESCRIPTORS
+        && capacity.send_sge <= MAX_SEND_SGE
+        && capacity.recv_sge <= MAX_RECV_SGE
+        && capacity.inline <= profile.max_inline;
+    require(fits, libc::EINVAL)?;
+    let request = call.driver_input(16)?;
+    require(request.u32(0) == 0, libc::EINVAL)?;
+    let service = match (qp.qp_type, request.u32(12)) {
+        (4, _) => Service::Ud,
+        (0xff, 0) => Service::Srd,
+        _ => return Err(libc::EOPNOTSUPP),
+    };
+    let flag = |capability, flag| if profile.has(capability) { flag } else { 0 };
+    let known = flag(UNSOLICITED_WRITE, WITH_UNSOLICITED_WRITES) | flag(WIDE_IDS, WITH_WIDE_IDS);
+    let flags = request.u16(16);
+    require(flags & !known == 0 && qp.flags == 0 && !qp.has_srq, libc::EOPNOTSUPP)?;
+
+    let (receive_bytes, send_bytes) = (request.u32(4), request.u32(8));
+    let entry_size = send_bytes.checked_div(capacity.send_wr).unwrap_or(0);
+    let rings_fit = send_bytes.is_power_of_two()
+        && send_bytes <= profile.send_ring_bytes()
+        && (entry_size == 64 || (entry_size == 128 && profile.max_inline > 32))
+        && receive_bytes.is_power_of_two()
+        && (1..=MAX_RECV_DESCRIPTORS).contains(&(receive_bytes / DESCRIPTOR as u32));
+    require(rings_fit, libc::EINVAL)?;
+
+    let context = core.context(call.context)?;
+    let (send_key, sends) = context.share(send_bytes.into())?;
+    let (receive_key, receives) = context.share(receive_bytes.into())?;
+    let (doorbell_key, page) = context.share(128)?;
+    let mut response = Record::<64>::new();
+    response.u32(4, Doorbells::RECEIVE as u32).u32(8, Doorbells::SEND as u32);
+    response.u64(16, receive_key).u64(24, receive_bytes.into());
+    response.u64(32, doorbell_key).u64(40, doorbell_key).u64(48, send_key);
+    call.driver_output(&response.0)?;
+
+    let doorbells = Arc::new(Doorbells(page));
+    doorbells.clear();
+    efa.qp_doorbells.insert(qp.handle, (qp.number, doorbells.clone()));
+    let rings = Rings {
+        profile,
+        pd: qp.pd,
+        service,
+        unsolicited: flags & WITH_UNSOLICITED_WRITES != 0,
+        doorbells,
+        sends: Ring::new(sends, entry_size as usize),
+        sends_posted: 0,
+        receives: Ring::new(receives, DESCRIPTOR),
+        counters: efa.counters.of_qp(qp.handle),
+        peers: efa.peers.clone(),
+    };
+    Ok((service, Box::new(rings)))
+}
+
+/// An `efa_io_tx_buf_desc`, or an `efa_io_remote_mem_addr`.
+fn range_at(entry: &[u8], at: usize) -> Sge {
+    Sge { len: entry.u32(at), key: entry.u32(at + 4), address: entry.u64(at + 8) }
+}
+
+impl Rings {
+    /// Fills in `work` from the `efa_io_tx_wqe` that was fetched last.
+    fn decode(&self, odd_lap: bool, work: &mut SendWork) -> Result<(), Status> {
+        const IMMEDIATE: u8 = 1 << 4;
+        const INLINE: u8 = 1 << 5;
+        let entry = &self.sends.entry[..];
+        let (control, count) = (entry.u8(2), usize::from(entry.u16(6)));
+        let malformed = Status::LocalQpOperation;
+        let rdma = |capability| self.service == Service::Srd && self.profile.has(capability);
+        let (data, most_ranges);
+        (work.op, data, most_ranges) = match control & 0xf {
+            0 => (Op::Send, 32, MAX_SEND_SGE as usize),
+            1 if rdma(READ) => (Op::Read, 48, 1),
+            2 if rdma(WRITE) => (Op::Write, 48, 1),
+            _ => return Err(malformed),
+        };
+        // libefa does not restart its phase at RESET, so a QP that has been round its ring an odd
+        // number of times cannot be used again.
+        if (entry.u8(3) & 1 != 0) != odd_lap {
+            return Err(malformed);
+        }
+        work.immediate = (control & IMMEDIATE != 0).then(|| entry.array(8));
+        if control & INLINE != 0 {
+            work.inline = entry.get(data..data + count).ok_or(malformed)?.to_vec();
+        } else if count <= most_ranges {
+            let ranges = (0..count).map(|index| range_at(entry, data + index * DESCRIPTOR));
+            work.list = ranges.map(|range| Sge { key: range.key & KEY_BITS, ..range }).collect();
+        } else {
+            return Err(malformed);
+        }
+        let gid = lock(&self.peers).gid(self.pd, entry.u16(12)).ok_or(malformed)?;
+        work.destination = Some(Destination {
+            address: Address { port: 1, global: true, gid, ..Address::default() },
+            qp: entry.u16(4).into(),
+            key: entry.u32(16).into(),
+        });
+        if work.op != Op::Send {
+            let remote = range_at(entry, 32);
+            (work.remote_address, work.remote_key) = (remote.address, remote.key);
+            let local = work.list.first().map_or(work.inline.len() as u32, |range| range.len);
+            if remote.len != local || local > self.profile.max_rdma {
+                return Err(Status::LocalLength);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl QpRings for Rings {
+    fn ring(&mut self) {
+        self.sends_posted = self.doorbells.take_sends().unwrap_or(self.sends_posted);
+    }
+
+    fn next_send(&mut self, _trace: Option<&mut Vec<Trace>>) -> Option<SendWork> {
+        let odd_lap = self.sends.fetch(self.sends_posted)?;
+        let entry = &self.sends.entry;
+        // The upper 48 bits are at 26, and are zero on a QP without wide ids.
+        let id = entry.u64(24) & !0xffff | u64::from(entry.u16(0));
+        let mut work = SendWork { id, signalled: true, ..SendWork::default() };
+        work.error = self.decode(odd_lap, &mut work).err();
+        Some(work)
+    }
+
+    fn next_recv(&mut self) -> Option<RecvWork> {
+        const LAST: u32 = 1 << 31;
+        let (posted, mut work) = (self.doorbells.receives(), None);
+        while self.receives.fetch(posted).is_some() {
+            let entry = &self.receives.entry;
+            let work =
+                work.get_or_insert_with(|| RecvWork { id: entry.u16(8).into(), list: Vec::new() });
+            let (len, key) = (entry.u16(10).into(), entry.u32(12));
+            work.list.push(Sge { address: entry.u64(0), len, key: key & KEY_BITS });
+            if key & LAST != 0 {
+                break;
+            }
+        }
+        work
+    }
+
+    fn owner(&self) -> u32 {
+        self.pd
+    }
+
+    fn reset(&mut self) {
+        self.doorbells.clear();
+        (self.sends_posted, self.sends.fetched, self.receives.fetched) = (0, 0, 0);
+    }
+
+    fn knows(&self, sender: [u8; 16]) -> bool {
+        lock(&self.peers).number(self.pd, sender).is_some()
+    }
+
+    fn unsolicited(&self) -> Option<RecvWork> {
+        self.unsolicited.then(|| RecvWork { id: UNSOLICITED, list: Vec::new() })
+    }
+
+    /// A peer's failures are not counted.
+    fn served(&mut self, op: Op, succeeded: bool) {
+        if succeeded {
+            let counted = if op == Op::Read { Counted::RemoteRead } else { Counted::RemoteWrite };
+            self.counters.count(counted, true);
+        }
+    }
+
+    fn completed(&mut self, completion: &Completion) {
+        let counted = match (completion.send_queue, completion.op) {
+            (true, Op::Read) => Counted::Read,
+            (true, Op::Write) => Counted::Write,
+            (true, _) => Counted::Send,
+            // A write with an immediate counts as a remote write alone.
+            (false, Op::Write) => return,
+            (false, _) => Counted::Receive,
+        };
+        self.counters.count(counted, completion.result.is_ok());
+    }
+}
