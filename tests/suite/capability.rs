@@ -41,6 +41,10 @@ pub enum Capability {
     Rc,
     Uc,
     Ud,
+    /// RC, or else SRD: what `fixture::reliable` gives.
+    Reliable,
+    /// That transport has reads and writes, as early EFA devices do not.
+    Rdma,
     Srq,
     Atomics,
     /// `ibv_create_cq_ex` and `ibv_start_poll`.

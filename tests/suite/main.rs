@@ -3,11 +3,14 @@
 #![allow(unexpected_cfgs, reason = "inventory's macros name systems that older compilers lack")]
 
 mod capability;
+#[allow(dead_code, reason = "which helpers are in use depends on the features")]
+mod fixture;
 #[allow(dead_code, unused_imports, reason = "which helpers are in use depends on the features")]
 mod harness;
 mod probe;
 
 mod stock;
+mod worker;
 
 fn main() -> std::process::ExitCode {
     harness::main()

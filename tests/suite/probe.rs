@@ -3,7 +3,7 @@
 use crate::capability::Capability as Has;
 use crate::harness::{Env, Result};
 use rdma_verbs::prelude::*;
-use rdma_verbs::{AtomicCap, DmaBuf, Library, LinkLayer, Qp, QpSpec};
+use rdma_verbs::{AtomicCap, DmaBuf, Library, LinkLayer, Qp, QpSpec, SendOps};
 use std::os::fd::AsFd;
 
 /// Each capability, and whether the row has it.
@@ -34,6 +34,8 @@ fn probe_device(env: &Env) -> Result<Vec<(Has, bool)>> {
     let (iwarp, driver) = (ctx.device().is_iwarp(), ctx.device().driver());
     let qp = |spec: QpSpec| supported(Qp::builder(&pd, spec, &cq).build());
     let (rc, uc, ud) = (qp(Rc::new().into())?, qp(Uc::new().into())?, qp(Ud::new().into())?);
+    let reliable = qp(crate::fixture::reliable(env))?.filter(|_| !iwarp);
+    let rdma = SendOps::READ | SendOps::WRITE | SendOps::WRITE_WITH_IMM;
     let release = Library::system()?.release();
     let file = tempfile::tempfile()?;
     file.set_len(4096)?;
@@ -50,6 +52,8 @@ fn probe_device(env: &Env) -> Result<Vec<(Has, bool)>> {
         (Has::Rc, rc.is_some() && !iwarp),
         (Has::Uc, uc.is_some()),
         (Has::Ud, ud.is_some()),
+        (Has::Reliable, reliable.is_some()),
+        (Has::Rdma, reliable.is_some_and(|qp| qp.caps().ops.contains(rdma))),
         (Has::Srq, supported(pd.create_srq(&SrqOptions::new(1)))?.is_some()),
         (Has::Atomics, attr.atomic_cap != AtomicCap::NONE),
         (Has::ExtendedCq, cq.is_extended()),

@@ -1,0 +1,5 @@
+//! The safe data path.
+
+mod atomics;
+mod rdma;
+mod send;
