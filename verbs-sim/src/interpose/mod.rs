@@ -15,11 +15,11 @@ use std::os::fd::{IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, Once, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::Error;
 use crate::nic::Shared;
 use crate::sys::{Reply, errno_of, lock};
+use crate::{Device, Error};
 use imports::Library;
 use sysfs::Tree;
 
@@ -34,7 +34,8 @@ static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 /// have inherited held locks, so it starts afresh.
 struct Process {
     id: u32,
-    started: Once,
+    /// The devices that `VERBS_SIM` asked of the preloaded library.
+    preloaded: OnceLock<Vec<Device>>,
     sysfs: Mutex<Option<Sysfs>>,
     /// Devices by the path of their device files.
     files: Mutex<HashMap<String, DeviceFile>>,
@@ -82,7 +83,7 @@ fn process() -> &'static Process {
         }
         let fresh = Box::leak(Box::new(Process {
             id,
-            started: Once::new(),
+            preloaded: OnceLock::new(),
             sysfs: Mutex::default(),
             files: Mutex::default(),
             descriptors: Mutex::default(),
@@ -234,9 +235,13 @@ pub(crate) fn start_on_first_use() -> Result<(), Error> {
 
 fn start_if_asked() {
     if START_ON_FIRST_USE.load(Ordering::Acquire) {
-        process().started.call_once(|| match crate::start_from_env() {
-            Ok(devices) => std::mem::forget(devices),
-            Err(error) => eprintln!("verbs-sim: {error}"),
+        process().preloaded.get_or_init(|| {
+            crate::start_from_env().unwrap_or_else(|error| {
+                eprintln!("verbs-sim: {error}");
+                // A mistyped option must not send the program to real hardware.
+                let _ = hide_other_devices();
+                Vec::new()
+            })
         });
     }
 }

@@ -21,7 +21,7 @@ const FAILED_PER_ROUND: usize = 64;
 /// Doorbells are plain memory, so the thread polls. It sleeps between looks, since a thread that
 /// only yields starves behind programs that spin on their CQs.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(4);
 
 /// A device, shared by its thread, its handle and the library's descriptors.
 pub(crate) struct Shared {

@@ -187,7 +187,8 @@ fn one_dc_initiator_reaches_many_targets_with_their_keys() {
             (u64::from(number(target) | 1 << 31) << 32 | u64::from(host.path().lid)).to_be_bytes();
         let vector = [&key.to_be_bytes()[..], &route, &[0; 32]].concat();
         direct.post(&direct.wqe(10, &[vector, data(host.range(0, 100_000))]));
-        host.settle()
+        host.device.step();
+        host.poll()
     };
     host.write(0, &pattern(100_000));
     let mut target = initiator;
@@ -203,15 +204,10 @@ fn one_dc_initiator_reaches_many_targets_with_their_keys() {
             [0; 2]
         );
         let at = key as usize * 100_000;
-        host.post_to(
-            POST_SRQ_RECV,
-            srq,
-            Wr { id: u64::MAX, ..Wr::default() },
-            &[host.range(at, 100_000)],
-        );
+        host.post_to(POST_SRQ_RECV, srq, Wr::default(), &[host.range(at, 100_000)]);
         let done = send(target, key);
         assert_eq!(
-            (done[0].status, done[1].status, done[1].qp),
+            (done[0].status, done[1].status, done[0].qp),
             (SUCCESS, SUCCESS, number(target))
         );
         assert!(host.read(at, 100_000) == pattern(100_000));
