@@ -34,7 +34,7 @@ const PAIRS: [(&str, &str); 14] = [
     ("mlx5", "ib_read_bw -F"),
     ("mlx5", "ib_atomic_bw -F"),
     ("mlx5", "ib_send_lat -F"),
-    ("efa", "ib_send_bw -F -c SRD"),
+    ("efa", "ib_send_bw -F -c SRD -x 0"),
 ];
 
 pub fn run(totals: &mut Totals) -> Result<()> {
