@@ -127,6 +127,11 @@ impl Device {
         self.attribute("board_id")
     }
 
+    /// Whether this is one of `verbs-sim`'s devices, whose speed says nothing about a NIC.
+    pub fn is_simulated(&self) -> bool {
+        self.board_id().is_some_and(|board| board == "verbs-sim")
+    }
+
     /// The device's directory in sysfs.
     pub fn sysfs_path(&self) -> &Path {
         &self.sysfs
