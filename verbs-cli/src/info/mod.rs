@@ -1,0 +1,66 @@
+//! `verbs info`: what this machine has, or why it has nothing.
+
+mod device;
+mod providers;
+mod section;
+
+use anyhow::{Result, bail};
+use rdma_verbs::{Device, Library, Region};
+
+use crate::output;
+use providers::PROVIDERS;
+use section::{Section, Value};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show this device only
+    #[arg(short = 'd', long, value_name = "NAME")]
+    ib_dev: Option<String>,
+
+    /// Print one JSON object, also when there is no device
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let listed = list(args.ib_dev.as_deref());
+    let (devices, errors): (Vec<_>, Vec<_>) = listed.iter().flatten().map(device::describe).unzip();
+    let error = match listed {
+        Err(error) => Some(error.to_string()),
+        Ok(_) => errors.into_iter().collect::<Option<Vec<_>>>().map(|errors| errors.join("; ")),
+    };
+
+    let library = Library::system().ok().map(|library| {
+        Section::new()
+            .with("path", library.path().map(|path| path.display().to_string()))
+            .with("rdma_core", library.release())
+    });
+    let report = Section::new().with("version", env!("CARGO_PKG_VERSION")).with("library", library);
+    let report = match Region::locked_memory_limit() {
+        None if !args.json => report.with("locked_memory_limit", "unlimited"),
+        limit => report.with("locked_memory_limit", limit),
+    };
+    let report = report.with("devices", Value::Blocks(devices));
+    if args.json {
+        output::json(&report.with("error", error.clone()))?;
+    } else {
+        output::line(report)?;
+    }
+    match error {
+        Some(error) => bail!("no usable RDMA device: {error}"),
+        None => Ok(()),
+    }
+}
+
+/// The devices of every library, or the one called `only`. It is never empty.
+fn list(only: Option<&str>) -> rdma_verbs::Result<Vec<Device>> {
+    let mut own: Vec<_> = PROVIDERS.iter().flat_map(|provider| provider.own_devices()).collect();
+    own.retain(|device| only.is_none_or(|name| name == device.name()));
+    let mut devices = match only.map_or_else(Device::list, |name| Ok(vec![Device::find(name)?])) {
+        Err(_) if !own.is_empty() => Vec::new(),
+        listed => listed?,
+    };
+    devices.retain(|device| own.iter().all(|other| other.name() != device.name()));
+    devices.extend(own);
+    Ok(devices)
+}

@@ -1,0 +1,54 @@
+//! The `verbs` command. `docs/cli.md` is its manual.
+
+#![forbid(unsafe_code)]
+
+mod info;
+mod output;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+/// Inspect, test and benchmark RDMA devices
+#[derive(Parser)]
+#[command(name = "verbs", version)]
+struct Cli {
+    /// Use a simulated device in place of the real ones: mlx5, efa or hbl
+    ///
+    /// It takes options, as in mlx5:link=roce, and a list, as in mlx5,efa. One user's processes
+    /// reach each other, unless VERBS_SIM_FABRIC gives them different fabrics.
+    #[arg(long, global = true, value_name = "DEVICE", display_order = 900)]
+    sim: Option<String>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the devices with their ports, GIDs and capabilities, or why there are none
+    Info(info::Args),
+}
+
+fn run(cli: &Cli) -> Result<()> {
+    let _devices = cli.sim.as_deref().map(verbs_sim::start).transpose().context("--sim")?;
+    match &cli.command {
+        Command::Info(args) => info::run(args),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(&Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
+}
