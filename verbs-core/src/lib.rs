@@ -10,6 +10,8 @@
 compile_error!("rdma-verbs supports 64-bit Linux only");
 
 mod ah;
+#[cfg(feature = "cm")]
+pub mod cm;
 mod cq;
 mod device;
 mod domain;
@@ -22,6 +24,8 @@ mod open_enum;
 pub mod provider;
 mod qp;
 mod quirks;
+#[cfg(feature = "tokio")]
+mod reactor;
 mod srq;
 #[doc(hidden)]
 pub mod sys;

@@ -93,11 +93,7 @@ impl Qp {
             return Err(context.error(ErrorKind::InvalidInput, cause));
         }
         let mut held = lock(&self.route);
-        let state = self.known_state();
-        if state > QpState::INIT {
-            let cause = format!("only a new QP can be connected, and this one is in {state}");
-            return Err(context.error(ErrorKind::InvalidState, cause));
-        }
+        self.require_new()?;
         let (route, path) = self.resolve(&mut held, peer)?;
         self.start_locked()?;
 
@@ -242,18 +238,34 @@ impl Qp {
             self.require_active(&port)?;
             return Err(context.no_gid(self.port));
         }
-        let reads = |limit: u32| u32::from(settings.max_reads.unwrap_or(16)).min(limit) as u8;
+        let (max_reads_in, max_reads_out) = self.max_reads();
         let fresh_psn = || RandomState::new().hash_one(self.id) as u32 & MASK_24;
         Ok(Route {
             gid: gid.cloned(),
             mtu: settings.mtu.map_or(port.active_mtu, |mtu| mtu.min(port.active_mtu)),
             psn: announced.map_or_else(fresh_psn, |route| route.psn),
             access: self.access(),
-            max_reads_in: reads(context.attr().max_qp_rd_atom),
-            max_reads_out: reads(context.attr().max_qp_init_rd_atom),
+            max_reads_in,
+            max_reads_out,
             needs_grh,
             port,
         })
+    }
+
+    pub(crate) fn require_new(&self) -> Result<()> {
+        let state = self.known_state();
+        if state <= QpState::INIT {
+            return Ok(());
+        }
+        let cause = format!("only a new QP can be connected, and this one is in {state}");
+        Err(self.context().error(ErrorKind::InvalidState, cause))
+    }
+
+    /// How many reads and atomics it can serve at once, and have under way.
+    pub(crate) fn max_reads(&self) -> (u8, u8) {
+        let (limits, wanted) = (self.context().attr(), self.spec.0.max_reads.unwrap_or(16));
+        let within = |limit: u32| limit.min(wanted.into()) as u8;
+        (within(limits.max_qp_rd_atom), within(limits.max_qp_init_rd_atom))
     }
 
     pub(crate) fn access(&self) -> Access {

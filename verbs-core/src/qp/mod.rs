@@ -204,6 +204,11 @@ impl Qp {
         &self.spec
     }
 
+    #[cfg(feature = "cm")]
+    pub(crate) fn has_srq(&self) -> bool {
+        self.handle.parents()._srq.is_some()
+    }
+
     /// Keeps `object` alive until the queue pair is destroyed.
     pub(crate) fn keep(&self, object: Box<dyn Send + Sync>) {
         lock(&self.handle.parents().attached).push(object);

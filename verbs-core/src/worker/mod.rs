@@ -80,6 +80,8 @@ pub struct Worker {
     peers: peer::Peers,
     cq: Cq,
     pd: Pd,
+    #[cfg(feature = "tokio")]
+    pub(crate) registration: Option<crate::reactor::Registration>,
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
 }
 
@@ -100,7 +102,15 @@ impl Worker {
             return Err(error.with_remedy("give the Worker a CQ of its own"));
         }
         let ledger = Ledger::new(pd.core(), &cq)?;
-        Ok(Self { ledger, peers: peer::Peers::default(), cq, pd, _not_sync: Default::default() })
+        Ok(Self {
+            ledger,
+            peers: peer::Peers::default(),
+            cq,
+            pd,
+            #[cfg(feature = "tokio")]
+            registration: None,
+            _not_sync: Default::default(),
+        })
     }
 
     /// The device.

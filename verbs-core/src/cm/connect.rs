@@ -1,0 +1,273 @@
+//! The active side: resolving an address and connecting to it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use super::id::{Channel, Event, Id};
+use super::target::{Target, agree, bring_up, offer};
+use super::{Connection, sys};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::handle::ObjectId;
+use crate::sys::fd;
+
+/// A peer whose address is resolved to a local device and a path, ready to be connected to.
+#[derive(Debug)]
+pub struct Connector {
+    id: Id,
+    peer: SocketAddr,
+}
+
+impl Connector {
+    /// Finds the device and the path that reach `peer`.
+    #[doc(alias = "rdma_resolve_addr", alias = "rdma_resolve_route")]
+    pub fn resolve(peer: SocketAddr, timeout: Duration) -> Result<Self> {
+        Self::begin(None, peer, timeout)?.block_on(timeout)
+    }
+
+    /// As [`resolve`](Self::resolve), from the device that has the address `local`.
+    pub fn resolve_from(local: IpAddr, peer: SocketAddr, timeout: Duration) -> Result<Self> {
+        Self::begin(Some(local), peer, timeout)?.block_on(timeout)
+    }
+
+    /// As [`resolve`](Self::resolve), or with `local` as [`resolve_from`](Self::resolve_from).
+    #[cfg(feature = "tokio")]
+    pub async fn resolve_async(
+        local: Option<IpAddr>,
+        peer: SocketAddr,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut this = Self::begin(local, peer, timeout)?;
+        let channel = Arc::clone(this.id.channel());
+        let resolved = crate::reactor::wait_for(channel.as_fd(), || this.advance(timeout));
+        let resolved = tokio::time::timeout(timeout, resolved).await;
+        resolved.unwrap_or_else(|_| Err(fd::timed_out())).map_err(|e| late(e, peer, "resolve"))?;
+        Ok(this)
+    }
+
+    fn begin(local: Option<IpAddr>, peer: SocketAddr, timeout: Duration) -> Result<Self> {
+        let mut id = Id::new()?;
+        id.resolve_addr(local.map(|ip| (ip, 0).into()), peer, timeout).map_err(|error| {
+            let error = error.because(format_args!("resolving {peer}"));
+            match error.errno() {
+                Some(libc::ENODEV | libc::EADDRNOTAVAIL) => {
+                    error.with_kind(ErrorKind::Unreachable).because("no RDMA device reaches it")
+                }
+                _ => error,
+            }
+        })?;
+        Ok(Self { id, peer })
+    }
+
+    fn block_on(mut self, timeout: Duration) -> Result<Self> {
+        fd::wait_for(Arc::clone(self.id.channel()).as_fd(), timeout, || self.advance(timeout))
+            .map_err(|error| late(error, self.peer, "resolve"))?;
+        Ok(self)
+    }
+
+    /// Acts on the events so far. `Some` once the route is resolved.
+    fn advance(&mut self, timeout: Duration) -> Result<Option<()>> {
+        while let Some(event) = self.id.poll_event()? {
+            match event.kind {
+                sys::RDMA_CM_EVENT_ADDR_RESOLVED => self.id.resolve_route(timeout)?,
+                sys::RDMA_CM_EVENT_ROUTE_RESOLVED => return Ok(Some(())),
+                _ => return Err(event.failure(self.peer)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// The device that reaches the peer, where the queue pair must be.
+    pub fn device_name(&self) -> &str {
+        self.id.device_name()
+    }
+
+    /// The address that the connection will come from.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.id.local_addr()
+    }
+
+    /// Connects `target`, whose receives should be posted, and waits for the peer to accept. After
+    /// a failure, close the queue pair and start again with a new one.
+    #[doc(alias = "rdma_connect")]
+    pub fn connect(
+        self,
+        mut target: impl Target,
+        private_data: &[u8],
+        timeout: Duration,
+    ) -> Result<Connection, ConnectError> {
+        self.request(&target, private_data)?.complete(&mut target, timeout)
+    }
+
+    /// Sends the request of [`connect`](Self::connect) and returns, so that the worker can go on
+    /// serving others until the answer comes. On siw it blocks for the TCP handshake.
+    pub fn start(self, target: impl Target, private_data: &[u8]) -> Result<Connecting> {
+        self.request(&target, private_data)
+    }
+
+    fn request(self, target: &impl Target, private_data: &[u8]) -> Result<Connecting> {
+        let Self { mut id, peer } = self;
+        id.check_private_data(private_data, 56)?;
+        let qp = target.qp()?;
+        let offer = offer(&id, qp, private_data)?;
+        id.connect(&offer).map_err(|error| error.because(format_args!("connecting to {peer}")))?;
+        let channel = Arc::clone(id.channel());
+        Ok(Connecting { id: Some(id), channel, peer, qp: qp.id(), answer: None })
+    }
+
+    /// The `struct rdma_cm_id *`, valid as long as `self` or its connection is.
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        self.id.raw().cast()
+    }
+}
+
+/// Says what a wait that timed out was for.
+fn late(error: Error, peer: SocketAddr, what: &str) -> Error {
+    match (error.kind(), error.verb()) {
+        (ErrorKind::TimedOut, None) => {
+            Error::new(ErrorKind::TimedOut, format!("{peer} did not {what} in time"))
+        }
+        _ => error,
+    }
+}
+
+/// A request that awaits its answer. Its [`AsFd`] descriptor is readable when that may have come.
+/// Dropping it gives up.
+pub struct Connecting {
+    /// `None` only once it has become a connection.
+    id: Option<Id>,
+    channel: Arc<Channel>,
+    peer: SocketAddr,
+    qp: ObjectId,
+    answer: Option<Event>,
+}
+
+impl Connecting {
+    /// Whether the answer has come, so that [`finish`](Self::finish) will not wait.
+    pub fn is_answered(&mut self) -> Result<bool> {
+        if let (Some(id), None) = (&mut self.id, &self.answer) {
+            self.answer = id.poll_event()?;
+        }
+        Ok(self.answer.is_some())
+    }
+
+    /// Waits until [`is_answered`](Self::is_answered). Cancelling the future loses nothing.
+    #[cfg(feature = "tokio")]
+    pub async fn answered(&mut self) -> Result<()> {
+        let channel = Arc::clone(&self.channel);
+        crate::reactor::wait_for(channel.as_fd(), || Ok(self.is_answered()?.then_some(()))).await
+    }
+
+    /// Waits up to `timeout` for the answer, and connects `target`, which is the queue pair that
+    /// [`Connector::start`] was given.
+    pub fn finish(
+        self,
+        mut target: impl Target,
+        timeout: Duration,
+    ) -> Result<Connection, ConnectError> {
+        self.complete(&mut target, timeout)
+    }
+
+    fn complete(
+        mut self,
+        target: &mut impl Target,
+        timeout: Duration,
+    ) -> Result<Connection, ConnectError> {
+        if target.qp()?.id() != self.qp {
+            let cause = "this is not the QP that the request was started with";
+            return Err(Error::new(ErrorKind::InvalidInput, cause).into());
+        }
+        let (channel, peer) = (Arc::clone(&self.channel), self.peer);
+        let (mut id, answer) = fd::wait_for(channel.as_fd(), timeout, || {
+            Ok(self.is_answered()?.then(|| self.id.take().zip(self.answer.take())).flatten())
+        })
+        .map_err(|error| late(error, peer, "answer"))?;
+        match answer.kind {
+            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => target.connect_with(|qp| {
+                bring_up(&mut id, qp, agree(qp.max_reads(), answer.reads))?;
+                id.establish()
+            })?,
+            // On iWARP the kernel has taken the queue pair to RTS.
+            sys::RDMA_CM_EVENT_ESTABLISHED => target.connect_with(|_| Ok(()))?,
+            _ => {
+                let error = answer.failure(peer);
+                return Err(ConnectError { error, private_data: answer.private_data });
+            }
+        }
+        Ok(Connection::new(id, answer.private_data))
+    }
+}
+
+impl AsFd for Connecting {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+}
+
+impl Drop for Connecting {
+    fn drop(&mut self) {
+        // The kernel does not let go of an iWARP id until its attempt ends, which against a silent
+        // peer takes the driver's own timeout. If no thread can be had, the wait happens here.
+        if let Some(id) = self.id.take().filter(|id| id.is_iwarp() && self.answer.is_none()) {
+            let _ =
+                std::thread::Builder::new().name("rdma_cm close".into()).spawn(move || drop(id));
+        }
+    }
+}
+
+impl fmt::Debug for Connecting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connecting").field("peer", &self.peer).finish_non_exhaustive()
+    }
+}
+
+/// A connection was not made. It converts to [`Error`].
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct ConnectError {
+    error: Error,
+    private_data: Vec<u8>,
+}
+
+impl ConnectError {
+    /// The class of the reason.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// The reason.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// What the peer sent with its [rejection](super::Request::reject), if anything.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+}
+
+impl fmt::Debug for ConnectError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl From<Error> for ConnectError {
+    fn from(error: Error) -> Self {
+        Self { error, private_data: Vec::new() }
+    }
+}
+
+impl From<ConnectError> for Error {
+    fn from(failure: ConnectError) -> Self {
+        failure.error
+    }
+}
+
+impl From<ConnectError> for io::Error {
+    fn from(failure: ConnectError) -> Self {
+        failure.error.into()
+    }
+}

@@ -1,0 +1,138 @@
+//! The passive side: listening, accepting and rejecting.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::id::Id;
+use super::target::{Target, agree, bring_up, offer};
+use super::{Connection, sys};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::sys::fd;
+
+/// Listens for connection requests. Its [`AsFd`] descriptor is readable when there may be one.
+#[doc(alias = "rdma_listen")]
+#[derive(Debug)]
+pub struct Listener(Id);
+
+impl Listener {
+    /// Listens on the address of an RDMA device's network interface, or with an unspecified address
+    /// on all devices. Port 0 picks a free one.
+    #[doc(alias = "rdma_bind_addr")]
+    pub fn bind(address: SocketAddr) -> Result<Self> {
+        let mut id = Id::new()?;
+        id.listen(address, 1024).map_err(|error| {
+            let error = error.because(format_args!("listening on {address}"));
+            match error.errno() {
+                Some(libc::EADDRINUSE) => error.with_kind(ErrorKind::Busy),
+                Some(libc::ENODEV | libc::EADDRNOTAVAIL) => {
+                    error.with_kind(ErrorKind::NoDevice).because("no RDMA device has that address")
+                }
+                _ => error,
+            }
+        })?;
+        Ok(Self(id))
+    }
+
+    /// The address and port that it listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local_addr()
+    }
+
+    /// Takes the next request, if one is waiting.
+    pub fn poll_request(&mut self) -> Result<Option<Request>> {
+        while let Some(event) = self.0.poll_event()? {
+            if let Some(id) = event.request {
+                return Ok(Some(Request {
+                    id,
+                    private_data: event.private_data,
+                    reads: event.reads,
+                }));
+            }
+            if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL {
+                return Err(Error::new(ErrorKind::DeviceGone, "the listener's device was removed"));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Sleeps until the next request, or fails with `TimedOut`.
+    pub fn wait_request(&mut self, timeout: Duration) -> Result<Request> {
+        fd::wait_for(Arc::clone(self.0.channel()).as_fd(), timeout, || self.poll_request())
+    }
+
+    /// The next request. Cancelling the future loses none.
+    #[cfg(feature = "tokio")]
+    pub async fn next_request(&mut self) -> Result<Request> {
+        crate::reactor::wait_for(Arc::clone(self.0.channel()).as_fd(), || self.poll_request()).await
+    }
+
+    /// The `struct rdma_cm_id *`, valid as long as `self` is.
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        self.0.raw().cast()
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.channel().as_fd()
+    }
+}
+
+/// A peer's request to connect. Dropping it unanswered rejects it.
+#[derive(Debug)]
+pub struct Request {
+    id: Id,
+    private_data: Vec<u8>,
+    reads: (u8, u8),
+}
+
+impl Request {
+    /// The device that it arrived on, where the queue pair must be.
+    pub fn device_name(&self) -> &str {
+        self.id.device_name()
+    }
+
+    /// The address that the peer connected to.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.id.local_addr()
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.id.peer_addr()
+    }
+
+    /// What the peer sent with it.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    /// Connects `target`, whose receives should be posted, and answers the peer. It does not wait:
+    /// the connection reports when the peer has confirmed. On iWARP, let the peer send first.
+    #[doc(alias = "rdma_accept")]
+    pub fn accept(self, mut target: impl Target, private_data: &[u8]) -> Result<Connection> {
+        let Self { mut id, private_data: theirs, reads } = self;
+        id.check_private_data(private_data, 196)?;
+        target.connect_with(|qp| {
+            let mut offer = offer(&id, qp, private_data)?;
+            offer.reads = agree(offer.reads, reads);
+            bring_up(&mut id, qp, offer.reads)?;
+            id.accept(&offer)
+        })?;
+        Ok(Connection::new(id, theirs))
+    }
+
+    /// Refuses the request. The peer gets `private_data` with its error.
+    #[doc(alias = "rdma_reject")]
+    pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
+        self.id.check_private_data(private_data, 148)?;
+        self.id.reject(private_data)
+    }
+
+    /// The `struct rdma_cm_id *`, valid as long as `self` or its connection is.
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        self.id.raw().cast()
+    }
+}

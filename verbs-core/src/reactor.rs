@@ -1,0 +1,112 @@
+//! Waiting for events in a tokio runtime.
+//!
+//! Every future here takes an event and returns it in one step, with no `await` between. So
+//! cancelling one loses nothing.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime;
+
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::{AsyncEvent, CompChannel, Context, Event, ObjectId, Worker};
+
+/// A descriptor's place in one runtime's reactor. It is a duplicate, because a descriptor can be
+/// registered only once and several tasks may wait on the same one.
+pub(crate) struct Registration {
+    fd: AsyncFd<OwnedFd>,
+    runtime: runtime::Id,
+}
+
+fn current_runtime() -> Result<runtime::Id> {
+    let outside =
+        |error| Error::new(ErrorKind::InvalidState, format!("cannot await here: {error}"));
+    runtime::Handle::try_current().map(|runtime| runtime.id()).map_err(outside)
+}
+
+impl Registration {
+    fn new(fd: BorrowedFd<'_>) -> Result<Self> {
+        let runtime = current_runtime()?;
+        let fd = fd.try_clone_to_owned().map_err(|error| Error::from_io("dup", &error))?;
+        // SAFETY: the registration owns the descriptor, so it stays open and the same.
+        let fd = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
+        Ok(Self { fd: fd.map_err(|error| Error::from_io("epoll_ctl", &error.into()))?, runtime })
+    }
+
+    /// Waits until the descriptor has become readable since this last returned. The caller must
+    /// then read until nothing is left, before it waits again.
+    async fn changed(&self) -> Result<()> {
+        let ready = self.fd.readable().await;
+        ready.map(|mut ready| ready.clear_ready()).map_err(|error| Error::from_io("epoll", &error))
+    }
+}
+
+/// Calls `take` whenever `fd` may be readable, until it gives something.
+pub(crate) async fn wait_for<T>(
+    fd: BorrowedFd<'_>,
+    mut take: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    tokio::task::coop::consume_budget().await;
+    if let Some(found) = take()? {
+        return Ok(found);
+    }
+    // A descriptor that is readable when it is registered counts as having become so.
+    let registration = Registration::new(fd)?;
+    loop {
+        registration.changed().await?;
+        if let Some(found) = take()? {
+            return Ok(found);
+        }
+    }
+}
+
+impl Worker {
+    /// Flushes, and awaits the next event, as [`wait`](Self::wait) does without blocking the thread.
+    ///
+    /// It is cancel-safe: dropping the future, as `select!` and `timeout` do, loses no event and
+    /// leaves all requests as they are. A busy worker yields to other tasks now and then.
+    ///
+    /// # Panics
+    /// If the runtime's I/O driver is not enabled, or, on a CQ without a channel of its own, its
+    /// time driver.
+    pub async fn next_event(&mut self) -> Result<Event> {
+        self.flush();
+        tokio::task::coop::consume_budget().await;
+        loop {
+            if let Some(event) = self.poll()? {
+                return Ok(event);
+            }
+            let Some(channel) = self.own_channel() else {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+                continue;
+            };
+            // The worker may have moved to another runtime, and the old one may be idle.
+            let runtime = current_runtime()?;
+            if self.registration.as_ref().is_none_or(|old| old.runtime != runtime) {
+                self.registration = Some(Registration::new(channel.as_fd())?);
+            }
+            // Arming empties the channel and looks at the CQ once more, so no wake-up is lost.
+            if self.arm()?
+                && let Some(registration) = &self.registration
+            {
+                registration.changed().await?;
+            }
+        }
+    }
+}
+
+impl Context {
+    /// Awaits the next asynchronous event. Cancelling the future loses none.
+    pub async fn next_event(&self) -> Result<AsyncEvent> {
+        wait_for(self.as_fd(), || self.poll_event()).await
+    }
+}
+
+impl CompChannel {
+    /// Awaits the next event. Cancelling the future loses none.
+    pub async fn next_event(&self) -> Result<ObjectId> {
+        wait_for(self.as_fd(), || self.poll_event()).await
+    }
+}
