@@ -4,3 +4,6 @@
 
 #[doc(inline)]
 pub use verbs_core::*;
+#[cfg(feature = "mlx5")]
+#[doc(inline)]
+pub use verbs_mlx5 as mlx5;

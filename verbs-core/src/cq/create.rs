@@ -290,3 +290,10 @@ pub unsafe fn create_cq_with(
         core: Arc::new(CqCore { handle, id, lock_free }),
     })
 }
+
+/// Withdraws the library's pollers from `cq`, as [`CqVendor::refusal`] does at creation.
+pub fn refuse_polling(cq: &mut Cq, why: &'static str) {
+    cq.vendor.refusal = Some(why);
+    cq.poll_cq = poll::refuse_poll;
+    (cq.start_poll, cq.next_poll) = poll::functions(None, cq.core.context().family());
+}

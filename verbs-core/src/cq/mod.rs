@@ -10,7 +10,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 pub use channel::CompChannel;
-pub use create::{CqExtra, CqOptions, CqVendor, create_cq_with};
+pub use create::{CqExtra, CqOptions, CqVendor, create_cq_with, refuse_polling};
 pub use poll::Poll;
 pub use wc::{Wc, WcFlags, WcOpcode, WcStatus};
 

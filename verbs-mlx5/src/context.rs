@@ -1,0 +1,124 @@
+//! An open mlx5 device.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use verbs_core::provider::{ErrorExt, display_flags, open_with};
+use verbs_core::{Context, Device, Error, ErrorKind, Result};
+
+use crate::{Mlx5Caps, sys};
+
+bitflags::bitflags! {
+    /// How to open a device.
+    #[doc(alias = "mlx5dv_context_attr_flags")]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct OpenFlags: u32 {
+        /// Fail unless the context can send firmware commands. Without the flag, libmlx5 asks for
+        /// that and goes on if it is refused.
+        const DEVX = sys::MLX5DV_CONTEXT_FLAGS_DEVX;
+    }
+}
+
+display_flags!(OpenFlags);
+
+/// A [`Context`] that is known to be on an mlx5 device, with that device's capabilities. It
+/// dereferences to the `Context`, and `try_from` makes one from any context on such a device.
+#[derive(Clone)]
+pub struct Mlx5Context {
+    context: Context,
+    caps: Arc<Mlx5Caps>,
+}
+
+impl Mlx5Context {
+    /// Whether libmlx5 is installed and drives `device`.
+    #[doc(alias = "mlx5dv_is_supported")]
+    pub fn is_supported(device: &Device) -> bool {
+        sys::functions_for(device).is_ok()
+    }
+
+    /// Opens the device called `name`. Another vendor's is `Unsupported`.
+    pub fn open(name: &str) -> Result<Self> {
+        Self::open_with(&Device::find(name)?, OpenFlags::empty())
+    }
+
+    /// Opens the first mlx5 device that has an active port, or else the first that opens at all.
+    pub fn open_first() -> Result<Self> {
+        let devices = Device::list()?;
+        sys::functions()?;
+        let mut fallback: Option<Result<Self>> = None;
+        for device in devices.iter().filter(|device| Self::is_supported(device)) {
+            let opened = Self::open_with(device, OpenFlags::empty());
+            if opened.as_ref().is_ok_and(|context| context.default_port().is_ok()) {
+                return opened;
+            }
+            if fallback.as_ref().is_none_or(|first| first.is_err() && opened.is_ok()) {
+                fallback = Some(opened);
+            }
+        }
+        fallback.unwrap_or_else(|| {
+            let names = devices.iter().map(Device::name).collect::<Vec<_>>().join(", ");
+            Err(Error::new(ErrorKind::NoDevice, format!("there is no mlx5 device; found {names}")))
+        })
+    }
+
+    /// Opens `device` with `flags`.
+    #[doc(alias = "mlx5dv_open_device")]
+    pub fn open_with(device: &Device, flags: OpenFlags) -> Result<Self> {
+        let open = sys::functions_for(device)?.mlx5dv_open_device.get()?;
+        let mut attr = sys::mlx5dv_context_attr { flags: flags.bits(), ..Default::default() };
+        // SAFETY: this is the open of the device's own provider, and `attr` is a local.
+        let opened = unsafe {
+            open_with(device, "mlx5dv_open_device", Box::new(()), |d| open(d, &mut attr))
+        };
+        Self::try_from(opened.map_err(|error| match flags.is_empty() {
+            true => error,
+            false => error.because(format_args!("asked for {flags}")),
+        })?)
+    }
+
+    /// What the device can do beyond plain verbs, as queried when it was opened.
+    #[doc(alias = "mlx5dv_query_device")]
+    pub fn caps(&self) -> &Mlx5Caps {
+        &self.caps
+    }
+
+    /// As [`Context::close`].
+    pub fn close(self) -> Result<()> {
+        self.context.close()
+    }
+}
+
+impl TryFrom<Context> for Mlx5Context {
+    type Error = Error;
+
+    fn try_from(context: Context) -> Result<Self> {
+        Ok(Self { caps: Arc::new(Mlx5Caps::query(&context)?), context })
+    }
+}
+
+impl From<Mlx5Context> for Context {
+    fn from(context: Mlx5Context) -> Self {
+        context.context
+    }
+}
+
+impl Deref for Mlx5Context {
+    type Target = Context;
+
+    fn deref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl AsRef<Context> for Mlx5Context {
+    fn as_ref(&self) -> &Context {
+        &self.context
+    }
+}
+
+impl fmt::Debug for Mlx5Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mlx5Context").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,50 @@
+//! libmlx5: its types and its function table.
+
+mod bindings;
+
+use std::sync::OnceLock;
+
+pub(crate) use bindings::*;
+use verbs_core::provider::{ErrorExt, load_sibling, symbols};
+use verbs_core::{Device, Error, ErrorKind, Library, Result};
+
+symbols! {
+    pub(crate) struct Functions {
+        mlx5dv_is_supported: PFN_mlx5dv_is_supported = "MLX5_1.8" since 22,
+        mlx5dv_open_device: PFN_mlx5dv_open_device = "MLX5_1.7" since 21,
+        mlx5dv_query_device: PFN_mlx5dv_query_device = "MLX5_1.0" since 13,
+        mlx5dv_create_cq: PFN_mlx5dv_create_cq = "MLX5_1.1" since 14,
+        mlx5dv_create_qp: PFN_mlx5dv_create_qp = "MLX5_1.3" since 16,
+        mlx5dv_qp_ex_from_ibv_qp_ex: PFN_mlx5dv_qp_ex_from_ibv_qp_ex = "MLX5_1.10" since 24,
+        mlx5dv_init_obj: PFN_mlx5dv_init_obj = "MLX5_1.2" since 15,
+    }
+}
+
+/// Loads the library, once.
+pub(crate) fn functions() -> Result<&'static Functions> {
+    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
+    // SAFETY: libmlx5 is one of rdma-core's libraries, and its versioned symbols have the types in
+    // its header.
+    let load = || unsafe {
+        let library = load_sibling("libmlx5.so.1", "ibverbs-providers")?;
+        Ok(Functions::load(|name, version| library.address(name, Some(version))))
+    };
+    FUNCTIONS.get_or_init(load).as_ref().map_err(Error::clone)
+}
+
+/// The functions, if libmlx5 drives `device`. Several of them cast their arguments unchecked, so
+/// this comes before every call on a caller's object.
+pub(crate) fn functions_for(device: &Device) -> Result<&'static Functions> {
+    // libmlx5 reads private fields of the device, which another libibverbs need not have.
+    if Library::system().is_ok_and(|system| std::ptr::eq(system, device.library())) {
+        let functions = functions().map_err(|error| error.with_device(device.name()))?;
+        // SAFETY: the device is live, and was listed by the libibverbs that libmlx5 belongs to.
+        if unsafe { functions.mlx5dv_is_supported.get()?(device.as_raw().cast()) } {
+            return Ok(functions);
+        }
+    }
+    let driver = device.driver().map(|name| format!(" (its driver is {name})")).unwrap_or_default();
+    Err(Error::new(ErrorKind::Unsupported, format!("this is not an mlx5 device{driver}"))
+        .with_device(device.name())
+        .with_remedy("a plain Context, with its own CQs and QPs, works on every vendor's device"))
+}
