@@ -9,7 +9,11 @@ mod fixture;
 mod harness;
 mod probe;
 
+#[cfg(feature = "cm")]
+mod cm;
 mod stock;
+#[cfg(feature = "tokio")]
+mod tokio;
 mod worker;
 
 fn main() -> std::process::ExitCode {

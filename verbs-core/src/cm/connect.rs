@@ -91,6 +91,9 @@ impl Connector {
 
     /// Connects `target`, whose receives should be posted, and waits for the peer to accept. After
     /// a failure, close the queue pair and start again with a new one.
+    ///
+    /// After a timeout on iWARP, the kernel holds the queue pair until its own attempt ends, so
+    /// closing it can block: for up to 10 seconds on siw.
     #[doc(alias = "rdma_connect")]
     pub fn connect(
         self,

@@ -58,8 +58,7 @@ pub(super) fn offer<'a>(id: &Id, qp: &Qp, private_data: &'a [u8]) -> Result<Offe
         let cause = format!("the connection manager connects RC, not {}", settings.transport);
         return Err(context.error(ErrorKind::InvalidInput, cause));
     }
-    qp.require_new()?;
-    qp.start()?;
+    qp.reserve_for_manager()?;
     Ok(Offer {
         qp_num: qp.qp_num(),
         srq: qp.has_srq(),

@@ -47,6 +47,7 @@ impl Route {
 impl Qp {
     /// What a peer needs to reach this queue pair.
     pub fn endpoint(&self) -> Result<Endpoint> {
+        self.require_endpoints()?;
         let mut held = lock(&self.route);
         let settled = self.caps.transport.is_connected() && self.known_state() >= QpState::RTR;
         let route = match &*held {
@@ -81,12 +82,7 @@ impl Qp {
     /// this side's [`endpoint`](Self::endpoint). What is sent before it has, RC retries.
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         let (context, settings, transport) = (self.context(), &self.spec.0, self.caps.transport);
-        if context.device().is_iwarp() {
-            let cause = "iWARP connects only through the connection manager";
-            return Err(context
-                .error(ErrorKind::Unsupported, cause)
-                .with_remedy("use the `cm` feature"));
-        }
+        self.require_endpoints()?;
         if !transport.is_connected() {
             let cause =
                 format!("{transport} has no connection; each request names its destination");
@@ -252,13 +248,35 @@ impl Qp {
         })
     }
 
-    pub(crate) fn require_new(&self) -> Result<()> {
-        let state = self.known_state();
-        if state <= QpState::INIT {
+    fn require_endpoints(&self) -> Result<()> {
+        if !self.context().device().is_iwarp() {
             return Ok(());
         }
-        let cause = format!("only a new QP can be connected, and this one is in {state}");
+        let cause = "iWARP connects only through the connection manager";
+        Err(self.context().error(ErrorKind::Unsupported, cause).with_remedy("use the `cm` feature"))
+    }
+
+    fn require_new(&self) -> Result<()> {
+        let state = self.known_state();
+        let found = if state > QpState::INIT {
+            format!("is in {state}")
+        } else if lock(&self.control).managed {
+            "has been given to the connection manager".into()
+        } else {
+            return Ok(());
+        };
+        let cause = format!("only a new QP can be connected, and this one {found}");
         Err(self.context().error(ErrorKind::InvalidState, cause))
+    }
+
+    /// Starts a new queue pair, and keeps it for one connection of the manager's.
+    #[cfg(feature = "cm")]
+    pub(crate) fn reserve_for_manager(&self) -> Result<()> {
+        let _held = lock(&self.route);
+        self.require_new()?;
+        self.start_locked()?;
+        lock(&self.control).managed = true;
+        Ok(())
     }
 
     /// How many reads and atomics it can serve at once, and have under way.

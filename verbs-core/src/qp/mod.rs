@@ -89,6 +89,9 @@ unsafe impl Sync for Qp {}
 struct Control {
     /// It has been in a state that takes requests.
     used: bool,
+    /// The connection manager has it. Its state does not show that while a request awaits its
+    /// answer, nor at all on iWARP, where the kernel makes the transitions.
+    managed: bool,
 }
 
 struct Parents {
@@ -161,6 +164,7 @@ impl Qp {
                 error.because(format_args!("{} QP in {from}, given {attr}", self.caps.transport));
             if attr.path.is_some() { crate::ah::unresolved(error) } else { error }
         })?;
+        control.managed &= attr.state != Some(QpState::RESET);
         control.used |= attr.state.is_some_and(|state| state != QpState::RESET);
         Ok(())
     }
