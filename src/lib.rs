@@ -7,3 +7,6 @@ pub use verbs_core::*;
 #[cfg(feature = "mlx5")]
 #[doc(inline)]
 pub use verbs_mlx5 as mlx5;
+
+#[cfg(doctest)]
+mod manual;

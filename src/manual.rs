@@ -1,0 +1,18 @@
+//! Compiles the Rust code in the README and the manual, as doc tests.
+
+macro_rules! pages {
+    ($($(#[$condition:meta])* $name:ident = $path:literal;)*) => {$(
+        $(#[$condition])*
+        #[doc = include_str!(concat!("../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme = "README.md";
+    guide = "docs/guide.md";
+    #[cfg(feature = "cm")]
+    cm = "docs/cm.md";
+    #[cfg(feature = "tokio")]
+    tokio = "docs/tokio.md";
+}
