@@ -41,6 +41,17 @@ pub fn reliable(env: &Env) -> QpSpec {
     on_port(env, Rc::new())
 }
 
+/// [`reliable`], such that a send stays outstanding until the peer posts a receive. On RC, so do the
+/// requests behind it.
+pub fn patient(env: &Env) -> QpSpec {
+    reliable(env).rnr_retries(7).rnr_delay(Duration::from_millis(2))
+}
+
+/// [`reliable`], such that a request soon fails if the peer is gone.
+pub fn hasty(env: &Env) -> QpSpec {
+    reliable(env).ack_timeout(Duration::from_millis(env.size(60, 250))).retries(2)
+}
+
 /// Creates two queue pairs in `worker`, and connects them to each other.
 pub fn connect(worker: &mut Worker, a: QpSpec, b: QpSpec) -> rdma_verbs::Result<(QpId, QpId)> {
     let (a, b) = (worker.create_qp(a)?, worker.create_qp(b)?);
@@ -179,6 +190,31 @@ pub fn region_of(pd: &Pd, bytes: &[u8], access: Access) -> rdma_verbs::Result<Re
     region.write(0, bytes).map(|()| region)
 }
 
+/// A region of zeroes, and a flag that is raised when the library lets go of its memory.
+pub fn watched_region(pd: &Pd, len: usize, access: Access) -> Result<(Region, Released)> {
+    let (block, released) = (rdma_verbs::Block::pages(len)?, Released::default());
+    let (start, access) = (block.as_ptr(), access | Access::LOCAL_WRITE);
+    // SAFETY: the block's fresh pages go with the region, and nothing else points into them.
+    let region = unsafe { Region::from_raw(pd, start, len, access, (block, released.on_drop())) }?;
+    Ok((region, released))
+}
+
+/// Tells whether something has been dropped.
+#[derive(Default)]
+pub struct Released(std::sync::Arc<()>);
+
+impl Released {
+    /// The thing to drop.
+    pub fn on_drop(&self) -> impl Send + Sync + use<> {
+        self.0.clone()
+    }
+
+    /// Whether it is gone.
+    pub fn get(&self) -> bool {
+        std::sync::Arc::strong_count(&self.0) == 1
+    }
+}
+
 /// Asserts that two long byte strings are equal, and prints only where they part.
 #[track_caller]
 pub fn assert_same(found: &[u8], expected: &[u8]) {
@@ -205,4 +241,12 @@ pub fn refused<T: Debug>(
         assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
     error
+}
+
+/// Whether `fd` becomes readable within `timeout`.
+pub fn readable(fd: impl std::os::fd::AsFd, timeout: Duration) -> bool {
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+    let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    // SAFETY: the pointer is to one live local.
+    unsafe { libc::poll(&mut entry, 1, timeout.as_millis() as i32) == 1 }
 }

@@ -4,6 +4,7 @@
 //! the probe and for each test, and a test starts it for each peer. Started by plain `cargo test`,
 //! it has no row: it lists the tests as ignored, and checks only the harness itself.
 
+mod allocations;
 mod checks;
 mod env;
 mod peer;
@@ -14,6 +15,7 @@ mod protocol;
 mod registry;
 mod runner;
 
+pub use allocations::allocations;
 pub use env::Env;
 pub use peer::{Link, Peer};
 pub use ports::{free_port, is_listening};

@@ -38,7 +38,13 @@ impl Worker {
     #[inline]
     pub fn has_room(&self, qp: QpId) -> bool {
         self.ledger.lanes.get(qp.0).is_none_or(|lane| {
-            lane.denied == !0 || lane.head != lane.limit && self.ledger.slots.next_free().is_some()
+            // Where polling cannot make room, the post gets to say why.
+            let ledger = &self.ledger;
+            match lane.head == lane.limit {
+                true => lane.denied == !0 || lane.send_depth == 0,
+                false if ledger.slots.next_free().is_some() => true,
+                false => lane.denied == !0 || ledger.receives >= ledger.slots.limit(),
+            }
         })
     }
 
