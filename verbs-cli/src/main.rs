@@ -2,8 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod flags;
 mod info;
+mod nic;
 mod output;
+mod pattern;
+mod pingpong;
+mod tcp;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -29,12 +35,15 @@ struct Cli {
 enum Command {
     /// Show the devices with their ports, GIDs and capabilities, or why there are none
     Info(info::Args),
+    /// Send messages back and forth with `verbs pingpong` or with ibv_rc_pingpong
+    Pingpong(pingpong::Args),
 }
 
 fn run(cli: &Cli) -> Result<()> {
     let _devices = cli.sim.as_deref().map(verbs_sim::start).transpose().context("--sim")?;
     match &cli.command {
         Command::Info(args) => info::run(args),
+        Command::Pingpong(args) => pingpong::run(args),
     }
 }
 
