@@ -104,6 +104,25 @@ pub fn modify_qp_with(
     qp.modify_with(verb, attr, modify)
 }
 
+/// What [`Qp::start`] would pass to move `qp` from RESET to INIT.
+pub fn init_attr(qp: &Qp) -> QpAttr {
+    qp.init_attr()
+}
+
+/// [`Qp::endpoint`] for a queue pair that peers know by another number than libibverbs does.
+pub fn endpoint_as(qp: &Qp, qp_num: u32) -> Result<crate::Endpoint> {
+    qp.endpoint_as(qp_num)
+}
+
+/// [`Qp::connect`], with `modify` making the moves to RTR and RTS. It must not connect or start `qp`.
+pub fn connect_with(
+    qp: &Qp,
+    peer: &crate::Endpoint,
+    modify: impl FnMut(&QpAttr) -> Result<()>,
+) -> Result<()> {
+    qp.connect_with(peer, modify)
+}
+
 /// Keeps `object` alive until `qp` is destroyed, which is for ever if that fails.
 pub fn keep_with_qp(qp: &Qp, object: impl Send + Sync + 'static) {
     qp.keep(Box::new(object));

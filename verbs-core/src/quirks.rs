@@ -2,6 +2,8 @@
 //!
 //! The core loads no vendor's library, but a plain open reaches every vendor's device.
 
+use crate::error::{Error, ErrorExt, ErrorKind};
+
 /// The provider behind a device, as far as the core must know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
@@ -31,8 +33,32 @@ impl Family {
     pub(crate) fn refine(self, name: &str, vendor_id: u32) -> Self {
         match self {
             Self::Other if vendor_id == 0xff_ffff || name.starts_with("rxe") => Self::Rxe,
+            Self::Other if vendor_id == 0x1da3 => Self::Hbl,
             known => known,
         }
+    }
+
+    /// Says what an errno means where the driver gives it a meaning of its own.
+    #[cold]
+    pub(crate) fn explain(self, error: Error) -> Error {
+        let on_a_port = |verb: &str| verb.ends_with("create_cq") || verb.ends_with("modify_qp");
+        let (kind, cause, remedy) = match (self, error.verb(), error.errno()) {
+            (Self::Hbl, Some("ibv_alloc_pd"), Some(libc::ESRCH)) => {
+                (ErrorKind::Busy, "an hbl context has one protection domain", "clone that one")
+            }
+            (Self::Hbl, Some(verb), Some(libc::EPERM)) if on_a_port(verb) => (
+                ErrorKind::InvalidState,
+                "a port is not set up, and a plain CQ is on every port of its context",
+                "call HblContext::set_up_port first",
+            ),
+            (Self::Hbl, Some(verb), Some(libc::ENODEV))
+                if on_a_port(verb) || verb.starts_with("hbldv_") =>
+            {
+                (ErrorKind::Unreachable, "the port is down", "check its link")
+            }
+            _ => return error,
+        };
+        error.with_kind(kind).because(cause).with_remedy(remedy)
     }
 
     /// Whether a send completion proves that all earlier requests of the queue are finished, and a

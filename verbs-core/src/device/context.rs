@@ -29,6 +29,20 @@ struct Inner {
     address_numbers: Mutex<HashMap<u16, Gid>>,
 }
 
+impl Inner {
+    fn close(&mut self) -> Result<()> {
+        let _turn = hbl_turn(self.family);
+        self.handle.destroy()
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // `Context::close` is how a caller learns of a failure.
+        let _ = self.close();
+    }
+}
+
 struct Parents {
     device: Device,
     _vendor: Box<dyn Send + Sync>,
@@ -106,7 +120,7 @@ impl Context {
     /// clone or a child is alive; the last of them then closes it.
     #[doc(alias = "ibv_close_device")]
     pub fn close(self) -> Result<()> {
-        sole_owner(self.0, "context")?.handle.close()
+        sole_owner(self.0, "context")?.close()
     }
 
     pub(crate) fn raw(&self) -> *mut sys::ibv_context {
@@ -143,7 +157,7 @@ impl Context {
         verb: &'static str,
         function: impl FnOnce() -> c_int,
     ) -> Result<()> {
-        call::status(verb, function).map_err(|error| error.with_device(self.name()))
+        call::status(verb, function).map_err(|error| self.explain(error))
     }
 
     /// [`call::pointer`], naming this device, and an allocator that was at fault.
@@ -153,7 +167,11 @@ impl Context {
         function: impl FnOnce() -> *mut T,
     ) -> Result<NonNull<T>> {
         crate::domain::blaming_allocator(|| call::pointer(verb, function))
-            .map_err(|error| error.with_device(self.name()))
+            .map_err(|error| self.explain(error))
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        self.family().explain(error).with_device(self.name())
     }
 
     /// [`Handle::new`] for an object of this device.
@@ -262,6 +280,7 @@ unsafe fn open_as(
     let claim = claim.transpose().map_err(named)?;
     let verbs = &device.library().verbs;
     let close = verbs.ibv_close_device.named()?;
+    let turn = hbl_turn(family);
     let raw = call::pointer(verb, || open(device.raw.as_ptr())).map_err(|error| {
         named(match error.kind() {
             ErrorKind::PermissionDenied => error.with_remedy(
@@ -280,6 +299,7 @@ unsafe fn open_as(
         sys::inline::ibv_query_device_ex(verbs, raw.as_ptr(), &mut attr)
     })
     .map_err(named)?;
+    drop(turn);
     let attr = DeviceAttr::from_c(&attr);
     let context = Context(Arc::new(Inner {
         handle,
@@ -294,6 +314,13 @@ unsafe fn open_as(
     }
     fd::set_nonblocking(context.as_fd()).map_err(named)?;
     Ok(context)
+}
+
+/// Held while an hbl device is opened or closed. In libhbl every open reads the latest context,
+/// of whatever device, through a global that a close frees without a lock.
+fn hbl_turn(family: Family) -> Option<std::sync::MutexGuard<'static, ()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    (family == Family::Hbl).then(|| lock(&TURN))
 }
 
 /// The right to have an hbl device open.

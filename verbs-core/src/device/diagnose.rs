@@ -59,6 +59,11 @@ fn explain_device(sysfs: &Path, nodes: &Path, name: &str) -> Error {
             Error::new(ErrorKind::PermissionDenied, cause)
                 .with_remedy(format!("in a container, pass {} in", nodes.display()))
         }
+        Some(_) if name.starts_with("hbl") => {
+            Error::new(ErrorKind::NoProvider, "rdma-core has no provider for Gaudi").with_remedy(
+                "use the `hbl` feature, with Intel's libhbl installed or named by VERBS_HBL_LIB",
+            )
+        }
         Some(_) => Error::new(ErrorKind::NoProvider, "libibverbs has no provider for this device")
             .with_remedy("install the providers of your rdma-core (Debian: ibverbs-providers)"),
     };
@@ -90,5 +95,8 @@ mod tests {
         fs::create_dir(&nodes).unwrap();
         fs::write(nodes.join("uverbs3"), "").unwrap();
         assert_eq!(kind(), ErrorKind::NoProvider);
+
+        fs::write(sysfs.join("class/infiniband_verbs/uverbs3/ibdev"), "hbl_0\n").unwrap();
+        assert!(explain_device(&sysfs, &nodes, "hbl_0").to_string().contains("VERBS_HBL_LIB"));
     }
 }

@@ -9,6 +9,7 @@ use crate::endpoint::{Endpoint, MASK_24};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::lock;
 use crate::memory::Access;
+use crate::quirks::Family;
 
 /// The local side of a queue pair's paths: what its endpoint announces.
 #[derive(Clone, Debug)]
@@ -47,6 +48,15 @@ impl Route {
 impl Qp {
     /// What a peer needs to reach this queue pair.
     pub fn endpoint(&self) -> Result<Endpoint> {
+        if self.context().family() == Family::Hbl {
+            let cause = "peers know an hbl QP by a hardware number that only libhbl can tell";
+            let error = self.context().error(ErrorKind::Unsupported, cause);
+            return Err(error.with_remedy("use HblQp from the `hbl` feature"));
+        }
+        self.endpoint_as(self.qp_num())
+    }
+
+    pub(crate) fn endpoint_as(&self, qp_num: u32) -> Result<Endpoint> {
         self.require_endpoints()?;
         let mut held = lock(&self.route);
         let settled = self.caps.transport.is_connected() && self.known_state() >= QpState::RTR;
@@ -64,7 +74,7 @@ impl Qp {
             mtu: route.mtu,
             max_reads: route.max_reads_in,
             lid: route.port.lid,
-            qp_num: self.qp_num(),
+            qp_num,
             psn: route.psn,
             key: key.unwrap_or(settings.qkey.into()),
             gid: route.gid.map(|entry| entry.gid).unwrap_or_default(),
@@ -81,6 +91,14 @@ impl Qp {
     /// Connects an RC or UC queue pair to `peer`, and takes it to RTS. The peer does the same with
     /// this side's [`endpoint`](Self::endpoint). What is sent before it has, RC retries.
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        self.connect_with(peer, |attr| self.modify(attr))
+    }
+
+    pub(crate) fn connect_with(
+        &self,
+        peer: &Endpoint,
+        mut modify: impl FnMut(&QpAttr) -> Result<()>,
+    ) -> Result<()> {
         let (context, settings, transport) = (self.context(), &self.spec.0, self.caps.transport);
         self.require_endpoints()?;
         if !transport.is_connected() {
@@ -108,8 +126,8 @@ impl Qp {
                 .rnr_retry(settings.rnr_retries)
                 .max_rd_atomic(route.max_reads_out.min(peer.max_reads));
         }
-        self.modify(&rtr)?;
-        self.modify(&rts)
+        modify(&rtr)?;
+        modify(&rts)
     }
 
     /// The path from this queue pair to `peer`, as its spec would have it: for an address handle,
@@ -129,13 +147,22 @@ impl Qp {
         {
             return started;
         }
-        let init = QpAttr::to(QpState::INIT).port(self.port).pkey_index(settings.pkey_index);
+        self.modify(&self.init_attr())?;
         if transport.is_connected() {
-            return self.modify(&init.access(self.access()));
+            return Ok(());
         }
-        self.modify(&init.qkey(settings.qkey))?;
         self.modify(&QpAttr::to(QpState::RTR))?;
         self.modify(&QpAttr::to(QpState::RTS).sq_psn(0))
+    }
+
+    /// The move from RESET to INIT, as the spec would have it.
+    pub(crate) fn init_attr(&self) -> QpAttr {
+        let settings = &self.spec.0;
+        let init = QpAttr::to(QpState::INIT).port(self.port).pkey_index(settings.pkey_index);
+        match self.caps.transport.is_connected() {
+            true => init.access(self.access()),
+            false => init.qkey(settings.qkey),
+        }
     }
 
     /// Checks that `peer` can be reached, and finds the way.
