@@ -4,6 +4,9 @@
 
 #[doc(inline)]
 pub use verbs_core::*;
+#[cfg(feature = "hbl")]
+#[doc(inline)]
+pub use verbs_hbl as hbl;
 #[cfg(feature = "mlx5")]
 #[doc(inline)]
 pub use verbs_mlx5 as mlx5;
