@@ -4,6 +4,9 @@
 
 #[doc(inline)]
 pub use verbs_core::*;
+#[cfg(feature = "efa")]
+#[doc(inline)]
+pub use verbs_efa as efa;
 #[cfg(feature = "hbl")]
 #[doc(inline)]
 pub use verbs_hbl as hbl;

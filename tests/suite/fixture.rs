@@ -38,6 +38,10 @@ pub fn on_port(env: &Env, spec: impl Into<QpSpec>) -> QpSpec {
 /// The row's reliable transport, which a test declares as `Reliable`: SRD on EFA, otherwise RC.
 /// SRD keeps no order, so neither may a test that uses this.
 pub fn reliable(env: &Env) -> QpSpec {
+    #[cfg(feature = "efa")]
+    if env.has(crate::capability::Capability::Efa) {
+        return on_port(env, rdma_verbs::efa::Srd::new());
+    }
     on_port(env, Rc::new())
 }
 

@@ -34,7 +34,10 @@ fn probe_device(env: &Env) -> Result<Vec<(Has, bool)>> {
     let (iwarp, driver) = (ctx.device().is_iwarp(), ctx.device().driver());
     let qp = |spec: QpSpec| supported(Qp::builder(&pd, spec, &cq).build());
     let (rc, uc, ud) = (qp(Rc::new().into())?, qp(Uc::new().into())?, qp(Ud::new().into())?);
-    let reliable = qp(crate::fixture::reliable(env))?.filter(|_| !iwarp);
+    #[cfg(feature = "efa")]
+    let reliable = qp(rdma_verbs::efa::reliable(&ctx))?.filter(|_| !iwarp);
+    #[cfg(not(feature = "efa"))]
+    let reliable = qp(Rc::new().into())?.filter(|_| !iwarp);
     let rdma = SendOps::READ | SendOps::WRITE | SendOps::WRITE_WITH_IMM;
     let release = Library::system()?.release();
     let file = tempfile::tempfile()?;

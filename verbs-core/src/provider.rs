@@ -88,6 +88,16 @@ pub fn new_spec(transport: Transport) -> QpSpec {
     QpSpec::new(transport)
 }
 
+/// Whether libefa is the provider of `device`.
+pub fn is_efa(device: &crate::Device) -> bool {
+    device.family() == crate::quirks::Family::Efa
+}
+
+/// What the setters of `spec` have set.
+pub fn settings_of(spec: &QpSpec) -> &Settings {
+    &spec.0
+}
+
 /// Has `vendor` create the queue pairs of `spec`.
 pub fn with_vendor(mut spec: QpSpec, vendor: impl QpVendor + 'static) -> QpSpec {
     spec.0.vendor = Some(Arc::new(vendor));

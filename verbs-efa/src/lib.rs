@@ -1,0 +1,31 @@
+//! AWS's Elastic Fabric Adapter. Use it as `rdma_verbs::efa`, with the feature `efa`.
+//!
+//! EFA has no RC. Its reliable transport is [`Srd`], which reaches any number of peers from one
+//! queue pair and keeps no order. [`reliable`] picks whichever a device has, and
+//! [`Worker`](verbs_core::Worker) drives both alike:
+//!
+//! ```no_run
+//! # use verbs_core as rdma_verbs;
+//! # use verbs_efa as efa;
+//! use rdma_verbs::prelude::*;
+//!
+//! # fn exchange(mine: Endpoint) -> Endpoint { mine }
+//! let ctx = Context::open_first()?;
+//! let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(512)?)?;
+//! let qp = worker.create_qp(efa::reliable(&ctx).send_depth(256))?;
+//! let peer = exchange(worker.endpoint(qp)?);
+//! worker.connect(qp, &peer)?;
+//! worker.post(qp, Op::send_inline(b"hello"), 1)?;
+//! # Ok::<(), verbs_core::Error>(())
+//! ```
+
+mod context;
+mod cq;
+mod query;
+mod srd;
+mod sys;
+
+pub use context::{EfaCaps, EfaContext, EfaFlags};
+pub use cq::{EfaCq, EfaCqOptions};
+pub use query::{Interconnects, Ring};
+pub use srd::{Srd, reliable};
