@@ -11,6 +11,7 @@ mod probe;
 
 #[cfg(feature = "cm")]
 mod cm;
+mod faults;
 mod stock;
 #[cfg(feature = "tokio")]
 mod tokio;
