@@ -11,6 +11,9 @@ pub use crate::handle::{Destructor, Handle, lock, sole_owner};
 pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Settings};
 pub use crate::sys::library::{library_from, load_sibling};
 pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable};
+pub use crate::worker::{
+    DataPath, Direct, Doorbell, Entry, OpenDataPath, Payload, QueueRef, Staged,
+};
 pub use crate::{__display_flags as display_flags, __open_enum as open_enum, __symbols as symbols};
 use crate::{Context, Error, ErrorKind, Qp, QpAttr, QpSpec, Result, Transport, sys};
 
@@ -136,4 +139,9 @@ pub fn connect_with(
 /// Keeps `object` alive until `qp` is destroyed, which is for ever if that fails.
 pub fn keep_with_qp(qp: &Qp, object: impl Send + Sync + 'static) {
     qp.keep(Box::new(object));
+}
+
+/// Whether the completions of `cq` have the device's clock, and whether they have the time of day.
+pub fn stamps_of(cq: &crate::Cq) -> (bool, bool) {
+    (cq.timestamps, cq.wall_clock)
 }

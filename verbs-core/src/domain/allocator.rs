@@ -112,6 +112,12 @@ impl Callbacks {
         callbacks
     }
 
+    /// The same allocator, for another parent domain.
+    pub(super) fn share(self: &Arc<Self>) -> impl Allocator + use<> {
+        let shared = Arc::clone(self);
+        move |request: AllocRequest| shared.allocator.allocate(request)
+    }
+
     fn allocate(&self, request: AllocRequest) -> Result<*mut c_void, String> {
         let mut block = match self.allocator.allocate(request) {
             Ok(Allocation::Block(block)) => block,

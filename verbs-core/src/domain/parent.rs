@@ -67,7 +67,7 @@ fn explain(context: &Context, error: Error, feature: &str) -> Error {
 pub(super) struct Parts {
     plain: Arc<PdCore>,
     pub(super) thread_domain: Option<ThreadDomain>,
-    _callbacks: Option<Arc<Callbacks>>,
+    callbacks: Option<Arc<Callbacks>>,
 }
 
 /// A protection domain with a [`ThreadDomain`], an [`Allocator`] for its queues' memory, or both.
@@ -104,6 +104,20 @@ impl ParentDomain {
     /// As [`Pd::close`].
     pub fn close(self) -> Result<()> {
         self.0.close()
+    }
+}
+
+impl Pd {
+    /// This domain if it has a thread domain, or else one with its allocator and a new one.
+    pub(crate) fn with_thread_domain(&self) -> Result<Self> {
+        if self.core().has_thread_domain() {
+            return Ok(self.clone());
+        }
+        let mut builder = ParentDomain::builder(self).thread_domain(self.context().alloc_td()?);
+        if let Some(callbacks) = self.core().parts().and_then(|parts| parts.callbacks.as_ref()) {
+            builder = builder.allocator(callbacks.share());
+        }
+        builder.build().map(|domain| domain.0)
     }
 }
 
@@ -160,7 +174,7 @@ impl ParentDomainBuilder {
                 (Some(_), _) => explain(&context, error, "parent domains with allocators"),
                 (None, _) => explain(&context, error, "parent domains"),
             })?;
-        let parent = Some(Parts { plain, thread_domain, _callbacks: callbacks });
+        let parent = Some(Parts { plain, thread_domain, callbacks });
         // SAFETY: the domain is new, and parent domains are freed as plain ones are.
         let handle =
             unsafe { context.own(raw, free, Parents { context: context.clone(), parent }) };

@@ -222,6 +222,18 @@ impl Bufs {
             link = &mut buf.0.next;
         }
     }
+
+    /// Scatters `bytes` over the capacities, and sets the lengths. False if they do not fit.
+    #[inline]
+    pub(crate) fn fill_with(&mut self, mut bytes: &[u8]) -> bool {
+        let mut link = &mut self.0;
+        while let Some(buf) = link {
+            let len = buf.fill_to(bytes.len() as u32) as usize;
+            buf.copy_from_slice(&bytes[..len]);
+            (bytes, link) = (&bytes[len..], &mut buf.0.next);
+        }
+        bytes.is_empty()
+    }
 }
 
 impl From<Buf> for Bufs {

@@ -1,11 +1,12 @@
 //! Extended posting: batches built with `ibv_wr_*`.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::ptr::with_exposed_provenance_mut;
+use std::ptr::{NonNull, with_exposed_provenance_mut};
 
 use super::post::post_failed;
-use super::{Qp, SendWr, Sge};
+use super::{Destination, Qp, SendFlags, SendWr, Sge};
+use crate::device::Context;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys;
 
@@ -43,6 +44,69 @@ macro_rules! wr {
     };
 }
 
+/// A started batch with neither a guard nor checks, for a [`Worker`](crate::Worker)'s most common
+/// requests. Each method is the `ibv_wr_*` call of its name, and has that call's preconditions.
+#[derive(Clone, Copy)]
+pub(crate) struct Builder(*mut sys::ibv_qp_ex);
+
+impl Builder {
+    #[inline(always)]
+    pub(crate) unsafe fn start(qp: *mut sys::ibv_qp_ex) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(qp, wr_start) };
+        Self(qp)
+    }
+
+    /// Sets the id and the flags of the next request.
+    #[inline(always)]
+    pub(crate) unsafe fn begin(self, wr_id: u64, flags: SendFlags) {
+        // SAFETY: the caller's promise.
+        unsafe { ((*self.0).wr_id, (*self.0).wr_flags) = (wr_id, flags.bits()) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn write(self, (address, key): (u64, u32)) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_rdma_write, key, address) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn read(self, (address, key): (u64, u32)) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_rdma_read, key, address) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn send(self) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_send) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn set_ud_address(self, to: &Destination) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_set_ud_addr, to.ah, to.qp_num, to.key as u32) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn set_piece(self, piece: &Sge) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_set_sge, piece.lkey(), piece.address(), piece.len()) }
+    }
+
+    /// Returns 0, or a value for [`Self::failure`].
+    #[inline(always)]
+    pub(crate) unsafe fn complete(self) -> c_int {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_complete) }
+    }
+
+    #[cold]
+    pub(crate) fn failure(context: &Context, result: c_int) -> Error {
+        post_failed("ibv_wr_complete", context, result)
+    }
+}
+
 impl Qp {
     /// Starts a batch. That is `Unsupported` unless the queue pair [is extended](Self::is_extended).
     ///
@@ -59,6 +123,21 @@ impl Qp {
         // SAFETY: the queue pair is live and extended.
         unsafe { wr!(raw, wr_start) };
         Ok(Batch { raw, qp: self, spoiled: false })
+    }
+
+    /// The batch that has been started.
+    ///
+    /// # Safety
+    /// This thread has started one, and at most one of its handles ends it.
+    #[inline]
+    pub(crate) unsafe fn started(&self) -> Batch<'_> {
+        Batch { raw: self.posting.extended, qp: self, spoiled: false }
+    }
+
+    /// The `ibv_qp_ex`, if [`Builder`] can address its requests and its lists are not broken.
+    pub(crate) fn for_builder(&self) -> Option<NonNull<sys::ibv_qp_ex>> {
+        let usual = self.posting.set_address.is_none() && !self.posting.lists_are_broken;
+        NonNull::new(self.posting.extended).filter(|_| usual)
     }
 
     #[cold]
@@ -142,7 +221,7 @@ impl Batch<'_> {
         // SAFETY: the batch is started, and this ends it.
         match unsafe { wr!(raw, wr_complete) } {
             0 => Ok(()),
-            result => Err(post_failed("ibv_wr_complete", qp.context(), result)),
+            result => Err(Builder::failure(qp.context(), result)),
         }
     }
 

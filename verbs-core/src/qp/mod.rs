@@ -15,6 +15,7 @@ use std::sync::{Arc, Mutex};
 
 pub use attr::{QpAttr, QpState};
 pub use batch::Batch;
+pub(crate) use batch::Builder;
 pub use builder::QpBuilder;
 pub use connect::Route;
 pub use post::PostError;

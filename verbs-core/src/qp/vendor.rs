@@ -25,6 +25,12 @@ unsafe impl Send for Destination {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Destination {}
 
+impl Default for Destination {
+    fn default() -> Self {
+        Self::NONE
+    }
+}
+
 impl Destination {
     pub(crate) const NONE: Self = Self { ah: std::ptr::null_mut(), qp_num: 0, key: 0 };
 }

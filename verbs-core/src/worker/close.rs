@@ -157,10 +157,9 @@ impl Ledger {
             let Some(lane) = self.lanes.get_mut(id) else { continue };
             let mut sent = lane.sent.take();
             unlisted |=
-                lane.recvs_outstanding() > 0 || !lane.ordered && lane.sends_outstanding() > 0;
+                lane.recvs_outstanding() > 0 || !self.ordered && lane.sends_outstanding() > 0;
             self.receives -= lane.recvs_outstanding() as usize;
-            (lane.limit, lane.recv_room) =
-                (lane.head.wrapping_add(lane.send_depth), lane.recv_depth);
+            (lane.limit, lane.recv_room) = (lane.head + lane.send_depth, lane.recv_depth);
             if self.by_number.get(&lane.details.qp_num) == Some(&id) {
                 self.by_number.remove(&lane.details.qp_num);
             }
@@ -175,7 +174,7 @@ impl Ledger {
             if slot.head.flags.contains(Flags::PENDING)
                 && let Some(lane) = self.lanes.get(slot.owner)
                 && matches!(lane.queue, Queue::Gone | Queue::Leaked(_))
-                && (slot.head.opcode == opcode::RECV || !lane.ordered)
+                && (slot.head.opcode == opcode::RECV || !self.ordered)
             {
                 self.cut_off(at);
             }
@@ -206,15 +205,20 @@ impl Ledger {
 
     /// Removes a reclaimed lane, and reports how its destroy went.
     fn retire(&mut self, id: Id) -> Result<()> {
-        match self.remove(id).map(|lane| lane.queue) {
-            Some(Queue::Leaked(error)) => Err(error),
-            _ => Ok(()),
+        let Some(lane) = self.remove(id) else { return Ok(()) };
+        match (lane.queue, &mut self.direct) {
+            // It stays attached, since it can still take receives from an SRQ.
+            (Queue::Leaked(error), _) => return Err(error),
+            // SAFETY: the queue is destroyed, which an SRQ is only after its queue pairs.
+            (_, Some(path)) => unsafe { path.detach(lane.handle) },
+            (_, None) => {}
         }
+        Ok(())
     }
 
     /// Destroys all queues without waiting, since nobody will poll the CQ again.
     fn shut_down(&mut self) -> Result<()> {
-        while self.commit_next().is_some() {}
+        while self.commit_next(self.ordered).is_some() {}
         let mut lanes: Vec<_> =
             self.lanes.iter().map(|(id, lane)| (lane.details.caps.is_none(), id)).collect();
         // Queue pairs before the SRQs that they use.

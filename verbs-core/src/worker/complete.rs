@@ -16,19 +16,32 @@ use crate::device::Gid;
 use crate::qp::{QpAttr, QpState, Transport};
 
 /// One completion, however it is read. After a failure only the first four readers are called.
-pub(super) trait Entry {
+pub trait Entry {
+    /// The request's id, or 0 if it has none.
     fn wr_id(&self) -> u64;
+    /// How the request ended.
     fn status(&self) -> WcStatus;
+    /// The vendor's code for a failure.
     fn vendor_err(&self) -> u32;
+    /// The local QP's number.
     fn qp_num(&self) -> u32;
+    /// The bytes that a receive brought.
     fn byte_len(&self) -> u32;
+    /// Whether a receive has an immediate value or a global route header.
     fn flags(&self) -> WcFlags;
+    /// The immediate value, in host byte order.
     fn imm(&self) -> u32;
     /// Whether a write with an immediate value consumed the receive.
     fn is_write(&self) -> bool;
     /// The sender's QP number and LID.
     fn source(&self) -> (u32, u16);
 
+    /// The message, if the device put it in the completion instead of the receive's pieces.
+    fn message(&self) -> Option<&[u8]> {
+        None
+    }
+
+    /// The vendor's fields.
     fn extra(&self) -> CqExtra {
         CqExtra::default()
     }
@@ -46,39 +59,49 @@ pub(super) struct Suspect {
 }
 
 impl Ledger {
-    /// Moves the requests that `entry` finishes to the ready list.
+    /// If `wr_id` is that of an outstanding send, takes the requests that its completion finishes
+    /// off their queue. `ordered` is the ledger's, as a constant where it is known.
+    #[inline(always)]
+    pub(super) fn sent(&mut self, wr_id: u64, ordered: bool) -> Option<Run> {
+        let at = self.slots.find(wr_id)?;
+        let slot = &mut self.slots[at];
+        let lane = &mut self.lanes[slot.lane?];
+        if !ordered {
+            slot.head.flags.contains(Flags::PENDING).then_some(())?;
+            slot.head.flags -= Flags::PENDING;
+            lane.limit += 1;
+            return Some(Run::of(at));
+        }
+        // The requests before it had no completion of their own, so they succeeded.
+        let limit = slot.sequence + lane.send_depth;
+        let sent = lane.sent.filter(|_| limit > lane.limit)?;
+        (lane.limit, lane.sent) = (limit, sent.after(at, &self.slots));
+        Some(Run { first: sent.first, last: at })
+    }
+
+    /// Moves the requests that `entry` finishes to the ready list. Nothing is staged.
     #[inline(always)]
     pub(super) fn complete(&mut self, entry: &impl Entry) {
-        let found = self.slots.find(entry.wr_id());
-        let Some((at, lane)) =
-            found.and_then(|at| Some((at, self.lanes.get_mut(self.slots[at].owner)?)))
-        else {
-            return self.stray(entry);
-        };
+        let Some(at) = self.slots.find(entry.wr_id()) else { return self.stray(entry) };
         let slot = &mut self.slots[at];
-        if !slot.head.flags.contains(Flags::PENDING) {
-            return;
-        }
-        let mut run = Run::of(at);
-        if slot.head.opcode == opcode::RECV {
+        let mut status = entry.status();
+        let run = if slot.lane.is_some() {
+            let Some(run) = self.sent(entry.wr_id(), self.ordered) else { return };
+            run
+        } else {
+            let pending = slot.head.flags.contains(Flags::PENDING);
+            let Some(lane) = self.lanes.get_mut(slot.owner).filter(|_| pending) else { return };
             slot.head.flags -= Flags::PENDING;
             lane.recv_room += 1;
             self.receives -= 1;
             let (header, origin) = (lane.recv_header, lane.recv_origin);
-            self.received(at, entry, header, origin);
-        } else if lane.ordered {
-            // The requests before it had no completion of their own, so they succeeded.
-            let age = lane.head.wrapping_sub(slot.sequence).wrapping_sub(1);
-            let Some(sent) = lane.sent.filter(|_| age < lane.sends_outstanding()) else { return };
-            lane.limit = slot.sequence.wrapping_add(1).wrapping_add(lane.send_depth);
-            lane.sent = sent.after(at, &self.slots);
-            run.first = sent.first;
-        } else {
-            slot.head.flags -= Flags::PENDING;
-            lane.limit = lane.limit.wrapping_add(1);
-        }
-        if !entry.status().is_success() {
-            self.failed(at, entry.status(), entry.vendor_err());
+            if !self.received(at, entry, header, origin) {
+                status = WcStatus::LOC_LEN_ERR;
+            }
+            Run::of(at)
+        };
+        if !status.is_success() {
+            self.failed(at, status, entry.vendor_err());
         } else if self.stamped {
             self.stamp(at, entry.stamps());
         }
@@ -86,14 +109,15 @@ impl Ledger {
         self.finish(run);
     }
 
-    #[inline]
-    fn received(&mut self, at: SlotRef, entry: &impl Entry, header: bool, origin: bool) {
+    /// False if the completion carries a message that does not fit the receive.
+    #[inline(always)]
+    fn received(&mut self, at: SlotRef, entry: &impl Entry, header: bool, origin: bool) -> bool {
         let slot = &mut self.slots[at];
         if origin && self.lanes.get(slot.owner).is_some_and(|lane| lane.details.caps.is_none()) {
             slot.owner = self.by_number.get(&entry.qp_num()).copied().unwrap_or(Id::NONE);
         }
         if !entry.status().is_success() {
-            return;
+            return true;
         }
         let flags = entry.flags();
         let len = entry.byte_len().saturating_sub(if header { HEADER as u32 } else { 0 });
@@ -105,7 +129,22 @@ impl Ledger {
                 slot.head.opcode = opcode::RECV_WRITE;
             }
         }
-        slot.bufs.fill_to(if slot.head.opcode == opcode::RECV { len } else { 0 });
+        let (filled, index) =
+            (if slot.head.opcode == opcode::RECV { len } else { 0 }, slot.index());
+        // SAFETY: the receive was pending until this completion.
+        let bufs = unsafe { slot.bufs() };
+        match entry.message().filter(|_| filled > 0) {
+            None => bufs.fill_to(filled),
+            Some(message) => {
+                let (grh, payload) = message.split_at(message.len().saturating_sub(len as usize));
+                if let Some(all) = self.headers.as_ref().filter(|_| header) {
+                    let _ = all.write(index * HEADER, grh);
+                }
+                if !bufs.fill_with(payload) {
+                    return false;
+                }
+            }
+        }
 
         let caps = origin.then(|| self.lanes.get(slot.owner)?.details.caps).flatten();
         if caps.is_some_and(|caps| matches!(caps.transport, Transport::Ud | Transport::Srd)) {
@@ -116,6 +155,7 @@ impl Ledger {
             let sgid = from_header.map(|()| source_gid(&grh)).or_else(|| entry.extra().sgid);
             slot.head.flags |= note_sender(&mut slot.outcome, entry, sgid);
         }
+        true
     }
 
     #[inline(never)]
@@ -168,7 +208,7 @@ impl Ledger {
     pub(super) fn mark_failed(&mut self, at: SlotRef, status: WcStatus, vendor_err: u32) {
         let slot = &mut self.slots[at];
         let cause = self.lanes.get(slot.owner).and_then(|lane| lane.details.cause);
-        slot.head.flags |= Flags::FAILED;
+        slot.head.flags = (slot.head.flags - Flags::IMM) | Flags::FAILED;
         slot.set_len(0);
         slot.outcome = Outcome {
             status,

@@ -16,9 +16,23 @@ impl Id {
     /// Its index is beyond every table.
     pub(super) const NONE: Self = Self(u64::MAX);
 
+    /// A new id for the entry at `index`.
+    pub(super) fn new(index: usize) -> Result<Self> {
+        if index >= Self::NONE.index() {
+            return Err(Error::new(ErrorKind::OutOfMemory, "a Worker holds under 2^24 objects"));
+        }
+        Ok(Self(ObjectId::next().0 << INDEX_BITS | index as u64))
+    }
+
     #[inline]
     pub(super) fn index(self) -> usize {
         self.0 as usize & ((1 << INDEX_BITS) - 1)
+    }
+}
+
+impl Default for Id {
+    fn default() -> Self {
+        Self::NONE
     }
 }
 
@@ -83,10 +97,7 @@ impl<T> Default for Table<T> {
 impl<T: Default> Table<T> {
     pub(super) fn insert(&mut self, value: T) -> Result<Id> {
         let index = self.vacant.pop().unwrap_or(self.entries.len());
-        if index >= Id::NONE.index() {
-            return Err(Error::new(ErrorKind::OutOfMemory, "a Worker holds under 2^24 objects"));
-        }
-        let id = Id(ObjectId::next().0 << INDEX_BITS | index as u64);
+        let id = Id::new(index)?;
         match self.entries.get_mut(index) {
             Some(entry) => *entry = (id, value),
             None => self.entries.push((id, value)),
@@ -103,15 +114,6 @@ impl<T: Default> Table<T> {
     #[inline]
     pub(super) fn get(&self, id: Id) -> Option<&T> {
         self.entries.get(id.index()).filter(|entry| entry.0 == id).map(|entry| &entry.1)
-    }
-
-    #[inline]
-    pub(super) fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        self.entries.get_mut(id.index()).filter(|entry| entry.0 == id).map(|entry| &mut entry.1)
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
-        self.entries.iter().filter(|entry| entry.0 != Id::NONE).map(|(id, value)| (*id, value))
     }
 }
 

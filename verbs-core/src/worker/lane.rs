@@ -1,6 +1,8 @@
 //! Lanes: a worker's account of one queue pair or shared receive queue.
 
+use super::backend::QueueRef;
 use super::id::Id;
+use super::lanes::LaneRef;
 use super::slot::Run;
 use crate::cq::WcStatus;
 use crate::error::Error;
@@ -36,27 +38,40 @@ pub(super) enum Queue {
     Leaked(Error),
 }
 
+/// How the library's back end posts a lane's sends.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Posting {
+    /// In a batch on the `ibv_qp_ex` in `handle`.
+    Connected,
+    /// Likewise, with `ibv_wr_set_ud_addr`.
+    Datagram,
+    /// Through the raw tier.
+    #[default]
+    Other,
+}
+
 #[derive(Default)]
 pub(super) struct Lane {
     /// The [`needs`] that it does not meet now. One test covers state, operation and destination.
     pub(super) denied: u32,
-    /// The sequence number of the next send, and the first that the queue has no room for.
-    pub(super) head: u32,
-    pub(super) limit: u32,
-    pub(super) send_depth: u32,
+    /// A count of the sends that were posted, and its value when the queue is full. It never wraps.
+    pub(super) head: u64,
+    pub(super) limit: u64,
+    pub(super) send_depth: u64,
     pub(super) max_send_len: u32,
     pub(super) max_rdma_len: u32,
     pub(super) max_inline: u32,
     /// Sends that are not handed to the provider yet.
     pub(super) staged: Option<Run>,
     /// The next lane that has staged sends.
-    pub(super) next_staged: Option<Id>,
-    /// If `ordered`, the sends that the provider has.
+    pub(super) next_staged: Option<LaneRef>,
+    /// If the ledger is `ordered`, the sends that the provider has.
     pub(super) sent: Option<Run>,
-    /// A completion stands for all earlier sends, so only a doorbell's last is signalled.
-    pub(super) ordered: bool,
     /// Where requests go that name no peer, on a transport that is not connected.
-    pub(super) own_peer: Option<Destination>,
+    pub(super) own_peer: Destination,
+    pub(super) posting: Posting,
+    /// What the back end knows the queue by.
+    pub(super) handle: QueueRef,
 
     pub(super) recv_room: u32,
     pub(super) recv_depth: u32,
@@ -99,14 +114,19 @@ impl Lane {
             recv_sge: pieces(granted.recv_sge),
             ..granted
         };
+        let (posting, handle) = match qp.for_builder().map(|raw| QueueRef(raw.cast())) {
+            Some(handle) if caps.transport.is_connected() => (Posting::Connected, handle),
+            Some(handle) => (Posting::Datagram, handle),
+            None => Default::default(),
+        };
         let mut lane = Self {
+            posting,
+            handle,
             denied: if caps.recv_depth > 0 { !needs::RECV } else { !0 },
-            limit: caps.send_depth,
-            send_depth: caps.send_depth,
+            send_depth: caps.send_depth.into(),
             max_send_len: caps.max_send_len,
             max_rdma_len: caps.max_rdma_len,
             max_inline: caps.max_inline,
-            ordered: qp.context().family().completes_in_order(),
             recv_room: caps.recv_depth,
             recv_depth: caps.recv_depth,
             recv_sge: caps.recv_sge,
@@ -183,7 +203,7 @@ impl Lane {
     /// Sends that are staged or have had no completion.
     #[inline]
     pub(super) fn sends_outstanding(&self) -> u32 {
-        self.send_depth - self.limit.wrapping_sub(self.head)
+        (self.send_depth - (self.limit - self.head)) as u32
     }
 
     pub(super) fn recvs_outstanding(&self) -> u32 {

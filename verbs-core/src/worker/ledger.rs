@@ -1,35 +1,38 @@
 //! The ledger: who has which request, and what each request holds.
 
 use std::collections::{HashMap, VecDeque};
-use std::mem::{self, ManuallyDrop};
+use std::mem;
 use std::sync::Arc;
 
+use super::backend::DataPath;
+use super::doorbell::Doorbell;
 use super::event::{Done, Unsolicited};
-use super::id::{Id, Table};
-use super::lane::{Lane, MAX_PIECES};
+use super::id::Id;
+use super::lane::{Lane, MAX_PIECES, Queue};
+use super::lanes::{LaneRef, Lanes};
 use super::slot::{Flags, Run, SlotRef, Slots};
 use crate::cq::{CompletionQueue, Cq};
 use crate::domain::{PdCore, ThreadClaim};
 use crate::error::Result;
-use crate::memory::Region;
 use crate::memory::tally::{Keeper, Pin};
+use crate::memory::{Bufs, Region};
 use crate::qp::Sge;
 
 /// The most completions that one visit to the CQ takes.
 pub(super) const POLL_BATCH: usize = 64;
 
 pub(super) struct Ledger {
-    pub(super) lanes: Table<Lane>,
+    pub(super) lanes: Lanes,
     pub(super) slots: Slots,
     /// Finished requests, in the order of their reports. The last one's `next` is `None`.
     ready: Option<SlotRef>,
     ready_last: Option<SlotRef>,
     pub(super) unsolicited: VecDeque<Unsolicited>,
     /// The first lane that has staged sends.
-    pub(super) staged: Option<Id>,
+    pub(super) staged: Option<LaneRef>,
     pub(super) staging: Staging,
-    /// About how many completions are to come. Only how many to ask the provider for hangs on it.
-    pub(super) expected: usize,
+    /// About how many completions are to come. Only how many to ask the library for hangs on it.
+    pub(super) expected: u64,
     /// Receives that have had no completion.
     pub(super) receives: usize,
     pub(super) list_pins: PinLists,
@@ -40,18 +43,22 @@ pub(super) struct Ledger {
     pub(super) suspects: Vec<super::complete::Suspect>,
     /// Room for one datagram header for each slot.
     pub(super) headers: Option<Region>,
+    /// A completion stands for all earlier sends, so only a doorbell's last is signalled.
+    pub(super) ordered: bool,
     /// Whether completions have stamps to read.
     pub(super) stamped: bool,
     /// The sum of the lanes' depths.
     depth: usize,
     pub(super) claim: Option<ThreadClaim>,
+    /// What posts and polls in place of the library.
+    pub(super) direct: Option<Box<dyn DataPath>>,
 }
 
 impl Ledger {
     pub(super) fn new(pd: &Arc<PdCore>, cq: &Cq) -> Result<Self> {
         let (claim, slots) = (ThreadClaim::take(pd)?, Slots::new(cq.capacity() as usize)?);
         Ok(Self {
-            lanes: Table::default(),
+            lanes: Lanes::default(),
             slots,
             ready: None,
             ready_last: None,
@@ -65,9 +72,11 @@ impl Ledger {
             by_number: HashMap::new(),
             suspects: Vec::with_capacity(POLL_BATCH),
             headers: None,
+            ordered: cq.context().family().completes_in_order(),
             stamped: cq.timestamps || cq.wall_clock,
             depth: 0,
             claim: Some(claim),
+            direct: None,
         })
     }
 
@@ -80,7 +89,22 @@ impl Ledger {
         self.list_pins.wanted += pins;
         self.list_pins.reserve(self.slots.limit() * MAX_PIECES);
         self.staging.bytes.reserve(inline as usize);
-        Ok(id)
+        self.attach(id).inspect_err(|_| drop(self.remove(id))).map(|()| id)
+    }
+
+    /// Gives a new lane's queue to the direct path, if there is one.
+    fn attach(&mut self, id: Id) -> Result<()> {
+        let (Some(path), Some(at)) = (&mut self.direct, self.lanes.find(id)) else { return Ok(()) };
+        let srq = self.lanes[at].details.srq.and_then(|srq| self.lanes.get(srq));
+        // SAFETY: the queue is new and on this CQ, and an SRQ that a lane is on is attached.
+        self.lanes[at].handle = unsafe {
+            match &self.lanes[at].queue {
+                Queue::Qp(qp) => path.attach_qp(qp, srq.map(|srq| srq.handle))?,
+                Queue::Srq(srq) => path.attach_srq(srq)?,
+                Queue::Gone | Queue::Leaked(_) => return Ok(()),
+            }
+        };
+        Ok(())
     }
 
     /// Removes a lane that has no requests left.
@@ -108,34 +132,46 @@ impl Ledger {
 
     /// Takes the staged sends of the next lane that has any. They count as the provider's from here
     /// on, whatever it makes of them.
-    #[inline]
-    pub(super) fn commit_next(&mut self) -> Option<(Id, Run)> {
-        let id = self.staged?;
-        let lane = self.lanes.get_mut(id)?;
+    #[inline(always)]
+    pub(super) fn commit_next(&mut self, ordered: bool) -> Option<(LaneRef, Run)> {
+        let at = self.staged?;
+        let lane = &mut self.lanes[at];
         self.staged = lane.next_staged;
-        let run = lane.staged.take()?;
-        if lane.ordered {
+        // SAFETY: a post puts a lane on the list with its first staged send, and only this ends both.
+        let run = unsafe { lane.staged.take().unwrap_unchecked() };
+        if ordered {
             run.append_to(&mut lane.sent, &mut self.slots);
-            self.expected += 1;
-        } else {
-            self.expected += lane.head.wrapping_sub(self.slots[run.first].sequence) as usize;
         }
-        Some((id, run))
+        Some((at, run))
+    }
+
+    #[inline(always)]
+    pub(super) fn doorbell(&self, run: Run) -> Doorbell<'_> {
+        Doorbell { run, slots: &self.slots, staging: &self.staging }
     }
 
     /// Queues finished requests for their reports.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, run: Run) {
-        self.slots[run.last].next = None;
-        match (self.ready, self.ready_last) {
-            (Some(_), Some(last)) => self.slots[last].next = Some(run.first),
-            _ => self.ready = Some(run.first),
+        if self.ready.is_none() {
+            return self.finish_first(run);
         }
+        // SAFETY: `finish_first` sets both ends of the list.
+        self.slots[unsafe { self.ready_last.unwrap_unchecked() }].next = Some(run.first);
+        self.slots[run.last].next = None;
         self.ready_last = Some(run.last);
     }
 
+    /// [`Self::finish`], when nothing is ready.
+    #[inline(always)]
+    pub(super) fn finish_first(&mut self, run: Run) {
+        debug_assert!(self.ready.is_none());
+        self.slots[run.last].next = None;
+        (self.ready, self.ready_last) = (Some(run.first), Some(run.last));
+    }
+
     /// Reports the oldest finished request, and lets go of what it held.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Done> {
         let at = self.ready?;
         let slot = &mut self.slots[at];
@@ -145,26 +181,35 @@ impl Ledger {
             qp: slot.owner,
             head: slot.head,
             len: slot.sge.len(),
-            bufs: ManuallyDrop::into_inner(mem::take(&mut slot.bufs)),
+            // SAFETY: a request is on the ready list once, and has just left it.
+            bufs: unsafe { slot.take_bufs() },
             outcome: slot.outcome,
         };
-        let pin = slot.pin.take();
         // The books are straight before anything is unpinned, since that can run a user's `Drop`.
         self.slots.release(at);
-        if done.head.flags.intersects(Flags::LIST | Flags::ADDRESSED) {
-            self.unpin_rest(at);
-        }
-        if let Some(pin) = pin {
-            self.keeper.unpin(pin);
+        if done.head.flags.intersects(Flags::PINNED | Flags::LIST | Flags::ADDRESSED) {
+            self.unpin(at);
         }
         Some(done)
     }
 
     #[inline(never)]
-    fn unpin_rest(&mut self, at: SlotRef) {
+    fn unpin(&mut self, at: SlotRef) {
+        let slot = &mut self.slots[at];
+        let pin = slot.pin.take();
+        if slot.head.flags.intersects(Flags::LIST | Flags::ADDRESSED) {
+            return self.unpin_all(at, pin);
+        }
+        if let Some(pin) = pin {
+            self.keeper.unpin(pin);
+        }
+    }
+
+    #[inline(never)]
+    fn unpin_all(&mut self, at: SlotRef, pin: Option<Pin>) {
         let slot = &mut self.slots[at];
         let mut list = mem::take(&mut slot.more_pins);
-        if let Some(pin) = slot.peer_pin.take() {
+        for pin in [slot.peer_pin.take(), pin].into_iter().flatten() {
             self.keeper.unpin(pin);
         }
         while let Some(pin) = self.list_pins.pop(&mut list) {
@@ -175,15 +220,15 @@ impl Ledger {
     /// Leaks what a request holds, because the device may use it for ever.
     pub(super) fn abandon(&mut self, at: SlotRef) {
         let slot = &mut self.slots[at];
-        slot.bufs = ManuallyDrop::default();
+        slot.hold(Bufs::new());
         (slot.pin, slot.peer_pin) = (None, None);
         let mut list = mem::take(&mut slot.more_pins);
         while self.list_pins.pop(&mut list).is_some() {}
     }
 }
 
-/// Holds inline data and lists of pieces from a post until the flush. A post that finds it full
-/// flushes first, so it never grows.
+/// Holds inline data and lists of pieces from a post until the flush. A post that needs it empties
+/// it if nothing is staged, and flushes first if it is full, so it never grows.
 pub(super) struct Staging {
     pub(super) bytes: Vec<u8>,
     pub(super) pieces: Vec<Sge>,

@@ -1,14 +1,17 @@
 //! The safe data path.
 //!
 //! A request's life: `post` checks it and puts it in a slot (`post.rs`, `recv.rs`), `flush` hands
-//! it to the provider (`library.rs`), a completion moves the slot to the ready list
+//! it to the back end (`backend.rs`), a completion moves the slot to the ready list
 //! (`complete.rs`), and `poll` gives it back (`event.rs`). `docs/safety.md` argues why that is sound.
 
+mod backend;
 mod close;
 mod complete;
+mod doorbell;
 mod event;
 mod id;
 mod lane;
+mod lanes;
 mod ledger;
 mod library;
 mod op;
@@ -23,6 +26,9 @@ mod wait;
 use std::fmt;
 use std::sync::Arc;
 
+pub use backend::{DataPath, Direct, OpenDataPath, QueueRef};
+pub use complete::Entry;
+pub use doorbell::{Doorbell, Payload, Staged};
 pub use event::{Done, Event, Failure, OpKind, Sender, Unsolicited};
 pub use id::{PeerId, QpId, RecvQueue, SrqId};
 pub use op::{Inline, Op, Sink, Source};
@@ -32,6 +38,7 @@ use crate::cq::{CompletionQueue, Cq};
 use crate::device::Context;
 use crate::domain::{Pd, ProtectionDomain};
 use crate::error::{ErrorExt, ErrorKind, Result};
+use backend::Backend;
 use ledger::Ledger;
 
 /// The safe data path: one completion queue, with its queue pairs, SRQs, peers, and the buffers of
@@ -77,9 +84,12 @@ use ledger::Ledger;
 pub struct Worker {
     /// First, so that the queue pairs are destroyed before their CQ.
     ledger: Ledger,
+    backend: Backend,
     peers: peer::Peers,
     cq: Cq,
     pd: Pd,
+    /// Where queue pairs are created: `pd`, with a thread domain if the direct path needs one.
+    qp_domain: Pd,
     #[cfg(feature = "tokio")]
     pub(crate) registration: Option<crate::reactor::Registration>,
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
@@ -101,9 +111,19 @@ impl Worker {
             let error = context.error(ErrorKind::Busy, "another QP uses the completion queue");
             return Err(error.with_remedy("give the Worker a CQ of its own"));
         }
-        let ledger = Ledger::new(pd.core(), &cq)?;
+        let mut ledger = Ledger::new(pd.core(), &cq)?;
+        let (mut backend, mut qp_domain) = (Backend::library(&cq, ledger.ordered), pd.clone());
+        if let Some(open) = cq.vendor.data_path {
+            // Other queue pairs share their doorbell registers, under a lock of the library's.
+            qp_domain = pd.with_thread_domain()?;
+            // SAFETY: the CQ is the worker's alone, and has no queue pair.
+            let direct = unsafe { open(&cq) }?;
+            (backend, ledger.direct) = (direct.backend, Some(direct.path));
+        }
         Ok(Self {
+            backend: if ledger.stamped { backend.without_shortcut() } else { backend },
             ledger,
+            qp_domain,
             peers: peer::Peers::default(),
             cq,
             pd,
@@ -130,35 +150,31 @@ impl Worker {
     #[inline]
     pub fn flush(&mut self) {
         if self.ledger.has_staged() {
-            self.flush_staged();
+            // SAFETY: the back end is this worker's.
+            unsafe { (self.backend.flush)(self) };
         }
     }
 
     /// The next event, or `None` if nothing has happened. It never blocks.
     ///
     /// A failed request is an event. An error means that the completion queue could not be read.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Event>> {
         if !self.ledger.has_ready() {
-            self.refill()?;
+            // SAFETY: the back end is this worker's, and nothing is ready.
+            unsafe { (self.backend.refill)(self) }?;
         }
         Ok(match self.ledger.pop() {
             Some(done) => Some(Event::Done(done)),
-            None => self.ledger.unsolicited.pop_front().map(Event::Unsolicited),
+            None => self.idle().map(Event::Unsolicited),
         })
     }
 
+    /// What a poll does when no request has finished.
     #[inline(never)]
-    fn refill(&mut self) -> Result<()> {
-        self.flush();
-        if !self.ledger.unsolicited.is_empty() {
-            return Ok(());
-        }
-        let polled = self.collect();
-        if !self.ledger.has_ready() {
-            self.ledger.keeper.check_mail();
-        }
-        polled
+    fn idle(&mut self) -> Option<Unsolicited> {
+        self.ledger.keeper.check_mail();
+        self.ledger.unsolicited.pop_front()
     }
 
     /// The `struct ibv_cq *`, valid as long as `self` is. Polling it would lose requests.
@@ -171,6 +187,7 @@ impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Worker")
             .field("cq", &self.cq)
+            .field("direct", &self.ledger.direct.is_some())
             .field("queues", &self.ledger.lanes.iter().count())
             .finish_non_exhaustive()
     }

@@ -90,7 +90,7 @@ impl Worker {
 
     /// Sets where the requests of `qp` go that name no peer.
     pub(super) fn set_own_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<()> {
-        if self.lane(qp.0, "QP")?.own_peer.is_some() {
+        if !self.lane(qp.0, "QP")?.own_peer.ah.is_null() {
             return Err(self
                 .context()
                 .error(ErrorKind::InvalidState, "the QP is connected already"));
@@ -99,7 +99,7 @@ impl Worker {
         if let Some(lane) = self.ledger.lanes.get_mut(qp.0) {
             // One pin for the queue pair's whole life stands for all those requests.
             lane.details.own_peer_pin = Some(peer.tally.pin());
-            lane.own_peer = Some(peer.destination);
+            lane.own_peer = peer.destination;
             lane.allow_sends(needs::OWN_PEER);
             self.ledger.keeper.adopt(&peer.tally, Arc::clone(&peer) as _);
         }

@@ -21,9 +21,7 @@ impl Worker {
     pub fn post<L: Source>(&mut self, qp: QpId, op: Op<L>, tag: u64) -> Result<(), Refused> {
         match self.stage(qp, &op.local, op.request, tag) {
             Ok(slot) => {
-                if let Some(bufs) = op.local.into_bufs() {
-                    self.ledger.slots[slot].hold(bufs);
-                }
+                self.ledger.slots[slot].hold(op.local.into_bufs().unwrap_or_default());
                 Ok(())
             }
             Err(why) => {
@@ -70,9 +68,13 @@ impl Worker {
         } {
             self.flush();
         }
+        if !matches!(shape, Shape::One(_)) && !self.ledger.has_staged() {
+            self.ledger.staging.clear();
+        }
 
         let ledger = &mut self.ledger;
-        let lane = ledger.lanes.get_mut(qp.0).ok_or(Why::UnknownQueue)?;
+        let owner = ledger.lanes.find(qp.0).ok_or(Why::UnknownQueue)?;
+        let lane = &mut ledger.lanes[owner];
         let needs = request.needs(matches!(shape, Shape::Inline(_)));
         if needs & lane.denied != 0 {
             return Err(Why::Denied(needs));
@@ -105,7 +107,8 @@ impl Worker {
 
         let slot = ledger.slots.take(at);
         let mut flags = Flags::PENDING;
-        (slot.tag, slot.owner, slot.sequence) = (tag, qp.0, lane.head);
+        lane.head += 1;
+        (slot.tag, slot.owner, slot.lane, slot.sequence) = (tag, qp.0, Some(owner), lane.head);
         match shape {
             Shape::One(piece) => slot.sge = piece.sge(len),
             Shape::Inline(bytes) => {
@@ -115,7 +118,7 @@ impl Worker {
             }
             Shape::List => {
                 flags |= Flags::LIST;
-                slot.sge = Sge::new(ledger.staging.pieces.len() as u64, len, 0);
+                slot.sge = Sge::new(ledger.staging.pieces.len() as u64, len, pieces);
                 local.each(&mut |piece| {
                     // Providers disagree on what an empty piece means, so none is passed on.
                     if piece.len() > 0 {
@@ -128,6 +131,7 @@ impl Worker {
             }
         }
         if let Some(tally) = tally {
+            flags |= Flags::PINNED;
             slot.pin = Some(tally.pin());
         }
         if let Some(remote) = request.remote {
@@ -144,11 +148,12 @@ impl Worker {
             (slot.to, slot.peer_pin) = (destination, Some(tally.pin()));
         }
         flags.set(Flags::FENCE, request.fence);
-        slot.head = Head { opcode: request.opcode, pieces, flags };
+        let plain = (Flags::PENDING | Flags::PINNED).contains(flags);
+        let plain = if plain { request.opcode } else { opcode::NONE };
+        slot.head = Head { opcode: request.opcode, plain, flags };
 
-        lane.head = lane.head.wrapping_add(1);
         if lane.staged.is_none() {
-            lane.next_staged = ledger.staged.replace(qp.0);
+            lane.next_staged = ledger.staged.replace(owner);
         }
         Run::of(at).append_to(&mut lane.staged, &mut ledger.slots);
         Ok(at)
@@ -198,7 +203,7 @@ fn check_list(
     opcode: u8,
     lane: &Lane,
     keeper: &Keeper,
-) -> Result<(usize, u8), Why> {
+) -> Result<(usize, u32), Why> {
     let (mut len, mut count, mut checked) = (0usize, 0usize, Ok(()));
     local.each(&mut |piece| {
         len = len.saturating_add(piece.len());
@@ -215,7 +220,7 @@ fn check_list(
     if count > most as usize {
         return Err(Why::TooManyPieces(count, most));
     }
-    Ok((len, count as u8))
+    Ok((len, count as u32))
 }
 
 #[inline(always)]

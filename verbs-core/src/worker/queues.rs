@@ -24,7 +24,7 @@ impl Worker {
         if is_ud {
             self.prepare_headers()?;
         }
-        let mut builder = Qp::builder(&self.pd, spec, &self.cq).in_worker();
+        let mut builder = Qp::builder(&self.qp_domain, spec, &self.cq).in_worker();
         if let Some(srq) = srq {
             if self.lane(srq, "SRQ")?.recv_header != is_ud {
                 let cause = "UD queue pairs, and only they, need an SRQ made with `for_ud`";

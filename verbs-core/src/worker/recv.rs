@@ -46,8 +46,8 @@ impl Worker {
             Err(failure) => Some(failure.into()),
         };
         let slot = &mut ledger.slots[at];
-        (slot.tag, slot.owner) = (tag, id);
-        slot.head = Head { opcode: opcode::RECV, pieces: 0, flags: Flags::PENDING };
+        (slot.tag, slot.owner, slot.lane) = (tag, id, None);
+        slot.head = Head { opcode: opcode::RECV, plain: opcode::NONE, flags: Flags::PENDING };
         slot.hold(bufs);
         if let Some(lane) = ledger.lanes.get_mut(id) {
             lane.recv_room -= 1;
@@ -101,18 +101,23 @@ impl Worker {
         let pieces = unsafe {
             std::slice::from_raw_parts(pieces[first..].as_ptr().cast(), count + 1 - first)
         };
-        let request = &mut [RecvWr::new(ledger.slots.take(at).wr_id, pieces)];
+        let wr_id = ledger.slots.take(at).wr_id;
+        let request = &mut [RecvWr::new(wr_id, pieces)];
         // SAFETY: the pieces are host memory of this domain. Unless the provider says that it did
         // not take the receive, the caller moves the buffers into the slot, which holds them until
         // the completion or the queue's destruction. The worker is the queue's only user.
         let posted = unsafe {
-            match &lane.queue {
-                Queue::Qp(qp) => qp.post_recv(request),
-                Queue::Srq(srq) => srq.post_recv(request),
-                Queue::Gone | Queue::Leaked(_) => {
+            match (&lane.queue, &mut ledger.direct) {
+                (Queue::Gone | Queue::Leaked(_), _) => {
                     ledger.slots.release(at);
                     return Err(Why::Denied(needs::RECV));
                 }
+                (_, Some(path)) => {
+                    path.recv(lane.handle, wr_id, pieces);
+                    Ok(())
+                }
+                (Queue::Qp(qp), None) => qp.post_recv(request),
+                (Queue::Srq(srq), None) => srq.post_recv(request),
             }
         };
         Ok((at, posted))

@@ -4,11 +4,12 @@
 //! always on one list: the free list, a queue's, or the ready list. (A pending request of an
 //! unordered queue is on none.)
 
-use std::mem::ManuallyDrop;
+use std::mem::MaybeUninit;
 use std::ops::{Index, IndexMut};
 use std::ptr::NonNull;
 
 use super::id::Id;
+use super::lanes::LaneRef;
 use crate::cq::WcStatus;
 use crate::device::Gid;
 use crate::error::{Error, ErrorKind, Result};
@@ -29,6 +30,7 @@ pub(super) mod opcode {
     pub const RECV: u8 = 7;
     /// A receive that a write with an immediate value consumed.
     pub const RECV_WRITE: u8 = 8;
+    pub const NONE: u8 = u8::MAX;
 }
 
 bitflags::bitflags! {
@@ -39,7 +41,8 @@ bitflags::bitflags! {
         const PENDING = 1;
         /// The data is in the staging area, at `sge.address`.
         const INLINE = 1 << 1;
-        /// The pieces are in the staging area, from `sge.address`, and their pins from `more_pins`.
+        /// `sge.lkey` pieces are in the staging area, from `sge.address`, and their pins from
+        /// `more_pins`.
         const LIST = 1 << 2;
         /// It names its own peer, in `to` and `peer_pin`.
         const ADDRESSED = 1 << 3;
@@ -50,6 +53,8 @@ bitflags::bitflags! {
         const SENDER_GID = 1 << 8;
         const TIMESTAMP = 1 << 9;
         const WALL_CLOCK = 1 << 10;
+        /// Its one piece is of a region, which `pin` holds.
+        const PINNED = 1 << 11;
     }
 }
 
@@ -58,8 +63,9 @@ bitflags::bitflags! {
 #[repr(C, align(4))]
 pub(super) struct Head {
     pub(super) opcode: u8,
-    /// How many pieces a `LIST` has.
-    pub(super) pieces: u8,
+    /// The opcode again if the request has one piece, no fence and no peer of its own, so that a
+    /// back end knows the common requests by one comparison. Otherwise [`opcode::NONE`].
+    pub(super) plain: u8,
     pub(super) flags: Flags,
 }
 
@@ -103,15 +109,17 @@ pub(super) struct Slot {
     /// The queue that it was posted to. For a finished receive of an SRQ, the QP that took it.
     pub(super) owner: Id,
     pub(super) head: Head,
-    /// Its position in its send queue.
-    pub(super) sequence: u32,
-    /// Never dropped in place: only a report takes them out.
-    pub(super) bufs: ManuallyDrop<Bufs>,
+    pub(super) rkey: u32,
+    /// The owner's lane, for a send.
+    pub(super) lane: Option<LaneRef>,
+    /// The lane's `head` just after it was posted.
+    pub(super) sequence: u64,
+    /// Every post writes them, and only the report takes them out. After that they are leftovers.
+    bufs: MaybeUninit<Bufs>,
     /// The one piece, or else the total length and a place in the staging area.
     pub(super) sge: Sge,
-    pub(super) pin: Option<Pin>,
     pub(super) remote_address: u64,
-    pub(super) rkey: u32,
+    pub(super) pin: Option<Pin>,
     pub(super) more_pins: u32,
     pub(super) operands: [u64; 2],
     pub(super) peer_pin: Option<Pin>,
@@ -130,10 +138,26 @@ impl Slot {
         self.sge = Sge::new(self.sge.address(), len, self.sge.lkey());
     }
 
-    /// Puts buffers into a slot that has none.
+    /// Gives the slot its request's buffers. Any that it had are leaked.
     #[inline]
     pub(super) fn hold(&mut self, bufs: Bufs) {
-        self.bufs = ManuallyDrop::new(bufs);
+        self.bufs.write(bufs);
+    }
+
+    /// # Safety
+    /// The slot has a request that has not been reported.
+    #[inline]
+    pub(super) unsafe fn bufs(&mut self) -> &mut Bufs {
+        // SAFETY: the request's post wrote them.
+        unsafe { self.bufs.assume_init_mut() }
+    }
+
+    /// # Safety
+    /// As for [`Self::bufs`], and this is the report.
+    #[inline]
+    pub(super) unsafe fn take_bufs(&mut self) -> Bufs {
+        // SAFETY: the request's post wrote them, and the next use of the field is the next post.
+        unsafe { self.bufs.assume_init_read() }
     }
 }
 
@@ -175,8 +199,9 @@ impl Slots {
                 tag: 0,
                 owner: Id::NONE,
                 head: Head::default(),
+                lane: None,
                 sequence: 0,
-                bufs: ManuallyDrop::default(),
+                bufs: MaybeUninit::uninit(),
                 sge: Sge::default(),
                 pin: None,
                 remote_address: 0,
@@ -273,6 +298,10 @@ impl Run {
     /// What follows `slot`, which is in the list.
     #[inline]
     pub(super) fn after(self, slot: SlotRef, slots: &Slots) -> Option<Run> {
-        if slot == self.last { None } else { Some(Run { first: slots[slot].next?, ..self }) }
+        if slot == self.last {
+            return None;
+        }
+        // SAFETY: each slot of a run but its last is linked to the next.
+        Some(Run { first: unsafe { slots[slot].next.unwrap_unchecked() }, ..self })
     }
 }

@@ -54,9 +54,13 @@ impl Worker {
         if let Some(channel) = self.own_channel() {
             while channel.poll_event()?.is_some() {}
         }
-        self.cq.arm()?;
+        match &mut self.ledger.direct {
+            Some(path) if self.cq.channel().is_some() => path.arm(),
+            _ => self.cq.arm()?,
+        }
         // What completed before the arming raises no event.
-        self.refill()?;
+        self.refill_slowly()?;
+        self.ledger.keeper.check_mail();
         Ok(!self.ledger.has_events())
     }
 

@@ -1,0 +1,185 @@
+//! The choice between the provider's library and a provider crate's own data path.
+//!
+//! A worker has no type parameters, so it calls its back end through function pointers: once for a
+//! flush, and once for a visit to the CQ. The functions here are generic, and so are compiled in the
+//! provider's crate, with its code and the worker's bookkeeping inlined into each other.
+
+use std::ptr::NonNull;
+
+use super::Worker;
+use super::complete::Entry;
+use super::doorbell::Doorbell;
+use super::ledger::POLL_BATCH;
+use crate::cq::Cq;
+use crate::error::Result;
+use crate::qp::{Qp, Sge};
+use crate::srq::Srq;
+
+/// Names a queue to its back end, which may use the address as it likes.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueRef(pub NonNull<()>);
+
+// SAFETY: only the back end follows it, and that moves between threads with it.
+unsafe impl Send for QueueRef {}
+
+impl Default for QueueRef {
+    fn default() -> Self {
+        Self(NonNull::dangling())
+    }
+}
+
+/// A provider crate's own way to post and poll, for all the queues of one worker's CQ. Its queue
+/// pairs are on a thread domain that nothing else uses, and their sends complete in order.
+///
+/// A method that takes a [`QueueRef`] needs one that this data path gave, and has not detached.
+/// Unless it says otherwise, the queue must not be destroyed.
+///
+/// # Safety
+/// It gives the device exactly the requests that it is given, and reports only what the device has
+/// completed, under the request's `wr_id`. It runs no user code, and its `Drop` touches no queue.
+#[allow(clippy::missing_safety_doc, reason = "the trait says it once")]
+pub unsafe trait DataPath: Send + 'static {
+    /// Takes over a queue pair of this CQ that has had no request, and is on `srq`, if any.
+    unsafe fn attach_qp(&mut self, qp: &Qp, srq: Option<QueueRef>) -> Result<QueueRef>;
+
+    /// Takes over an SRQ that has had no request.
+    unsafe fn attach_srq(&mut self, srq: &Srq) -> Result<QueueRef>;
+
+    /// Forgets a queue that is destroyed, and that no attached queue pair is on.
+    unsafe fn detach(&mut self, queue: QueueRef);
+
+    /// Posts a receive, for whose pieces the queue has room.
+    unsafe fn recv(&mut self, queue: QueueRef, wr_id: u64, pieces: &[Sge]);
+
+    /// Asks for an event at the next completion. The CQ has a channel.
+    fn arm(&mut self);
+
+    /// Posts sends to a queue pair, signals the last, and rings its doorbell. Requests that name no
+    /// peer on a transport that is not connected have the queue pair's own as their destination.
+    unsafe fn send(&mut self, queue: QueueRef, requests: Doorbell<'_>)
+    where
+        Self: Sized;
+
+    /// Takes the next completion if that is a successful send's, and returns its `wr_id`. It may
+    /// always return `None`, and is not called on a CQ with stamps.
+    fn take_sent(&mut self) -> Option<u64>
+    where
+        Self: Sized;
+
+    /// Takes the next completion, if there is one. Its queue pair may be destroyed.
+    fn take(&mut self) -> Option<impl Entry>
+    where
+        Self: Sized;
+}
+
+/// Makes the data path of a CQ, when a worker takes that over.
+///
+/// # Safety
+/// The CQ has no queue pair, outlives the data path, and is not polled in any other way again.
+pub type OpenDataPath = unsafe fn(&Cq) -> Result<Direct>;
+
+/// A [`DataPath`], with its type forgotten.
+pub struct Direct {
+    pub(super) path: Box<dyn DataPath>,
+    pub(super) backend: Backend,
+}
+
+impl Direct {
+    /// Compiles the worker's loops for `P`.
+    pub fn new<P: DataPath>(path: P) -> Self {
+        let backend = Backend { flush: flush::<P>, refill: refill::<P>, take: take::<P> };
+        Self { path: Box::new(path), backend }
+    }
+}
+
+impl std::fmt::Debug for Direct {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Direct").finish_non_exhaustive()
+    }
+}
+
+/// A back end's functions. Each may be called only on the worker that it was chosen for.
+#[derive(Clone, Copy)]
+pub(super) struct Backend {
+    /// Hands all staged sends over.
+    pub(super) flush: unsafe fn(&mut Worker),
+    /// [`Worker::refill_slowly`], with a shorter way for a successful send. Nothing is ready.
+    pub(super) refill: unsafe fn(&mut Worker) -> Result<()>,
+    /// Takes completions from the CQ. False if it had none. It may stop early, but never with
+    /// nothing to report: a caller may then sleep.
+    pub(super) take: unsafe fn(&mut Worker) -> Result<bool>,
+}
+
+impl Backend {
+    /// Has every completion read in full, as those with stamps must be.
+    pub(super) fn without_shortcut(self) -> Self {
+        Self { refill: Worker::refill_slowly, ..self }
+    }
+}
+
+impl Worker {
+    /// Flushes, takes completions from the CQ, and acts on the failures among them.
+    #[inline(never)]
+    pub(super) fn refill_slowly(&mut self) -> Result<()> {
+        self.flush();
+        if !self.ledger.unsolicited.is_empty() {
+            return Ok(());
+        }
+        let taken = self.take_completions();
+        if !self.ledger.suspects.is_empty() {
+            self.examine_suspects();
+        }
+        taken.map(drop)
+    }
+
+    /// See [`Backend::take`].
+    #[inline]
+    pub(super) fn take_completions(&mut self) -> Result<bool> {
+        // SAFETY: the back end is this worker's.
+        unsafe { (self.backend.take)(self) }
+    }
+}
+
+/// # Safety
+/// The worker's data path is a `P`, and nothing else reaches it while the result is in use.
+#[inline(always)]
+unsafe fn path<'a, P>(worker: &mut Worker) -> &'a mut P {
+    // SAFETY: the caller's promise. The path is in a box, apart from the rest of the worker.
+    unsafe { &mut *(&raw mut **worker.ledger.direct.as_mut().unwrap_unchecked()).cast::<P>() }
+}
+
+unsafe fn flush<P: DataPath>(worker: &mut Worker) {
+    // SAFETY: `Direct::new` paired this function with a `P`.
+    let path = unsafe { path::<P>(worker) };
+    let ledger = &mut worker.ledger;
+    while let Some((lane, run)) = ledger.commit_next(true) {
+        // SAFETY: a queue pair is destroyed only when nothing is staged.
+        unsafe { path.send(ledger.lanes[lane].handle, ledger.doorbell(run)) };
+    }
+}
+
+unsafe fn refill<P: DataPath>(worker: &mut Worker) -> Result<()> {
+    if !worker.ledger.has_staged()
+        // SAFETY: `Direct::new` paired this function with a `P`.
+        && let Some(wr_id) = unsafe { path::<P>(worker) }.take_sent()
+        && let Some(run) = worker.ledger.sent(wr_id, true)
+    {
+        worker.ledger.finish_first(run);
+        return Ok(());
+    }
+    worker.refill_slowly()
+}
+
+unsafe fn take<P: DataPath>(worker: &mut Worker) -> Result<bool> {
+    // SAFETY: `Direct::new` paired this function with a `P`, and `complete` leaves the path alone.
+    let path = unsafe { path::<P>(worker) };
+    let mut taken = 0;
+    while let Some(entry) = path.take() {
+        worker.ledger.complete(&entry);
+        taken += 1;
+        if taken >= POLL_BATCH && worker.ledger.has_events() {
+            break;
+        }
+    }
+    Ok(taken > 0)
+}
