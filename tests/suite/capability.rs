@@ -55,6 +55,8 @@ pub enum Capability {
     ParentDomains,
     ThreadDomains,
     OnDemandPaging,
+    /// Completion counters.
+    Counters,
     /// A plain file or a memfd registers as a dma-buf, as it does only on the simulator.
     DmaBuf,
 }

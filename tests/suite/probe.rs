@@ -64,6 +64,7 @@ fn probe_device(env: &Env) -> Result<Vec<(Has, bool)>> {
         (Has::Timestamps, supported(ctx.create_cq(CqOptions::new(1).timestamps()))?.is_some()),
         (Has::ParentDomains, supported(ParentDomain::builder(&pd).build())?.is_some()),
         (Has::ThreadDomains, supported(ctx.alloc_td())?.is_some()),
+        (Has::Counters, supported(ctx.comp_cntr_caps())?.is_some()),
         (Has::OnDemandPaging, attr.on_demand_paging),
         (Has::DmaBuf, Region::from_dma_buf(&pd, part, Access::LOCAL_WRITE).is_ok()),
     ])

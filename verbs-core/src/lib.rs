@@ -12,6 +12,7 @@ compile_error!("rdma-verbs supports 64-bit Linux only");
 mod ah;
 #[cfg(feature = "cm")]
 pub mod cm;
+mod counter;
 mod cq;
 mod device;
 mod domain;
@@ -33,6 +34,7 @@ mod wire;
 mod worker;
 
 pub use ah::{Ah, AhAttr, GlobalRoute};
+pub use counter::{CompCntr, CompCntrCaps, CompCntrOps, CompCntrType};
 pub use cq::{CompChannel, CompletionQueue, Cq, CqOptions, WcStatus};
 pub use device::{
     AsyncEvent, AtomicCap, Context, Device, DeviceAttr, DeviceCaps, Gid, GidEntry, GidType, Guid,

@@ -20,12 +20,14 @@
 //! ```
 
 mod context;
+mod counter;
 mod cq;
 mod query;
 mod srd;
 mod sys;
 
 pub use context::{EfaCaps, EfaContext, EfaFlags};
+pub use counter::{CounterMemory, EfaCompCntr, EfaCompCntrOptions};
 pub use cq::{EfaCq, EfaCqOptions};
 pub use query::{Interconnects, Ring};
 pub use srd::{Srd, reliable};

@@ -8,6 +8,7 @@ test!(two_thousand_queues_and_ten_thousand_regions_lose_no_request, Rdma; slow()
 fn two_thousand_queues_and_ten_thousand_regions_lose_no_request(env: &Env) -> Result {
     let (queues, regions) = env.size((2_000, 10_000), (40, 200));
     let pd = env.open()?.alloc_pd()?;
+    let queues = (pd.context().attr().max_qp as usize).min(queues);
     // Fewer entries than the queues could use together, so that the CQ's bound is at work too.
     let mut worker = worker_on(env, &pd, queues as u32 / 2)?;
     let spec = reliable(env).send_depth(4).recv_depth(1).send_sge(1);

@@ -152,7 +152,11 @@ impl QpBuilder {
         };
         let caps = self.granted(&attr.cap, &abilities);
         let (control, route) = Default::default();
-        Ok(Qp { handle, posting, caps, id, port: port.port, control, route, spec: self.spec })
+        let qp = Qp { handle, posting, caps, id, port: port.port, control, route, spec: self.spec };
+        for (counter, ops) in &qp.spec.0.comp_cntrs {
+            qp.attach_comp_cntr(counter, *ops)?;
+        }
+        Ok(qp)
     }
 
     fn abilities(&self, port: &PortAttr) -> Result<Abilities> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::QpVendor;
+use crate::counter::{CompCntr, CompCntrOps};
 use crate::device::Mtu;
 use crate::memory::Access;
 use crate::worker::SrqId;
@@ -76,6 +77,7 @@ pub struct Settings {
     pub rnr_retries: u8,
     pub rnr_delay: Duration,
     pub max_reads: Option<u8>,
+    pub comp_cntrs: Vec<(CompCntr, CompCntrOps)>,
 }
 
 /// Any spec: [`Rc`], [`Uc`], [`Ud`] or a provider's. Convert to it to choose one at run time.
@@ -112,7 +114,19 @@ macro_rules! setters {
                             self.spec = self.spec.$name($name);
                             self
                         }
-                    )*}
+                    )*
+
+                        /// Has `counter` count `ops`. Each call adds a counter, and each operation
+                        /// takes one.
+                        pub fn comp_cntr(
+                            mut self,
+                            counter: &$crate::CompCntr,
+                            ops: $crate::CompCntrOps,
+                        ) -> Self {
+                            self.spec = self.spec.comp_cntr(counter, ops);
+                            self
+                        }
+                    }
                 };
             };
         }
@@ -158,7 +172,8 @@ setters! { $
     ack_timeout: Duration;
     /// Retries after a timeout, 0 to 7. The default is 6, because rxe takes 7 as for ever.
     retries: u8;
-    /// Retries when the peer has no receive posted, 0 to 6, or 7 for ever. The default is 6.
+    /// Retries when the peer has no receive posted, 0 to 6, or 7 for ever. The default is 6, and 7
+    /// on SRD.
     rnr_retries: u8;
     /// How long a peer waits before such a retry, rounded up to one of 32 steps from 10 µs to
     /// 655 ms. The default is 82 ms.
@@ -194,7 +209,14 @@ impl QpSpec {
             rnr_retries: 6,
             rnr_delay: Duration::from_micros(81_920),
             max_reads: None,
+            comp_cntrs: Vec::new(),
         })
+    }
+
+    /// Has `counter` count `ops`. Each call adds a counter, and each operation takes one.
+    pub fn comp_cntr(mut self, counter: &CompCntr, ops: CompCntrOps) -> Self {
+        self.0.comp_cntrs.push((counter.clone(), ops));
+        self
     }
 
     /// The transport that it asks for.

@@ -51,6 +51,16 @@ crate::__symbols! {
         ibv_destroy_srq: PFN_ibv_destroy_srq = "IBVERBS_1.1" since 0,
         ibv_create_ah: PFN_ibv_create_ah = "IBVERBS_1.1" since 0,
         ibv_destroy_ah: PFN_ibv_destroy_ah = "IBVERBS_1.1" since 0,
+        _ibv_query_comp_cntr_caps: PFN__ibv_query_comp_cntr_caps = "IBVERBS_1.18" since 65,
+        ibv_create_comp_cntr: PFN_ibv_create_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_destroy_comp_cntr: PFN_ibv_destroy_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_set_comp_cntr: PFN_ibv_set_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_set_err_comp_cntr: PFN_ibv_set_err_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_inc_comp_cntr: PFN_ibv_inc_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_inc_err_comp_cntr: PFN_ibv_inc_err_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_read_comp_cntr: PFN_ibv_read_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_read_err_comp_cntr: PFN_ibv_read_err_comp_cntr = "IBVERBS_1.18" since 65,
+        ibv_qp_attach_comp_cntr: PFN_ibv_qp_attach_comp_cntr = "IBVERBS_1.18" since 65,
     }
 }
 
