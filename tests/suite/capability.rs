@@ -19,6 +19,9 @@ pub enum Capability {
     Direct,
     /// The row loads the stand-in for Intel's libhbl.
     HblStandin,
+    /// libhbl drives no Gaudi: it is the stand-in, or its device is simulated. Either has Gaudi2's
+    /// figures, and takes faults.
+    HblModel,
     /// rdma-core's example programs are installed.
     StockPrograms,
     /// The row gives its device's IP addresses.

@@ -19,6 +19,7 @@ pub fn probe(env: &Env) -> Result<Vec<(Has, bool)>> {
         (Has::StockPrograms, env.stock("ibv_devices").output().is_ok()),
         (Has::IpAddress, !plan.addresses.is_empty()),
         (Has::Hbl, hbl),
+        (Has::HblModel, plan.hbl_standin || hbl && plan.simulate.is_some()),
     ];
     // Gaudi has no data path, and Intel's library lists its devices apart from libibverbs.
     if !hbl {
