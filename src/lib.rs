@@ -2,6 +2,9 @@
 //!
 //! Start with [`Worker`], the data path that needs no `unsafe`.
 
+#[cfg(feature = "alloc")]
+#[doc(inline)]
+pub use verbs_alloc as alloc;
 #[doc(inline)]
 pub use verbs_core::*;
 #[cfg(feature = "efa")]

@@ -59,6 +59,11 @@ impl Qp {
     pub(crate) fn endpoint_as(&self, qp_num: u32) -> Result<Endpoint> {
         self.require_endpoints()?;
         let mut held = lock(&self.route);
+        if self.caps.transport == Transport::Dct && self.known_state() < QpState::RTR {
+            let cause = "a DC target has no number before RTR";
+            let error = self.context().error(ErrorKind::InvalidState, cause);
+            return Err(error.with_remedy("call `start` first"));
+        }
         let settled = self.caps.transport.is_connected() && self.known_state() >= QpState::RTR;
         let route = match &*held {
             Some(route) if settled => route.clone(),
@@ -189,6 +194,13 @@ impl Qp {
         if peer.link_layer != LinkLayer::UNSPECIFIED && peer.link_layer != link {
             let cause = format!("it is on {}, and this port is on {link}", peer.link_layer);
             return refuse(ErrorKind::Unreachable, cause);
+        }
+        // An initiator's MTU is fixed before it meets any target, so the two cannot agree on one.
+        let any_mtu = Endpoint::new(counterpart, peer.qp_num).mtu;
+        if transport == Transport::Dci && peer.mtu != route.mtu && peer.mtu != any_mtu {
+            let cause = format!("its MTU is {}, and this initiator's is {}", peer.mtu, route.mtu);
+            return refuse(ErrorKind::InvalidInput, cause)
+                .map_err(|error: Error| error.with_remedy("give both specs the smaller `mtu`"));
         }
         let local = route.gid.as_ref().map(|entry| entry.gid);
         let other_subnet =
