@@ -18,6 +18,8 @@ __attribute__((constructor)) static void name_devices(void) {
         ibv->transport_type = IBV_TRANSPORT_UNSPECIFIED;
         snprintf(ibv->name, sizeof ibv->name, "hbl_%u", i);
         snprintf(ibv->dev_name, sizeof ibv->dev_name, "uverbs%u", i);
+        /* It has nothing in sysfs. An empty path would send readers to the working directory. */
+        snprintf(ibv->ibdev_path, sizeof ibv->ibdev_path, "/dev/null/hbl_%u", i);
     }
 }
 

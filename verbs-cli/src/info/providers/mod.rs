@@ -1,10 +1,12 @@
 //! What only a vendor's library can tell, one file a provider.
 
+mod hbl;
+
 use rdma_verbs::{Context, Device, Result};
 
 use super::section::Section;
 
-pub const PROVIDERS: &[&dyn Provider] = &[];
+pub const PROVIDERS: &[&dyn Provider] = &[&hbl::Hbl];
 
 pub trait Provider {
     /// The key of its section in a device's report.

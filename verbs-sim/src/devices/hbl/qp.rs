@@ -1,6 +1,6 @@
 //! A QP's way from RESET to RTS.
 
-use super::port::{Pool, Queues};
+use super::port::{MAX_QPS, Pool, Queues};
 use super::session::Session;
 use crate::nic::Core;
 use crate::nic::qp::{Qp, QpAttr, State};
@@ -48,7 +48,9 @@ impl Session {
             }
             (State::Init, State::Rtr) | (State::Rtr, State::Rts) => {
                 let outcome = self.queues(core, qp.attr.port).and_then(|queues| match next.state {
-                    State::Rtr => require(next.port == qp.attr.port, libc::EINVAL),
+                    State::Rtr => {
+                        require(next.port == qp.attr.port && next.dest_qp < MAX_QPS, libc::EINVAL)
+                    }
                     _ => self.enter_rts(core, call, qp, queues, &mut response),
                 });
                 if outcome.is_err() {
