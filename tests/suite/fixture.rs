@@ -2,6 +2,8 @@
 
 use crate::harness::{Env, Link, Result};
 use anyhow::Context as _;
+#[cfg(feature = "mlx5")]
+use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Error, QpSpec};
 use std::fmt::Debug;
@@ -18,10 +20,14 @@ pub const READ_WRITE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
 
 /// A worker on `pd`, with the row's kind of CQ. Every worker that moves data is made here.
 pub fn worker_on(
-    _env: &Env,
+    env: &Env,
     pd: &(impl ProtectionDomain + ?Sized),
     cq: impl Into<CqOptions>,
 ) -> rdma_verbs::Result<Worker> {
+    if env.plan().direct {
+        #[cfg(feature = "mlx5")]
+        return Worker::new(pd, Mlx5Cq::new(pd.context(), Mlx5CqOptions::new(cq).direct())?);
+    }
     Worker::new(pd, pd.context().create_cq(cq)?)
 }
 

@@ -1,8 +1,10 @@
 //! Finds out what a row can do. This runs once for each row, in a process of its own.
 
 use crate::capability::Capability as Has;
+use crate::fixture::{Pair, ping};
 use crate::harness::{Env, Result};
 use rdma_verbs::prelude::*;
+use rdma_verbs::sys::{ibv_cq_ex, ibv_qp_ex};
 use rdma_verbs::{AtomicCap, DmaBuf, Library, LinkLayer, Qp, QpSpec, SendOps};
 use std::os::fd::AsFd;
 
@@ -14,7 +16,7 @@ pub fn probe(env: &Env) -> Result<Vec<(Has, bool)>> {
         (Has::Sim, plan.simulate.is_some()),
         (Has::Guest, plan.guest),
         (Has::Memcheck, plan.memcheck),
-        (Has::Direct, plan.direct),
+        (Has::Direct, plan.direct && bypasses_the_library(env)?),
         (Has::HblStandin, plan.hbl_standin),
         (Has::StockPrograms, env.stock("ibv_devices").output().is_ok()),
         (Has::IpAddress, !plan.addresses.is_empty()),
@@ -69,6 +71,16 @@ fn probe_device(env: &Env) -> Result<Vec<(Has, bool)>> {
         (Has::OnDemandPaging, attr.on_demand_paging),
         (Has::DmaBuf, Region::from_dma_buf(&pd, part, Access::LOCAL_WRITE).is_ok()),
     ])
+}
+
+/// Whether the fixture's workers move a message without libmlx5, which would leave the ids of the
+/// last request and the last completion in its public structs.
+fn bypasses_the_library(env: &Env) -> Result<bool> {
+    let Pair { mut worker, a, b, .. } = Pair::new(env)?;
+    ping(&mut worker, a, b)?;
+    let (qp, cq) = (worker.qp_as_raw(a)?, worker.cq_as_raw());
+    // SAFETY: both are extended on mlx5, and the worker keeps them alive.
+    Ok(unsafe { (*qp.cast::<ibv_qp_ex>()).wr_id == 0 && (*cq.cast::<ibv_cq_ex>()).wr_id == 0 })
 }
 
 /// `None` if the library calls it unsupported. Any other error is a fault, and fails the row.

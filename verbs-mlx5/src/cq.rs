@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::fmt;
 
 use verbs_core::provider::{
-    ContextExt, CqVendor, ErrorExt, create_cq_with, open_enum, refuse_polling,
+    ContextExt, CqVendor, ErrorExt, OpenDataPath, create_cq_with, open_enum, refuse_polling,
+    stamps_of,
 };
 use verbs_core::{CompletionQueue, Context, Cq, CqOptions, ErrorKind, Result};
 
@@ -14,6 +15,11 @@ const COMPRESSED: &str = "libmlx5 cannot expand compressed CQEs, so it must not 
                           read its entries from `Mlx5Cq::ring`";
 const HANDED_OVER: &str = "this CQ's ring was handed over by `Mlx5Cq::ring`, and libmlx5 no \
                            longer keeps track of it";
+
+#[cfg(target_arch = "x86_64")]
+const DIRECT_PATH: Option<OpenDataPath> = Some(crate::direct::open);
+#[cfg(not(target_arch = "x86_64"))]
+const DIRECT_PATH: Option<OpenDataPath> = None;
 
 open_enum! {
     /// What a compressed completion keeps besides its length.
@@ -32,6 +38,7 @@ open_enum! {
 pub struct Mlx5CqOptions {
     common: CqOptions,
     entries: Entries,
+    direct: bool,
 }
 
 /// The form of a queue's entries. It prints as a tail of a list.
@@ -46,7 +53,7 @@ impl Mlx5CqOptions {
     /// Plain 64-byte entries, on a number of entries or on [`CqOptions`], which have the channel,
     /// the parent domain, timestamps and the lock.
     pub fn new(common: impl Into<CqOptions>) -> Self {
-        Self { common: common.into(), entries: Entries::default() }
+        Self { common: common.into(), entries: Entries::default(), direct: false }
     }
 
     /// Bytes in an entry: 64, the default whatever `MLX5_CQE_SIZE` says, or 128. An entry carries a
@@ -70,6 +77,18 @@ impl Mlx5CqOptions {
         self.entries.compression = Some(format);
         self
     }
+
+    /// Has a [`Worker`](verbs_core::Worker) on this queue write the rings and read the entries
+    /// itself, in place of libmlx5, which takes far fewer instructions. Nothing else changes for its
+    /// user. Outside a worker the queue is an ordinary one.
+    ///
+    /// **This path has run only on the simulator, never on a NIC.** It is for x86-64 only, and has
+    /// neither compression nor a [wall clock](CqOptions::wall_clock). A worker whose domain has no
+    /// thread domain allocates one, for a doorbell register of its own.
+    pub fn direct(mut self) -> Self {
+        self.direct = true;
+        self
+    }
 }
 
 impl From<u32> for Mlx5CqOptions {
@@ -86,7 +105,8 @@ impl From<CqOptions> for Mlx5CqOptions {
 
 impl fmt::Display for Mlx5CqOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}, {}", self.common, self.entries)
+        let direct = if self.direct { ", direct" } else { "" };
+        write!(f, "{}, {}{direct}", self.common, self.entries)
     }
 }
 
@@ -184,7 +204,18 @@ impl Mlx5Cq {
             context.error(kind, cause).because(format_args!("asked for {options}"))
         })?;
 
-        let vendor = CqVendor::default();
+        let no_direct_path = |cause: &str| {
+            let error = context.error(ErrorKind::Unsupported, format!("the direct path {cause}"));
+            Err(error.because(format_args!("asked for {options}")))
+        };
+        if options.direct && DIRECT_PATH.is_none() {
+            return no_direct_path("has memory barriers for x86-64 only");
+        }
+        if options.direct && entries.compression.is_some() {
+            return no_direct_path("does not expand compressed CQEs");
+        }
+        let data_path = DIRECT_PATH.filter(|_| options.direct);
+        let vendor = CqVendor { data_path, ..CqVendor::default() };
         // SAFETY: this is the creation of the context's own provider, given the attributes as they
         // are, and it makes an extended queue.
         let cq = unsafe {
@@ -193,6 +224,9 @@ impl Mlx5Cq {
             })
         }
         .map_err(|error| error.because(format_args!("with {entries}")))?;
+        if options.direct && stamps_of(&cq).1 {
+            return no_direct_path("has timestamps, but no wall clock");
+        }
         let mut cq = Self { cq, entries };
         if entries.compression.is_some() {
             // This also stops libmlx5 from parsing the entries when it destroys a queue pair.

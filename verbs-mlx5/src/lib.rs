@@ -17,6 +17,8 @@
 mod caps;
 mod context;
 mod cq;
+#[cfg(target_arch = "x86_64")]
+mod direct;
 mod qp;
 mod rings;
 mod sys;

@@ -54,8 +54,7 @@ pub unsafe trait DataPath: Send + 'static {
     /// Asks for an event at the next completion. The CQ has a channel.
     fn arm(&mut self);
 
-    /// Posts sends to a queue pair, signals the last, and rings its doorbell. Requests that name no
-    /// peer on a transport that is not connected have the queue pair's own as their destination.
+    /// Posts sends to a queue pair, signals the last, and rings its doorbell.
     unsafe fn send(&mut self, queue: QueueRef, requests: Doorbell<'_>)
     where
         Self: Sized;

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::ledger::Staging;
-use super::slot::{Flags, Run, Slot, Slots};
+use super::ledger::Ledger;
+use super::slot::{Flags, Run, Slot};
 use crate::qp::{Destination, Sge};
 
 /// The staged sends of one queue pair: one or more, for one doorbell. The worker has checked each
@@ -11,8 +11,7 @@ use crate::qp::{Destination, Sge};
 #[derive(Clone, Copy)]
 pub struct Doorbell<'a> {
     pub(super) run: Run,
-    pub(super) slots: &'a Slots,
-    pub(super) staging: &'a Staging,
+    pub(super) ledger: &'a Ledger,
 }
 
 impl<'a> Doorbell<'a> {
@@ -27,8 +26,8 @@ impl<'a> Doorbell<'a> {
     pub fn each_but_last(&self, mut visit: impl FnMut(Staged<'a>)) {
         let mut at = self.run.first;
         while at != self.run.last {
-            let slot = &self.slots[at];
-            visit(Staged { slot, staging: self.staging });
+            let slot = &self.ledger.slots[at];
+            visit(Staged { slot, ledger: self.ledger });
             // SAFETY: each slot of a run but its last is linked to the next.
             at = unsafe { slot.next.unwrap_unchecked() };
         }
@@ -37,7 +36,7 @@ impl<'a> Doorbell<'a> {
     /// The last request, which must be signalled.
     #[inline(always)]
     pub fn last(&self) -> Staged<'a> {
-        Staged { slot: &self.slots[self.run.last], staging: self.staging }
+        Staged { slot: &self.ledger.slots[self.run.last], ledger: self.ledger }
     }
 }
 
@@ -45,7 +44,7 @@ impl<'a> Doorbell<'a> {
 #[derive(Clone, Copy)]
 pub struct Staged<'a> {
     slot: &'a Slot,
-    staging: &'a Staging,
+    ledger: &'a Ledger,
 }
 
 /// The local side of a request.
@@ -84,9 +83,9 @@ impl<'a> Staged<'a> {
         let (flags, sge) = (self.slot.head.flags, &self.slot.sge);
         let start = sge.address() as usize;
         if flags.contains(Flags::INLINE) {
-            Payload::Inline(&self.staging.bytes[start..][..sge.len() as usize])
+            Payload::Inline(&self.ledger.staging.bytes[start..][..sge.len() as usize])
         } else if flags.contains(Flags::LIST) {
-            Payload::List(&self.staging.pieces[start..][..sge.lkey() as usize])
+            Payload::List(&self.ledger.staging.pieces[start..][..sge.lkey() as usize])
         } else {
             Payload::One(sge)
         }
@@ -116,10 +115,13 @@ impl<'a> Staged<'a> {
         self.slot.head.flags.contains(Flags::FENCE)
     }
 
-    /// Where it goes. That is `Some` exactly if the transport is not connected.
+    /// The peer that it names, or else its queue pair's. A connected transport has neither.
     #[inline(always)]
-    pub fn destination(self) -> Option<Destination> {
-        self.slot.head.flags.contains(Flags::ADDRESSED).then_some(self.slot.to)
+    pub fn destination(self) -> &'a Destination {
+        match self.slot.lane.filter(|_| !self.slot.head.flags.contains(Flags::ADDRESSED)) {
+            Some(lane) => &self.ledger.lanes[lane].own_peer,
+            None => &self.slot.to,
+        }
     }
 }
 

@@ -147,7 +147,7 @@ impl Ledger {
 
     #[inline(always)]
     pub(super) fn doorbell(&self, run: Run) -> Doorbell<'_> {
-        Doorbell { run, slots: &self.slots, staging: &self.staging }
+        Doorbell { run, ledger: self }
     }
 
     /// Queues finished requests for their reports.

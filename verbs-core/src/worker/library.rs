@@ -126,7 +126,7 @@ unsafe fn push_any(lane: &Lane, request: Staged<'_>, flags: SendFlags) {
     let Some(qp) = lane.qp() else { return };
     let mut inline = Sge::default();
     // SAFETY: the caller's promise.
-    unsafe { ManuallyDrop::new(qp.started()).push(to_wr(lane, request, flags, &mut inline)) }
+    unsafe { ManuallyDrop::new(qp.started()).push(to_wr(request, flags, &mut inline)) }
 }
 
 impl Worker {
@@ -136,7 +136,7 @@ impl Worker {
         let Some(qp) = lane.qp() else { return };
         let has_lists = !self.ledger.staging.pieces.is_empty();
         let result = if !qp.is_extended() || qp.wr_lists_are_broken() && has_lists {
-            ring_classic(qp, lane, requests, others)
+            ring_classic(qp, requests, others)
         } else {
             // SAFETY: as in `flush`.
             unsafe { qp.batch() }.and_then(|batch| unsafe {
@@ -159,7 +159,7 @@ impl Worker {
 
 /// For siw, and for lists on an rxe that gets them wrong in a batch.
 #[inline(never)]
-fn ring_classic(qp: &Qp, lane: &Lane, requests: Doorbell<'_>, others: SendFlags) -> Result<()> {
+fn ring_classic(qp: &Qp, requests: Doorbell<'_>, others: SendFlags) -> Result<()> {
     const CHUNK: usize = 32;
     let (mut chunk, mut count, mut result) = ([(requests.last(), others); CHUNK], 0, Ok(()));
     let mut add = |request, flags, last| {
@@ -170,7 +170,7 @@ fn ring_classic(qp: &Qp, lane: &Lane, requests: Doorbell<'_>, others: SendFlags)
             for ((wr, inline), &(request, flags)) in
                 list.iter_mut().zip(&mut inline).zip(&chunk[..count])
             {
-                *wr = to_wr(lane, request, flags, inline);
+                *wr = to_wr(request, flags, inline);
             }
             if result.is_ok() {
                 // SAFETY: as in `flush`.
@@ -186,12 +186,7 @@ fn ring_classic(qp: &Qp, lane: &Lane, requests: Doorbell<'_>, others: SendFlags)
 
 /// The request as the raw tier takes it. `inline` is room for the piece that describes inline data.
 #[inline(always)]
-fn to_wr<'a>(
-    lane: &Lane,
-    request: Staged<'a>,
-    mut flags: SendFlags,
-    inline: &'a mut Sge,
-) -> SendWr<'a> {
+fn to_wr<'a>(request: Staged<'a>, mut flags: SendFlags, inline: &'a mut Sge) -> SendWr<'a> {
     let local = match request.payload() {
         Payload::One(piece) => slice::from_ref(piece),
         Payload::List(pieces) => pieces,
@@ -212,7 +207,7 @@ fn to_wr<'a>(
         sys::IBV_WR_SEND_WITH_IMM => wr.with_imm(request.imm()),
         _ => wr.atomic(address, key, operand, swap),
     };
-    wr.to_destination(request.destination().unwrap_or(lane.own_peer))
+    wr.to_destination(*request.destination())
 }
 
 fn refill<const ORDERED: bool>(worker: &mut Worker) -> Result<()> {

@@ -1,0 +1,307 @@
+//! Reading CQEs, and arming the CQ.
+
+use verbs_core::provider::Entry;
+use verbs_core::raw::WcFlags;
+use verbs_core::sys as verbs;
+use verbs_core::{Cq, WcStatus};
+
+use super::barrier;
+use super::queues::Queues;
+use crate::CqRing;
+
+/// The bytes of a CQE that hold its fields: all of it, or the second half of one of 128.
+const FIELDS: usize = 64;
+
+// Where its fields are. All are big-endian.
+const SOURCE_LID: usize = 22;
+const FLAGS_AND_SOURCE_QP: usize = 24;
+const IMMEDIATE: usize = 36;
+const BYTE_COUNT: usize = 44;
+const TIMESTAMP: usize = 48;
+const VENDOR_SYNDROME: usize = 54;
+const SYNDROME: usize = 55;
+const QP_NUMBER: usize = 56;
+const WQE_COUNTER: usize = 60;
+/// The device writes this byte last. It has the opcode in its upper half, and these bits.
+const LAST: usize = 63;
+const OWNER: u8 = 1;
+const SOLICITED: u8 = 2;
+const MESSAGE_IN_FIELDS: u8 = 4;
+const MESSAGE_IN_FIRST_HALF: u8 = 8;
+
+// Its opcodes.
+const SENT: u8 = 0;
+const WRITE_WITH_IMM: u8 = 1;
+const SEND_WITH_IMM: u8 = 3;
+const SEND_WITH_INVALIDATE: u8 = 4;
+const SEND_FAILED: u8 = 13;
+const RECEIVE_FAILED: u8 = 14;
+/// What libmlx5 fills a new ring with.
+const UNWRITTEN: u8 = 15;
+
+/// QP numbers and the consumer's counter have 24 bits.
+const LOW_24: u32 = 0xff_ffff;
+/// Where in the CQ's device page it is armed.
+const ARM_REGISTER: usize = 0x20;
+
+/// The consumer's side of a live CQ, which nothing else polls or arms.
+pub(super) struct CqReader {
+    /// The fields of the next CQE, of the first, and of the one that would follow the last.
+    next: *const u8,
+    first: *const u8,
+    end: *const u8,
+    stride: usize,
+    /// The owner bit that the device writes on this pass round the ring.
+    owner: u8,
+    timestamps: bool,
+    consumed: u32,
+    ring: CqRing,
+    raw: *mut verbs::ibv_cq,
+}
+
+impl CqReader {
+    /// # Safety
+    /// `ring` is that of `cq`, which outlives the result, and which nothing else polls or arms.
+    pub(super) unsafe fn new(cq: &Cq, ring: CqRing, timestamps: bool) -> Self {
+        let (entries, stride) = (ring.ring.entries, ring.ring.stride as usize);
+        // SAFETY: the caller's promise. The library may have polled the CQ before.
+        let consumed = u32::from_be(unsafe { ring.doorbell_record.read_volatile() });
+        let at = |index: u32| {
+            ring.ring.start.cast_const().wrapping_add((index as usize + 1) * stride - FIELDS)
+        };
+        Self {
+            next: at(consumed & (entries - 1)),
+            first: at(0),
+            end: at(entries),
+            stride,
+            owner: u8::from(consumed & entries != 0),
+            timestamps,
+            consumed,
+            ring,
+            raw: cq.as_raw().cast(),
+        }
+    }
+
+    #[inline(always)]
+    fn last_byte(&self) -> u8 {
+        // SAFETY: `next` is within the ring. The device may be writing the byte.
+        unsafe { self.next.add(LAST).read_volatile() }
+    }
+
+    /// Gives the next CQE back to the device.
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.next = self.next.wrapping_add(self.stride);
+        if self.next == self.end {
+            self.wrap();
+        }
+        self.consumed = self.consumed.wrapping_add(1);
+        // The CPU does not move this store ahead of the CQE's loads, and now the compiler cannot.
+        barrier::to_device();
+        // SAFETY: the record is the live CQ's.
+        unsafe { self.ring.doorbell_record.write_volatile((self.consumed & LOW_24).to_be()) };
+    }
+
+    #[cold]
+    #[inline(always)]
+    fn wrap(&mut self) {
+        (self.next, self.owner) = (self.first, self.owner ^ OWNER);
+    }
+
+    /// See [`DataPath::take_sent`](verbs_core::provider::DataPath::take_sent).
+    #[inline(always)]
+    pub(super) fn take_sent(&mut self, queues: &Queues) -> Option<u64> {
+        if self.last_byte() & !SOLICITED != SENT << 4 | self.owner {
+            return None;
+        }
+        barrier::from_device();
+        let cqe = Cqe(self.next);
+        let wr_id = queues.send_ring(cqe.qp_num())?.id(cqe.u16(WQE_COUNTER));
+        self.advance();
+        Some(wr_id)
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self, queues: &mut Queues) -> Option<Completion<'_>> {
+        let last = self.last_byte();
+        if last & OWNER != self.owner || last >> 4 == UNWRITTEN {
+            return None;
+        }
+        barrier::from_device();
+        let cqe = Cqe(self.next);
+        let (number, counter) = (cqe.qp_num(), cqe.u16(WQE_COUNTER));
+        let wr_id = match last >> 4 {
+            SENT | SEND_FAILED => queues.send_ring(number).map(|ring| ring.id(counter)),
+            WRITE_WITH_IMM..=SEND_WITH_INVALIDATE | RECEIVE_FAILED => {
+                // SAFETY: the worker destroys an SRQ only when no attached queue pair is on it.
+                queues.recv_ring(number).map(|ring| unsafe { ring.complete(counter) })
+            }
+            _ => None,
+        };
+        Some(Completion { reader: self, cqe, last, wr_id: wr_id.unwrap_or(0) })
+    }
+
+    /// The request carries the count of the events that have been read, or the device takes it for a
+    /// repeat. libmlx5 keeps that count to itself, but each event is acknowledged as it is read, and
+    /// libibverbs counts those.
+    pub(super) fn arm(&mut self) {
+        // SAFETY: the CQ is live, and its mutex guards the count.
+        let events = unsafe {
+            let mutex = (&raw mut (*self.raw).mutex).cast();
+            libc::pthread_mutex_lock(mutex);
+            let events = (*self.raw).comp_events_completed;
+            libc::pthread_mutex_unlock(mutex);
+            events
+        };
+        let request = (events & 3) << 28 | self.consumed & LOW_24;
+        let doorbell = u64::from(request) << 32 | u64::from(self.ring.cq_num);
+        // SAFETY: the record and the page are the live CQ's. Other CQs share the register, which
+        // needs no lock since one store of 8 bytes is one write on the bus.
+        unsafe {
+            self.ring.doorbell_record.add(1).write_volatile(request.to_be());
+            let register = self.ring.uar.byte_add(ARM_REGISTER).cast::<u64>();
+            barrier::around_register_write(|| register.write_volatile(doorbell.to_be()));
+        }
+    }
+}
+
+/// The fields of a CQE that the device has finished, and has not been given back.
+#[derive(Clone, Copy)]
+struct Cqe(*const u8);
+
+impl Cqe {
+    #[inline(always)]
+    fn bytes<const N: usize>(self, at: usize) -> [u8; N] {
+        assert!(at + N <= FIELDS);
+        // SAFETY: the bytes are within the CQE, and the device leaves it alone.
+        unsafe { self.0.add(at).cast::<[u8; N]>().read() }
+    }
+
+    #[inline(always)]
+    fn u16(self, at: usize) -> u16 {
+        u16::from_be_bytes(self.bytes(at))
+    }
+
+    #[inline(always)]
+    fn u32(self, at: usize) -> u32 {
+        u32::from_be_bytes(self.bytes(at))
+    }
+
+    #[inline(always)]
+    fn qp_num(self) -> u32 {
+        self.u32(QP_NUMBER) & LOW_24
+    }
+}
+
+/// A CQE, which goes back to the device when this is dropped.
+pub(super) struct Completion<'a> {
+    reader: &'a mut CqReader,
+    cqe: Cqe,
+    last: u8,
+    wr_id: u64,
+}
+
+impl Drop for Completion<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.reader.advance();
+    }
+}
+
+impl Entry for Completion<'_> {
+    #[inline(always)]
+    fn wr_id(&self) -> u64 {
+        self.wr_id
+    }
+
+    #[inline(always)]
+    fn status(&self) -> WcStatus {
+        match self.last >> 4 {
+            SEND_FAILED | RECEIVE_FAILED => status(self.cqe.bytes::<1>(SYNDROME)[0]),
+            // A worker's queue pairs do not ask for the results of reads in their CQEs, because the
+            // CPU may be unable to reach the memory that they are for.
+            SENT if self.last & (MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) != 0 => {
+                WcStatus::GENERAL_ERR
+            }
+            _ => WcStatus::SUCCESS,
+        }
+    }
+
+    fn vendor_err(&self) -> u32 {
+        let failed = matches!(self.last >> 4, SEND_FAILED | RECEIVE_FAILED);
+        if failed { self.cqe.bytes::<1>(VENDOR_SYNDROME)[0].into() } else { 0 }
+    }
+
+    #[inline(always)]
+    fn qp_num(&self) -> u32 {
+        self.cqe.qp_num()
+    }
+
+    #[inline(always)]
+    fn byte_len(&self) -> u32 {
+        self.cqe.u32(BYTE_COUNT)
+    }
+
+    #[inline(always)]
+    fn flags(&self) -> WcFlags {
+        let mut flags = WcFlags::empty();
+        flags.set(WcFlags::WITH_IMM, matches!(self.last >> 4, WRITE_WITH_IMM | SEND_WITH_IMM));
+        // A message lies over the field.
+        let has_route = self.cqe.u32(FLAGS_AND_SOURCE_QP) >> 28 & 3 != 0;
+        flags.set(WcFlags::GRH, has_route && self.last & MESSAGE_IN_FIELDS == 0);
+        flags
+    }
+
+    #[inline(always)]
+    fn imm(&self) -> u32 {
+        self.cqe.u32(IMMEDIATE)
+    }
+
+    #[inline(always)]
+    fn is_write(&self) -> bool {
+        self.last >> 4 == WRITE_WITH_IMM
+    }
+
+    #[inline(always)]
+    fn source(&self) -> (u32, u16) {
+        (self.cqe.u32(FLAGS_AND_SOURCE_QP) & LOW_24, self.cqe.u16(SOURCE_LID))
+    }
+
+    #[inline(always)]
+    fn message(&self) -> Option<&[u8]> {
+        let (start, room) = if self.last & MESSAGE_IN_FIELDS != 0 {
+            (self.cqe.0, FIELDS / 2)
+        } else if self.last & MESSAGE_IN_FIRST_HALF != 0 {
+            let half = self.reader.stride - FIELDS;
+            (self.cqe.0.wrapping_sub(half), half)
+        } else {
+            return None;
+        };
+        // SAFETY: the bytes are within the CQE, which is not given back while `self` is borrowed.
+        Some(unsafe { std::slice::from_raw_parts(start, room.min(self.byte_len() as usize)) })
+    }
+
+    fn stamps(&self) -> (Option<u64>, Option<u64>) {
+        (self.reader.timestamps.then(|| u64::from_be_bytes(self.cqe.bytes(TIMESTAMP))), None)
+    }
+}
+
+#[cold]
+fn status(syndrome: u8) -> WcStatus {
+    match syndrome {
+        0x01 => WcStatus::LOC_LEN_ERR,
+        0x02 => WcStatus::LOC_QP_OP_ERR,
+        0x04 => WcStatus::LOC_PROT_ERR,
+        0x05 => WcStatus::WR_FLUSH_ERR,
+        0x06 => WcStatus::MW_BIND_ERR,
+        0x10 => WcStatus::BAD_RESP_ERR,
+        0x11 => WcStatus::LOC_ACCESS_ERR,
+        0x12 => WcStatus::REM_INV_REQ_ERR,
+        0x13 => WcStatus::REM_ACCESS_ERR,
+        0x14 => WcStatus::REM_OP_ERR,
+        0x15 => WcStatus::RETRY_EXC_ERR,
+        0x16 => WcStatus::RNR_RETRY_EXC_ERR,
+        0x22 => WcStatus::REM_ABORT_ERR,
+        _ => WcStatus::GENERAL_ERR,
+    }
+}

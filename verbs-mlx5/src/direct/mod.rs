@@ -1,0 +1,120 @@
+//! The direct path: a `Worker` back end that writes the rings and reads the CQ itself.
+//!
+//! libmlx5 still creates, connects and destroys every queue. It never learns of a request, so its
+//! own counters stay at zero, and the worker never lets it post, poll or arm.
+
+mod barrier;
+mod cq;
+mod queues;
+mod recv;
+mod register;
+mod send;
+mod wqe;
+
+use std::ptr::NonNull;
+
+use verbs_core::provider::{
+    ContextExt, DataPath, Direct, Doorbell, Entry, ErrorExt, QueueRef, stamps_of,
+};
+use verbs_core::raw::Sge;
+use verbs_core::{CompletionQueue, Context, Cq, ErrorKind, Qp, Result, Srq, Transport};
+
+use crate::{CqRing, QpRings, SrqRing, sys};
+use cq::CqReader;
+use queues::{Queue, Queues};
+use recv::RecvRing;
+use register::Register;
+use send::SendRing;
+
+struct Path {
+    cq: CqReader,
+    queues: Queues,
+    /// The doorbell register of the worker's thread domain, and so of all its queue pairs.
+    register: Register,
+    init_obj: sys::PFN_mlx5dv_init_obj,
+}
+
+// SAFETY: the pointers are to the rings of one worker's queues, and move with that worker.
+unsafe impl Send for Path {}
+
+/// # Safety
+/// As for [`OpenDataPath`](verbs_core::provider::OpenDataPath), and the CQ is not compressed.
+pub(crate) unsafe fn open(cq: &Cq) -> Result<Direct> {
+    let init_obj = sys::functions_for(cq.context().device())?.mlx5dv_init_obj.get()?;
+    // SAFETY: the caller's promise.
+    let reader = unsafe { CqReader::new(cq, CqRing::take(cq)?, stamps_of(cq).0) };
+    let (queues, register) = (Queues::default(), Register::default());
+    Ok(Direct::new(Path { cq: reader, queues, register, init_obj }))
+}
+
+/// With either variable set, libmlx5 asks the device to check a signature in every WQE.
+fn refuse_signatures(context: &Context, variable: &str) -> Result<()> {
+    if std::env::var_os(variable).is_none() {
+        return Ok(());
+    }
+    let cause = format!("{variable} is set, and the direct path writes no WQE signatures");
+    Err(context.error(ErrorKind::Unsupported, cause).with_remedy("unset it"))
+}
+
+// SAFETY: `send.rs` and `recv.rs` write each request as it is given, and keep its id at its place in
+// the ring, where `cq.rs` finds it by the counter that the device reports.
+unsafe impl DataPath for Path {
+    unsafe fn attach_qp(&mut self, qp: &Qp, srq: Option<QueueRef>) -> Result<QueueRef> {
+        refuse_signatures(qp.context(), "MLX5_QP_SIGNATURE")?;
+        let (transport, srq) = (qp.caps().transport, srq.map(|srq| srq.0.cast()));
+        let mut queue = Queue::new(qp.qp_num(), srq);
+        if transport != Transport::Dct {
+            let rings = QpRings::of(qp)?;
+            if !self.register.adopt(&rings) {
+                let cause = "the queue pairs of one thread domain have different doorbells";
+                return Err(qp.context().error(ErrorKind::Unsupported, cause));
+            }
+            let own_peer = !transport.is_connected();
+            queue.send = SendRing::new(&rings, own_peer.then_some((transport, self.init_obj)));
+            queue.recv = RecvRing::of_qp(&rings);
+        }
+        Ok(QueueRef(self.queues.insert(queue).cast()))
+    }
+
+    unsafe fn attach_srq(&mut self, srq: &Srq) -> Result<QueueRef> {
+        refuse_signatures(srq.context(), "MLX5_SRQ_SIGNATURE")?;
+        let mut queue = Queue::new(Queue::NO_NUMBER, None);
+        queue.recv = RecvRing::of_srq(&SrqRing::of(srq)?);
+        Ok(QueueRef(self.queues.insert(queue).cast()))
+    }
+
+    unsafe fn detach(&mut self, queue: QueueRef) {
+        self.queues.remove(queue.0.cast());
+    }
+
+    #[inline]
+    unsafe fn recv(&mut self, queue: QueueRef, wr_id: u64, pieces: &[Sge]) {
+        // SAFETY: the caller's promise.
+        unsafe { as_queue(queue).as_mut().recv.post(wr_id, pieces) }
+    }
+
+    fn arm(&mut self) {
+        self.cq.arm();
+    }
+
+    #[inline(always)]
+    unsafe fn send(&mut self, queue: QueueRef, requests: Doorbell<'_>) {
+        // SAFETY: the caller's promise, and `attach_qp` found the register to be this queue's.
+        unsafe { as_queue(queue).as_mut().send.post(requests, &mut self.register) }
+    }
+
+    #[inline(always)]
+    fn take_sent(&mut self) -> Option<u64> {
+        self.cq.take_sent(&self.queues)
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Option<impl Entry> {
+        self.cq.take(&mut self.queues)
+    }
+}
+
+#[inline(always)]
+fn as_queue(queue: QueueRef) -> NonNull<Queue> {
+    queue.0.cast()
+}

@@ -1,0 +1,146 @@
+//! The queues of one CQ, by the QP number that a CQE carries.
+
+use std::ptr::NonNull;
+
+use super::recv::RecvRing;
+use super::send::SendRing;
+
+/// A queue pair, or an SRQ, which has only `recv`.
+#[repr(C)]
+pub(super) struct Queue {
+    pub(super) send: SendRing,
+    number: u32,
+    /// The next queue of its bucket.
+    next: Option<NonNull<Queue>>,
+    pub(super) recv: RecvRing,
+    /// The SRQ that it takes its receives from, which outlives it in the same [`Queues`].
+    srq: Option<NonNull<Queue>>,
+}
+
+impl Queue {
+    /// An SRQ's number. A queue pair's has 24 bits.
+    pub(super) const NO_NUMBER: u32 = u32::MAX;
+
+    /// A queue with no rings yet.
+    pub(super) fn new(number: u32, srq: Option<NonNull<Queue>>) -> Self {
+        Self { send: SendRing::default(), number, next: None, recv: RecvRing::default(), srq }
+    }
+}
+
+/// A hash table that owns its queues, which never move. Devices count their QP numbers up, so the
+/// low bits are a good hash.
+///
+/// A destroyed queue pair stays until it is closed, and meanwhile its number may be given to another.
+/// So each bucket has its newest queue first.
+pub(super) struct Queues {
+    /// A power of two of them.
+    buckets: Vec<Option<NonNull<Queue>>>,
+    mask: usize,
+    len: usize,
+}
+
+impl Default for Queues {
+    fn default() -> Self {
+        Self { buckets: vec![None; 64], mask: 63, len: 0 }
+    }
+}
+
+impl Queues {
+    pub(super) fn insert(&mut self, queue: Queue) -> NonNull<Queue> {
+        if self.len * 2 >= self.buckets.len() {
+            let all = self.all();
+            self.buckets = vec![None; self.buckets.len() * 2];
+            self.mask = self.buckets.len() - 1;
+            all.into_iter().rev().for_each(|queue| self.link(queue));
+        }
+        let queue = NonNull::from(Box::leak(Box::new(queue)));
+        self.link(queue);
+        self.len += 1;
+        queue
+    }
+
+    fn link(&mut self, mut queue: NonNull<Queue>) {
+        // SAFETY: the table owns the queue, and is borrowed exclusively.
+        let entry = unsafe { queue.as_mut() };
+        entry.next = self.buckets[entry.number as usize & self.mask].replace(queue);
+    }
+
+    /// Frees `queue`, which is in the table, and which no other is on.
+    pub(super) fn remove(&mut self, queue: NonNull<Queue>) {
+        // SAFETY: the table owns these queues, as leaked boxes, and is borrowed exclusively.
+        unsafe {
+            let mut link = &raw mut self.buckets[queue.as_ref().number as usize & self.mask];
+            while let Some(other) = *link {
+                if other == queue {
+                    *link = Box::from_raw(queue.as_ptr()).next;
+                    self.len -= 1;
+                    return;
+                }
+                link = &raw mut (*other.as_ptr()).next;
+            }
+        }
+    }
+
+    fn all(&self) -> Vec<NonNull<Queue>> {
+        // SAFETY: the table owns its queues.
+        let chain =
+            |first| std::iter::successors(first, |at: &NonNull<Queue>| unsafe { at.as_ref().next });
+        self.buckets.iter().copied().flat_map(chain).collect()
+    }
+
+    #[inline(always)]
+    fn find(&self, number: u32) -> Option<NonNull<Queue>> {
+        // SAFETY: the mask is the number of buckets less one, and the table owns its queues.
+        unsafe {
+            let mut queue = (*self.buckets.get_unchecked(number as usize & self.mask))?;
+            while queue.as_ref().number != number {
+                queue = queue.as_ref().next?;
+            }
+            Some(queue)
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn send_ring(&self, number: u32) -> Option<&SendRing> {
+        // SAFETY: the table owns its queues.
+        self.find(number).map(|queue| unsafe { &queue.as_ref().send })
+    }
+
+    /// Where the queue pair of that number takes its receives from.
+    #[inline(always)]
+    pub(super) fn recv_ring(&mut self, number: u32) -> Option<&mut RecvRing> {
+        // SAFETY: the table owns its queues and their SRQs, and is borrowed exclusively.
+        self.find(number)
+            .map(|queue| unsafe { &mut queue.as_ref().srq.unwrap_or(queue).as_mut().recv })
+    }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        for queue in self.all() {
+            // SAFETY: `insert` leaked this box, and it is in the table once.
+            drop(unsafe { Box::from_raw(queue.as_ptr()) });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_queue_of_a_number_is_found_however_the_table_grows() {
+        let mut queues = Queues::default();
+        let old = queues.insert(Queue::new(7, None));
+        let new = queues.insert(Queue::new(7, None));
+        let numbers = || (1..500).map(|index| 7 + index * 64);
+        let others: Vec<_> = numbers().map(|n| queues.insert(Queue::new(n, None))).collect();
+        assert_eq!(queues.find(7), Some(new));
+
+        queues.remove(old);
+        assert_eq!(queues.find(7), Some(new));
+        queues.remove(new);
+        assert_eq!(queues.find(7), None);
+        assert!(numbers().zip(others).all(|(number, queue)| queues.find(number) == Some(queue)));
+    }
+}

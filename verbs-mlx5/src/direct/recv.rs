@@ -1,0 +1,94 @@
+//! Writing receive WQEs, to a queue pair's ring or an SRQ's list.
+
+use std::ptr;
+
+use verbs_core::raw::Sge;
+
+use super::barrier;
+use super::wqe::{self, SEGMENT, Segment};
+use crate::{QpRings, SrqRing};
+
+/// Where an SRQ's WQE keeps the index of the next, in a segment before its pieces.
+const LINK: usize = 2;
+
+/// A receive queue. It has more WQEs than the worker ever has receives outstanding on it, or on a
+/// queue pair at least as many.
+pub(super) struct RecvRing {
+    start: *mut u8,
+    stride: usize,
+    /// The id of the request in each WQE, or 0. There is a power of two of them.
+    ids: Box<[u64]>,
+    record: *mut u32,
+    posted: u16,
+    /// For an SRQ, whose receives complete in any order: its first and last free WQE.
+    free: Option<(u16, u16)>,
+}
+
+impl Default for RecvRing {
+    /// That of a queue that takes no receives.
+    fn default() -> Self {
+        Self::new(ptr::null_mut(), 0, 1, ptr::null_mut())
+    }
+}
+
+impl RecvRing {
+    fn new(start: *mut u8, stride: u32, entries: u32, record: *mut u32) -> Self {
+        let ids = vec![0; entries.next_power_of_two() as usize].into();
+        Self { start, stride: stride as usize, ids, record, posted: 0, free: None }
+    }
+
+    pub(super) fn of_qp(rings: &QpRings) -> Self {
+        Self::new(rings.recv.start, rings.recv.stride, rings.recv.entries, rings.doorbell_record)
+    }
+
+    /// A new SRQ's list runs through its WQEs in order, from the head to the tail.
+    pub(super) fn of_srq(ring: &SrqRing) -> Self {
+        let free = Some((ring.head as u16, ring.tail as u16));
+        Self { free, ..Self::new(ring.start, ring.stride, ring.tail + 1, ring.doorbell_record) }
+    }
+
+    /// # Safety
+    /// The queue is alive, and has room for one more receive of that many pieces.
+    #[inline]
+    pub(super) unsafe fn post(&mut self, wr_id: u64, pieces: &[Sge]) {
+        let index =
+            usize::from(self.free.map_or(self.posted, |(head, _)| head)) & (self.ids.len() - 1);
+        self.ids[index] = wr_id;
+        self.posted = self.posted.wrapping_add(1);
+        // SAFETY: the caller's promise, and the index is that of a WQE that the device is done with.
+        unsafe {
+            let mut at = self.start.add(index * self.stride);
+            let end = at.add(self.stride);
+            if let Some((head, _)) = &mut self.free {
+                *head = u16::from_be(at.add(LINK).cast::<u16>().read_unaligned());
+                at = at.add(SEGMENT);
+            }
+            for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
+                at.cast::<Segment>().write_unaligned(wqe::data(piece));
+                at = at.add(SEGMENT);
+            }
+            if at < end {
+                at.cast::<Segment>().write_unaligned(wqe::data(&wqe::END_OF_LIST));
+            }
+            // The device reads the record when a message arrives, so there is no doorbell.
+            barrier::to_device();
+            self.record.write_volatile(u32::from(self.posted).to_be());
+        }
+    }
+
+    /// Frees the WQE that a completion with this counter names, and returns its request's id, or 0.
+    ///
+    /// # Safety
+    /// If this is an SRQ, it is alive.
+    #[inline]
+    pub(super) unsafe fn complete(&mut self, counter: u16) -> u64 {
+        let index = usize::from(counter) & (self.ids.len() - 1);
+        let wr_id = std::mem::take(&mut self.ids[index]);
+        if let Some((_, tail)) = self.free.as_mut().filter(|_| wr_id != 0) {
+            let link = usize::from(std::mem::replace(tail, index as u16)) * self.stride + LINK;
+            // SAFETY: the caller's promise. The tail is never posted, so the device does not read it.
+            unsafe { self.start.add(link).cast::<u16>().write_unaligned((index as u16).to_be()) };
+        }
+        wr_id
+    }
+}

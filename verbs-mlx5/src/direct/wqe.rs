@@ -1,0 +1,73 @@
+//! The 16-byte segments that work queue entries are made of. Every field is big-endian.
+
+use verbs_core::raw::Sge;
+use verbs_core::sys as verbs;
+
+/// A segment's bytes, as two words in the CPU's order.
+pub(super) type Segment = [u64; 2];
+
+pub(super) const SEGMENT: usize = size_of::<Segment>();
+/// A send WQE takes whole blocks of this many bytes.
+pub(super) const BLOCK: usize = 64;
+
+// The flags of a control segment.
+pub(super) const SIGNALLED: u8 = 2 << 2;
+pub(super) const FENCE: u8 = 4 << 5;
+
+/// In a data segment's length: the bytes follow.
+pub(super) const INLINE: u32 = 1 << 31;
+/// In an address vector's QP number: the vector has its full 48 bytes.
+pub(super) const LONG_ADDRESS: u32 = 1 << 31;
+/// Ends a receive's list before its WQE does.
+pub(super) const END_OF_LIST: Sge = Sge::new(0, 0, 0x100);
+
+/// The device's code for an `enum ibv_wr_opcode`.
+#[inline(always)]
+pub(super) const fn opcode(verb: u32) -> u8 {
+    match verb {
+        verbs::IBV_WR_RDMA_WRITE => 0x08,
+        verbs::IBV_WR_RDMA_WRITE_WITH_IMM => 0x09,
+        verbs::IBV_WR_SEND => 0x0a,
+        verbs::IBV_WR_SEND_WITH_IMM => 0x0b,
+        verbs::IBV_WR_RDMA_READ => 0x10,
+        verbs::IBV_WR_ATOMIC_CMP_AND_SWP => 0x11,
+        _ => 0x12,
+    }
+}
+
+/// The part of a control segment that is the same for all of a queue pair's WQEs.
+pub(super) fn owner(qp_num: u32) -> u64 {
+    u64::from(qp_num << 8).to_be()
+}
+
+/// What starts a send WQE of `segments` segments, at the block that `counter` counts to.
+#[inline(always)]
+pub(super) fn control(
+    owner: u64,
+    counter: u16,
+    opcode: u8,
+    segments: u8,
+    flags: u8,
+    imm: u32,
+) -> Segment {
+    let first = u64::from(counter) << 40 | u64::from(opcode) << 32 | u64::from(segments);
+    [first.to_be() | owner, (u64::from(flags) << 32 | u64::from(imm)).to_be()]
+}
+
+/// The peer's memory.
+#[inline(always)]
+pub(super) fn remote((address, key): (u64, u32)) -> Segment {
+    [address.to_be(), (u64::from(key) << 32).to_be()]
+}
+
+/// The operands of an atomic.
+#[inline(always)]
+pub(super) fn atomic(swap_or_add: u64, compare: u64) -> Segment {
+    [swap_or_add.to_be(), compare.to_be()]
+}
+
+/// One piece of local memory. The device takes a length of 0 as 2 GiB.
+#[inline(always)]
+pub(super) fn data(piece: &Sge) -> Segment {
+    [(u64::from(piece.len()) << 32 | u64::from(piece.lkey())).to_be(), piece.address().to_be()]
+}
