@@ -131,3 +131,12 @@ fn reports_carry_the_time_of_day(env: &Env) -> Result {
     }
     Ok(())
 }
+
+// libefa tells the device nothing of a poll that ran until the queue was empty.
+test!(a_cq_that_is_always_polled_dry_goes_round_many_times, Reliable);
+fn a_cq_that_is_always_polled_dry_goes_round_many_times(env: &Env) -> Result {
+    let worker = worker_on(env, &env.open()?.alloc_pd()?, CqOptions::new(8).no_channel())?;
+    let Pair { mut worker, pd, a, b } = Pair::within(worker, reliable(env))?;
+    worker.recv(a, pd.alloc_buf(1)?, 9)?; // never completes, so there is always more to look for
+    (0..env.size(100, 20)).try_for_each(|_| ping(&mut worker, a, b))
+}

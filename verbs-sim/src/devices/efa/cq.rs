@@ -113,12 +113,6 @@ fn status_code(completion: &Completion) -> u8 {
 }
 
 impl Ring {
-    /// The doorbell has 16 bits, which cannot tell a full ring of 65,536 from an empty one.
-    fn is_full(&self) -> bool {
-        let unread = |bell: &CqDoorbell| (self.produced as u16).wrapping_sub(bell.consumed());
-        self.doorbell.as_ref().is_some_and(|bell| u32::from(unread(bell)) >= self.entries)
-    }
-
     fn describe_receive(&self, completion: &Completion, entry: &mut Record<32>) {
         let gid = completion.source.gid.unwrap_or_default();
         let sender = lock(&self.peers).number(completion.owner, gid);
@@ -134,10 +128,9 @@ impl Ring {
 }
 
 impl CqRing for Ring {
+    /// The device cannot tell that the ring is full. Not every CQ has a doorbell, and libefa does
+    /// not ring it after a poll whose `ibv_next_poll` found nothing, so its count may be laps behind.
     fn push(&mut self, completion: &Completion, _clock: u64) -> Result<(), Overrun> {
-        if self.is_full() {
-            return Err(Overrun);
-        }
         let op = match completion.op {
             Op::Read => 1,
             Op::Write => 2,

@@ -47,10 +47,6 @@ impl CqDoorbell {
         self.page.atomic_u32(0).load(Ordering::Acquire)
     }
 
-    pub fn consumed(&self) -> u16 {
-        self.word() as u16
-    }
-
     /// Whether the register holds an arming that the device has not taken.
     pub fn is_rung(&self) -> bool {
         self.word() & ARM != 0
