@@ -88,6 +88,9 @@ fn open(ctx: &Context) -> Result<(Worker, QpId)> {
         return Err("iWARP needs the connection manager: see the `cm` feature".into());
     }
     let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(2 * BATCH as u32)?)?;
+    #[cfg(feature = "efa")]
+    let qp = worker.create_qp(rdma_verbs::efa::reliable(ctx))?; // SRD on EFA, otherwise RC
+    #[cfg(not(feature = "efa"))]
     let qp = worker.create_qp(Rc::new())?;
     Ok((worker, qp))
 }

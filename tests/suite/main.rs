@@ -9,6 +9,7 @@ mod fixture;
 mod harness;
 mod probe;
 
+mod cli;
 #[cfg(feature = "cm")]
 mod cm;
 mod faults;

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bench;
 mod flags;
 mod info;
 mod nic;
@@ -37,6 +38,8 @@ enum Command {
     Info(info::Args),
     /// Send messages back and forth with `verbs pingpong` or with ibv_rc_pingpong
     Pingpong(pingpong::Args),
+    /// Measure latency percentiles, bandwidth and message rate over a sweep of sizes
+    Bench(bench::Args),
 }
 
 fn run(cli: &Cli) -> Result<()> {
@@ -44,6 +47,7 @@ fn run(cli: &Cli) -> Result<()> {
     match &cli.command {
         Command::Info(args) => info::run(args),
         Command::Pingpong(args) => pingpong::run(args),
+        Command::Bench(args) => bench::run(args),
     }
 }
 

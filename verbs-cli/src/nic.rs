@@ -19,6 +19,7 @@ pub struct Path {
     pub gid_index: Option<u8>,
     pub mtu: Option<Mtu>,
     pub service_level: u8,
+    pub traffic_class: u8,
 }
 
 impl Nic {
@@ -34,11 +35,16 @@ impl Nic {
         Ok(Self { context, port })
     }
 
-    /// A reliable queue pair on the port. It waits for the peer's receives as long as it takes,
-    /// since the commands have a timeout of their own.
-    pub fn spec(&self, path: &Path) -> Result<QpSpec> {
-        let spec = QpSpec::from(Rc::new());
-        let spec = spec.port(self.port.port).service_level(path.service_level).rnr_retries(7);
+    /// SRD on EFA, and otherwise RC.
+    pub fn reliable(&self) -> QpSpec {
+        rdma_verbs::efa::reliable(&self.context)
+    }
+
+    /// `spec` on the port and the path. It waits for the peer's receives as long as it takes, since
+    /// the commands have a timeout of their own.
+    pub fn on_path(&self, spec: QpSpec, path: &Path) -> Result<QpSpec> {
+        let spec = spec.port(self.port.port).rnr_retries(7);
+        let spec = spec.service_level(path.service_level).traffic_class(path.traffic_class);
         let spec = path.gid_index.into_iter().fold(spec, QpSpec::gid_index);
         let most = self.port.active_mtu;
         ensure!(

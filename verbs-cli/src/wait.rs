@@ -26,6 +26,10 @@ impl Waiter {
         Self { sleeps: peer.events, timeout: peer.timeout, greed }
     }
 
+    pub fn sleeps(&self) -> bool {
+        self.sleeps
+    }
+
     /// The options of a CQ that suits this way of waiting.
     pub fn cq(&self, entries: u32) -> CqOptions {
         if self.sleeps { CqOptions::new(entries) } else { CqOptions::new(entries).no_channel() }

@@ -50,7 +50,7 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u8).range(..16))]
     sl: u8,
 
-    /// Check every byte that arrives. --loopback always does
+    /// Check every byte that arrives; give it to the client too. --loopback always checks
     #[arg(short, long)]
     chk: bool,
 }
@@ -59,7 +59,8 @@ pub fn run(args: &Args) -> Result<()> {
     let nic = Nic::open(&args.device)?;
     // The C program's messages carry no MTU, so its default must be ours.
     let mtu = args.mtu.or(Some(Mtu::B1024.min(nic.port.active_mtu)));
-    let spec = nic.spec(&Path { gid_index: args.gid_idx, mtu, service_level: args.sl })?;
+    let path = Path { gid_index: args.gid_idx, mtu, service_level: args.sl, traffic_class: 0 };
+    let spec = nic.on_path(nic.reliable(), &path)?;
     let rules = Rules {
         size: args.size as usize,
         exchanges: args.iters,

@@ -1,0 +1,86 @@
+//! Wrong flags, and `--sim`.
+
+use super::{bare, fails, server, verbs};
+use crate::harness::{Env, Launch, Result, free_port, test};
+use std::net::TcpListener;
+
+test!(a_value_that_is_always_wrong_is_a_usage_error, Sim, Mlx5, !Memcheck, !Direct);
+fn a_value_that_is_always_wrong_is_a_usage_error(env: &Env) {
+    for (flags, words) in [
+        ("pingpong --loopback 127.0.0.1", "cannot be used with"),
+        ("pingpong --loopback -n 0", "--iters"),
+        ("pingpong --loopback -r 0", "--rx-depth"),
+        ("pingpong --loopback -i 0", "--ib-port"),
+        ("pingpong --loopback -l 16", "--sl"),
+        ("pingpong --loopback -g 256", "--gid-idx"),
+        ("pingpong --loopback -m 1500", "256, 512, 1024, 2048 or 4096"),
+        ("pingpong --loopback -s 4294967297", "longer than 2G"),
+        ("pingpong --loopback -s 4KB", "as in 4096, 64K or 1M"),
+        ("pingpong --loopback --timeout NaN", "give seconds"),
+        ("pingpong 127.0.0.1 -p 65536", "--port"),
+        ("bench --loopback", "<OPERATION>"),
+        ("bench atomic --loopback", "send, write, read"),
+        ("bench send --loopback -c UD", "RC, SRD"),
+        ("bench send --loopback -s 8,0", "at least 1 byte"),
+        ("bench send --loopback -s 8 -a", "cannot be used with"),
+        ("bench send --loopback -n 8 -D 1", "cannot be used with"),
+        ("bench send --loopback -D 0", "give seconds"),
+        ("bench send --loopback -t 0", "--tx-depth"),
+        ("bench send --loopback -q 0", "--qp"),
+    ] {
+        assert_eq!(fails(bare(env, flags).start(), 2, words), "", "{flags}");
+    }
+}
+
+test!(a_value_that_the_device_refuses_is_named, Sim, Mlx5, !Memcheck, !Direct);
+fn a_value_that_the_device_refuses_is_named(env: &Env) {
+    for (device, flags, words) in [
+        ("mlx5", "pingpong -d absent_9", "absent_9"),
+        ("mlx5", "pingpong -i 7", "port"),
+        ("mlx5", "pingpong -g 200", "no GID in slot 200"),
+        ("mlx5:mtu=1024", "pingpong -m 2048", "above the 1024 bytes"),
+        ("mlx5", "pingpong -s 2G", "at most 1073741824"),
+        ("efa", "pingpong -s 64K", "--size is 65536"),
+        ("mlx5", "bench write -x 200", "no GID in slot 200"),
+        ("mlx5", "bench write -c SRD", "SRD"),
+        ("mlx5", "bench write -t 4 -l 5", "--post_list is longer"),
+        ("mlx5", "bench write -I 1M", "max_inline"),
+        ("efa", "bench write -c RC", "RC"),
+        ("efa", "bench send -s 8,64K", "--size is 65536"),
+        ("mlx6", "pingpong", "--sim"),
+    ] {
+        fails(bare(env, &format!("--sim {device} {flags} --loopback")).start(), 1, words);
+    }
+}
+
+test!(a_closed_port_and_a_taken_one_are_errors, Sim, Reliable, !Memcheck, !Direct);
+fn a_closed_port_and_a_taken_one_are_errors(env: &Env) -> Result {
+    let taken = TcpListener::bind("127.0.0.1:0")?;
+    for command in ["pingpong", "bench read"] {
+        let client = verbs(env, &format!("{command} 127.0.0.1 -p {}", free_port())).start();
+        fails(client, 1, "start the server first");
+        let second = server(env, &format!("{command} -p {}", taken.local_addr()?.port())).start();
+        fails(second, 1, "cannot listen on port");
+    }
+    Ok(())
+}
+
+test!(the_binary_has_its_own_simulator, Sim, Reliable, !Memcheck, !Direct);
+fn the_binary_has_its_own_simulator(env: &Env) {
+    let kind = env.plan().simulate.as_deref().expect("the row is simulated");
+    let end = |more| {
+        let mut command = bare(env, &format!("--sim {kind} pingpong -c -n 20 {more}"));
+        command.env("VERBS_SIM_FABRIC", env.sim().fabric().name());
+        command
+    };
+    for end in super::start_both(end("--bind 127.0.0.1"), end("")) {
+        assert!(end.succeed().contains("(simulated)"));
+    }
+}
+
+test!(iwarp_is_refused_with_the_reason, Iwarp);
+fn iwarp_is_refused_with_the_reason(env: &Env) {
+    for command in ["pingpong --loopback", "bench send --loopback"] {
+        fails(verbs(env, command).start(), 1, "connection manager");
+    }
+}

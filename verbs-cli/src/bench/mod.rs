@@ -1,0 +1,192 @@
+//! `verbs bench`: latency, bandwidth and message rate, through the safe `Worker`.
+//!
+//! The client drives. For each size both ends make new queues (`station.rs`) and connect them over
+//! a control connection (`control.rs`), and the client measures latency and then bandwidth.
+
+mod client;
+mod control;
+mod report;
+mod server;
+mod station;
+
+use std::time::Duration;
+use std::{fmt, panic, thread};
+
+use anyhow::Result;
+use clap::{ValueEnum, value_parser};
+use rdma_verbs::Mtu;
+use serde::{Deserialize, Serialize};
+
+use crate::nic::{Nic, Path};
+use crate::wait::Waiter;
+use crate::{flags, output, tcp};
+use control::{Control, Hangup};
+use report::Report;
+use station::Site;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to measure
+    operation: Operation,
+
+    #[command(flatten)]
+    peer: flags::Peer,
+
+    #[command(flatten)]
+    device: flags::Device,
+
+    /// The slot of the local GID [default: the one that `verbs info` marks]
+    #[arg(short = 'x', long, value_name = "INDEX")]
+    gid_index: Option<u8>,
+
+    /// An MTU below the port's. The smaller of the two ends' counts
+    #[arg(short, long, value_name = "BYTES", value_parser = flags::mtu)]
+    mtu: Option<Mtu>,
+
+    /// The service level
+    #[arg(short = 'S', long, value_name = "LEVEL", default_value_t = 0)]
+    #[arg(value_parser = value_parser!(u8).range(..16))]
+    sl: u8,
+
+    /// The traffic class: on RoCE v2, the DSCP value times four
+    #[arg(long, value_name = "CLASS", default_value_t = 0)]
+    tclass: u8,
+
+    /// Print one JSON object in place of the table
+    #[arg(long)]
+    json: bool,
+
+    /// Accepted, as perftest's users type it. No result depends on the CPU's frequency being fixed
+    #[arg(short = 'F', long = "CPU-freq", hide = true)]
+    _cpu_freq: bool,
+
+    #[command(flatten)]
+    work: Work,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The work (a server takes it from its client)")]
+struct Work {
+    /// The transport [default: SRD on EFA, otherwise RC]
+    #[arg(short, long, value_name = "TRANSPORT", ignore_case = true)]
+    connection: Option<Connection>,
+
+    /// Bytes in a message, or a list [default: 8,64,512,4K,64K,1M, as far as the device goes]
+    #[arg(short, long, value_name = "BYTES", value_delimiter = ',', value_parser = message_size)]
+    size: Vec<u32>,
+
+    /// Each power of two from 2 bytes to 8M, as far as the device goes
+    #[arg(short, long, conflicts_with = "size")]
+    all: bool,
+
+    /// How long each measurement lasts
+    #[arg(short = 'D', long, value_name = "SECONDS", default_value = "0.5")]
+    #[arg(value_parser = flags::seconds)]
+    duration: Duration,
+
+    /// Messages in each measurement, on each queue pair, in place of a duration
+    #[arg(short = 'n', long, value_name = "COUNT", conflicts_with = "duration")]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    iters: Option<u32>,
+
+    /// Queue pairs, for bandwidth
+    #[arg(short, long, value_name = "COUNT", default_value_t = 1)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    qp: u16,
+
+    /// Requests under way on each queue pair, for bandwidth
+    #[arg(short, long, value_name = "COUNT", default_value_t = 128)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    tx_depth: u16,
+
+    /// Receives that the server keeps posted on each queue pair; fewer if they are large
+    #[arg(short, long, value_name = "COUNT", default_value_t = 512)]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    rx_depth: u16,
+
+    /// Requests for each doorbell, for bandwidth
+    #[arg(short = 'l', long = "post_list", alias = "post-list", value_name = "COUNT")]
+    #[arg(default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    post_list: u16,
+
+    /// Send and write messages up to this size inline [default: what costs the device nothing]
+    #[arg(short = 'I', long = "inline_size", alias = "inline-size", value_name = "BYTES")]
+    #[arg(value_parser = flags::size)]
+    inline_size: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Operation {
+    Send,
+    Write,
+    Read,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[value(rename_all = "UPPER")]
+#[serde(rename_all = "UPPERCASE")]
+enum Connection {
+    Rc,
+    Srd,
+}
+
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+fn message_size(text: &str) -> Result<u32, String> {
+    Some(flags::size(text)?).filter(|&size| size > 0).ok_or("a message has at least 1 byte".into())
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let nic = Nic::open(&args.device)?;
+    let path = Path {
+        gid_index: args.gid_index,
+        mtu: args.mtu,
+        service_level: args.sl,
+        traffic_class: args.tclass,
+    };
+    let site = &Site { waiter: Waiter::new(&args.peer, &nic.context), nic, path };
+    let timeout = args.peer.timeout;
+    // Either end finds what is wrong with its own flags before it looks for the other.
+    let report = if args.peer.loopback {
+        let plan = client::Plan::new(site, args)?;
+        let (near, far) = Control::pair(timeout)?;
+        thread::scope(|scope| {
+            let server = scope.spawn(|| far.talk(|far| server::run(site, args.operation, far)));
+            let measured = near.talk(|near| plan.run(near));
+            let served = server.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+            first_cause(measured, served)
+        })?
+    } else if args.peer.host.is_some() {
+        let plan = client::Plan::new(site, args)?;
+        Control::new(tcp::meet(&args.peer)?, timeout)?.talk(|control| plan.run(control))?
+    } else {
+        site.check()?;
+        let control = Control::new(tcp::meet(&args.peer)?, timeout)?;
+        let report = control.talk(|control| server::run(site, args.operation, control))?;
+        if !args.json {
+            report.print_heading()?;
+            report.results.iter().try_for_each(report::Row::print)?;
+        }
+        report
+    };
+    if args.json { output::json(&report) } else { Ok(()) }
+}
+
+/// The client's result, unless it only says that the server has failed.
+fn first_cause(client: Result<Report>, server: Result<Report>) -> Result<Report> {
+    match client {
+        Err(error) if error.is::<Hangup>() => server.and(Err(error)),
+        client => client,
+    }
+}

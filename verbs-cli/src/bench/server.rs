@@ -1,0 +1,146 @@
+//! The end that answers, and checks what arrived.
+//!
+//! It cannot know how long a measurement lasts, so it has no timeout during one. It learns of a
+//! dead client from the control connection.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use rdma_verbs::{Done, OpKind};
+
+use super::Operation;
+use super::control::{Control, Message, out_of_turn};
+use super::report::Report;
+use super::station::{Site, Station};
+use crate::wait::{self, Waiter};
+
+/// Serves one client, and returns its report.
+pub fn run(site: &Site, operation: Operation, control: &Control) -> Result<Report> {
+    control.greet(operation, site.end())?;
+    loop {
+        let (shape, addresses) = match control.receive()? {
+            Message::Queues(shape, addresses) if shape.operation == operation => (shape, addresses),
+            Message::Report(report) => return Ok(report),
+            _ => return out_of_turn(),
+        };
+        let mut station = Station::new(site, shape, shape.rx_depth)?;
+        station.connect(&addresses)?;
+        control.send(&Message::Queues(shape, station.addresses()?))?;
+
+        let mut server = Server { station, control, waiter: site.waiter, answering: false };
+        let Message::Stream = server.answer()? else { return out_of_turn() };
+        server.settle()?;
+        server.station.reset()?;
+        control.send(&Message::Ready)?;
+        server.absorb()?;
+        control.send(&Message::Ready)?;
+    }
+}
+
+struct Server<'a> {
+    station: Station,
+    control: &'a Control,
+    waiter: Waiter,
+    /// The last answer has not completed.
+    answering: bool,
+}
+
+impl Server<'_> {
+    /// Answers each message with one of its kind, until the client speaks.
+    fn answer(&mut self) -> Result<Message> {
+        let mut answered = 0;
+        loop {
+            match self.station.shape.operation {
+                Operation::Read => return self.idle(),
+                Operation::Send => {
+                    if let Some(done) = self.waiter.done(&mut self.station.worker)? {
+                        self.answer_send(done)?;
+                        continue;
+                    }
+                }
+                Operation::Write => {
+                    let changed = || Ok(Some(self.station.mark()?).filter(|&m| m != answered));
+                    if let Some(mark) = self.waiter.spin(changed)? {
+                        self.station.set_mark(mark)?;
+                        self.post()?;
+                        // The source may change again only once this write is complete.
+                        self.settle()?;
+                        answered = mark;
+                        continue;
+                    }
+                    wait::poll(&mut self.station.worker)?;
+                }
+            }
+            if let Some(message) = self.control.receive_within(Duration::ZERO)? {
+                return Ok(message);
+            }
+        }
+    }
+
+    fn answer_send(&mut self, done: Done) -> Result<()> {
+        if done.kind() != OpKind::Recv {
+            self.answering = false;
+            return Ok(());
+        }
+        self.settle()?;
+        self.post()?;
+        self.station.repost(done)
+    }
+
+    fn post(&mut self) -> Result<()> {
+        self.station.post(0)?;
+        self.station.worker.flush();
+        self.answering = true;
+        Ok(())
+    }
+
+    /// Waits for the last answer to complete. The client sends nothing until it has a new one.
+    fn settle(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.answering) {
+            let done = self.waiter.until(|| self.waiter.done(&mut self.station.worker))?;
+            ensure!(done.kind() != OpKind::Recv, "the peer sent out of turn");
+        }
+        Ok(())
+    }
+
+    /// Takes the client's stream of messages, and checks them.
+    fn absorb(&mut self) -> Result<()> {
+        let operation = self.station.shape.operation;
+        if operation != Operation::Send {
+            let Message::Sent(_) = self.idle()? else { return out_of_turn() };
+            return if operation == Operation::Write {
+                self.station.verify_target()
+            } else {
+                Ok(())
+            };
+        }
+        // Comparing each message would measure the CPU, so the first is kept for afterwards.
+        let (mut received, mut first) = (0, Vec::new());
+        let mut take = |station: &mut Station, done: Done| {
+            if first.is_empty() {
+                first = done.data().to_vec();
+            }
+            station.repost(done)
+        };
+        let sent = loop {
+            if let Some(done) = self.waiter.done(&mut self.station.worker)? {
+                take(&mut self.station, done)?;
+                received += 1;
+            } else if let Some(message) = self.control.receive_within(Duration::ZERO)? {
+                let Message::Sent(sent) = message else { return out_of_turn() };
+                break sent;
+            }
+        };
+        ensure!(received <= sent, "{received} messages came, and only {sent} were sent");
+        for _ in received..sent {
+            let done = self.waiter.until(|| self.waiter.done(&mut self.station.worker))?;
+            take(&mut self.station, done)?;
+        }
+        self.station.verify(&first)
+    }
+
+    /// Sleeps until the client speaks.
+    fn idle(&self) -> Result<Message> {
+        self.control.receive_within(Duration::MAX)?.map_or_else(out_of_turn, Ok)
+    }
+}
