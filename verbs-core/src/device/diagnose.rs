@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorExt, ErrorKind};
+use crate::sys::library::Library;
 
 const DEVICE_NODES: &str = "/dev/infiniband";
 
-/// The root of sysfs, which libibverbs lets `SYSFS_PATH` move.
+/// The root of sysfs, as libibverbs sees it.
 fn sysfs() -> PathBuf {
-    std::env::var_os("SYSFS_PATH").map_or_else(|| "/sys".into(), PathBuf::from)
+    Library::system().ok().and_then(Library::sysfs).unwrap_or_else(|| "/sys".into())
 }
 
 /// Why the list is empty.
@@ -54,15 +55,15 @@ fn explain_device(sysfs: &Path, nodes: &Path, name: &str) -> Error {
             Error::new(ErrorKind::NoKernelSupport, "the kernel gives it no user-space interface")
                 .with_remedy("run `modprobe ib_uverbs`")
         }
-        Some(node) if !nodes.join(&node).exists() => {
-            let cause = format!("its node {} is missing", nodes.join(node).display());
-            Error::new(ErrorKind::PermissionDenied, cause)
-                .with_remedy(format!("in a container, pass {} in", nodes.display()))
-        }
         Some(_) if name.starts_with("hbl") => {
             Error::new(ErrorKind::NoProvider, "rdma-core has no provider for Gaudi").with_remedy(
                 "use the `hbl` feature, with Intel's libhbl installed or named by VERBS_HBL_LIB",
             )
+        }
+        Some(node) if !nodes.join(&node).exists() => {
+            let cause = format!("its node {} is missing", nodes.join(node).display());
+            Error::new(ErrorKind::PermissionDenied, cause)
+                .with_remedy(format!("in a container, pass {} in", nodes.display()))
         }
         Some(_) => Error::new(ErrorKind::NoProvider, "libibverbs has no provider for this device")
             .with_remedy("install the providers of your rdma-core (Debian: ibverbs-providers)"),

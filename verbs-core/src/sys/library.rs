@@ -1,13 +1,14 @@
 //! libibverbs: finding it, and its function table.
 
-use std::ffi::{OsStr, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::fmt;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 use super::bindings::*;
-use super::loader::{SharedObject, file_of, library_variable};
+use super::loader::{SharedObject, Symbol, file_of, library_variable};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 
 /// Names the libibverbs to load in place of the system's.
@@ -68,6 +69,8 @@ crate::__symbols! {
 pub struct Library {
     pub(crate) verbs: Verbs,
     path: Option<PathBuf>,
+    /// It is exported, but no installed header declares it.
+    sysfs_path: Symbol<unsafe extern "C" fn() -> *const c_char>,
 }
 
 impl Library {
@@ -105,6 +108,14 @@ impl Library {
     pub fn release(&self) -> Option<u32> {
         release_in(self.path()?.file_name()?.to_str()?)
     }
+
+    /// Where it looks for devices: `/sys`, unless `SYSFS_PATH` or the simulator has moved that.
+    pub(crate) fn sysfs(&self) -> Option<PathBuf> {
+        let get = self.sysfs_path.get().ok()?;
+        // SAFETY: the function has no preconditions, and its string is never freed.
+        let path = unsafe { CStr::from_ptr(NonNull::new(get().cast_mut())?.as_ptr()) };
+        Some(OsStr::from_bytes(path.to_bytes()).into())
+    }
 }
 
 impl fmt::Debug for Library {
@@ -124,8 +135,12 @@ fn release_in(file_name: &str) -> Option<u32> {
 /// What `find` returns has the type of the verb of that name, and is never unloaded.
 pub unsafe fn library_from(find: impl Fn(&str, &str) -> Option<NonNull<c_void>>) -> Library {
     let path = find("ibv_get_device_list", "IBVERBS_1.1").and_then(file_of);
+    let name = "ibv_get_sysfs_path";
     // SAFETY: the caller's promise.
-    Library { verbs: unsafe { Verbs::load(find) }, path }
+    unsafe {
+        let sysfs_path = Symbol::new(find(name, "IBVERBS_1.0"), name, 0);
+        Library { verbs: Verbs::load(find), path, sysfs_path }
+    }
 }
 
 /// Loads `soname` from the installation that the system's libibverbs came from, because a
