@@ -109,9 +109,13 @@ impl Srq {
             max_sge: options.sge + header,
             srq_limit: 0,
         };
-        let mut attr = sys::ibv_srq_init_attr { srq_context: id.as_context(), attr };
-        // SAFETY: the domain is live and `attr` is a local.
-        let raw = context.pointer("ibv_create_srq", || unsafe { create(pd.raw(), &mut attr) })?;
+        // libibverbs copies this struct over a longer one, and reads its padding as a mask.
+        let mut padded = std::mem::MaybeUninit::<sys::ibv_srq_init_attr>::zeroed();
+        // SAFETY: all zeroes is a valid value of the struct.
+        let init = unsafe { padded.assume_init_mut() };
+        (init.srq_context, init.attr) = (id.as_context(), attr);
+        // SAFETY: the domain is live and `init` is a local.
+        let raw = context.pointer("ibv_create_srq", || unsafe { create(pd.raw(), init) })?;
         // SAFETY: the queue is new, and this is its library's destructor.
         let handle = unsafe { context.own(raw, destroy, Arc::clone(pd)) };
         Ok(Self(Arc::new(SrqCore { handle, id, post })))

@@ -10,6 +10,7 @@ use super::ledger::Ledger;
 use super::slot::{Flags, Run, SlotRef, opcode};
 use crate::cq::WcStatus;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Region;
 use crate::qp::{QpAttr, QpState};
 use crate::sys::fd::{Deadline, Naps};
 
@@ -49,9 +50,10 @@ impl Worker {
     /// requests are not reported, and their buffers return to their pools.
     pub fn close(mut self) -> Result<()> {
         let queues = self.ledger.shut_down();
+        let headers = self.ledger.headers.take().map_or(Ok(()), Region::close);
         let Self { ledger, peers, cq, .. } = self;
-        drop((ledger, peers));
-        queues.and(cq.close())
+        drop(ledger);
+        queues.and(headers).and(peers.close()).and(cq.close())
     }
 
     /// After the provider has refused a post or a modify, nothing says whether it will complete the

@@ -1,7 +1,7 @@
 //! Peers: the destinations of requests on UD, SRD and DC.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::Worker;
 use super::event::Sender;
@@ -11,7 +11,7 @@ use crate::ah::Ah;
 use crate::device::Gid;
 use crate::domain::ProtectionDomain;
 use crate::endpoint::Endpoint;
-use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::memory::tally::Tally;
 use crate::qp::Destination;
 use crate::quirks::Family;
@@ -25,13 +25,20 @@ struct Peer {
     address: Address,
     /// `None` only while it is dropped.
     ah: Option<Ah>,
+    failure: FirstFailure,
 }
+
+/// The first address handle that could not be destroyed. A peer goes with its last request, when
+/// there is nobody to tell.
+type FirstFailure = Arc<OnceLock<Error>>;
 
 impl Drop for Peer {
     fn drop(&mut self) {
         // Requests that outlive their worker's hold are on a queue that could not be destroyed.
         if !self.tally.is_zero() {
             std::mem::forget(self.ah.take());
+        } else if let Some(Err(error)) = self.ah.take().map(Ah::close) {
+            self.failure.get_or_init(|| error);
         }
     }
 }
@@ -40,9 +47,16 @@ impl Drop for Peer {
 pub(super) struct Peers {
     table: Table<Option<Arc<Peer>>>,
     by_address: HashMap<Address, PeerId>,
+    failure: FirstFailure,
 }
 
 impl Peers {
+    /// Destroys the address handles, and reports the first that ever failed.
+    pub(super) fn close(self) -> Result<()> {
+        drop(self.table);
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
     #[inline]
     pub(super) fn get(&self, id: PeerId) -> Option<(Destination, &Tally)> {
         self.table.get(id.0)?.as_deref().map(|peer| (peer.destination, &peer.tally))
@@ -126,6 +140,7 @@ impl Worker {
             destination: Destination { ah: ah.as_raw().cast(), qp_num, key },
             address: (qp_num, gid.ok_or(path.dlid)),
             ah: Some(ah),
+            failure: Arc::clone(&self.peers.failure),
         }))
     }
 
