@@ -163,7 +163,7 @@ fn is_mapped(start: usize, end: usize, rights: Rights) -> bool {
     if end - page <= POPULATE_LIMIT && unsafe { libc::madvise(first, end - page, advice) } == 0 {
         return true;
     }
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let maps = std::fs::read("/proc/thread-self/maps").unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);
     let needed = if rights == Rights::Write { "rw" } else { "r" };
     let usable = maps.lines().filter_map(|line| {

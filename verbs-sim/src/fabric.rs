@@ -10,12 +10,15 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
+use crate::fork::keep_from_children;
 use crate::sys::{Map, nonce, user_id};
 
 /// Addresses that each node has, one for each possible port.
 pub(crate) const PORTS_PER_NODE: u16 = 4;
 /// Node numbers stay below this, so that addresses are unicast LIDs.
 const NODES: u16 = 0xc000 / PORTS_PER_NODE;
+/// How the name of every socket starts.
+pub(crate) const PREFIX: &str = "verbs-sim/";
 /// Raised when the packets change, so that different releases never meet.
 const PROTOCOL: u32 = 1;
 /// Unsent bytes beyond which a link takes no new requests.
@@ -44,7 +47,7 @@ pub(crate) struct Wires {
 }
 
 fn address(name: &str, node: u16) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("verbs-sim/{PROTOCOL}/{}/{name}/{node}", user_id()))
+    SocketAddr::from_abstract_name(format!("{PREFIX}{PROTOCOL}/{}/{name}/{node}", user_id()))
 }
 
 /// Abstract sockets have no permissions, and a peer can write registered memory.
@@ -77,6 +80,7 @@ impl Wires {
         for node in (first..NODES).chain(0..first).filter(|&node| node != 0) {
             match UnixListener::bind_addr(&address(name, node)?) {
                 Ok(listener) => {
+                    keep_from_children(&listener);
                     listener.set_nonblocking(true)?;
                     return Ok(Self {
                         name: name.into(),
@@ -101,6 +105,7 @@ impl Wires {
     }
 
     fn add(&mut self, socket: UnixStream) -> Option<LinkId> {
+        keep_from_children(&socket);
         socket.set_nonblocking(true).ok().filter(|()| same_user(&socket))?;
         let size = BACKLOG as libc::c_int;
         // SAFETY: the option is an int. A refusal only costs speed.

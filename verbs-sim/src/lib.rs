@@ -7,6 +7,7 @@ mod control;
 mod devices;
 mod dma;
 mod fabric;
+mod fork;
 mod interpose;
 mod nic;
 mod sys;

@@ -6,6 +6,7 @@ mod events;
 mod memcheck;
 mod network;
 mod processes;
+mod programs;
 mod random;
 mod requests;
 mod sweep;
@@ -27,7 +28,7 @@ fn worker_at(env: &Env, nic: &Device) -> Result<Worker> {
 /// The row's reliable transport, with timers that soon give up on a peer.
 fn impatient(env: &Env) -> QpSpec {
     let soon = Duration::from_millis(1);
-    reliable(env).ack_timeout(soon).retries(2).rnr_delay(soon)
+    reliable(env).ack_timeout(soon).retries(2).rnr_delay(soon).rnr_retries(6)
 }
 
 /// How many objects of `kind` the device has.

@@ -1,6 +1,7 @@
 //! Requests and queue pairs that fail.
 
 use super::{live, status};
+use crate::capability::Capability;
 use crate::fixture::{Pair, READ_WRITE, Reports, connect, on_port, pattern, ping, refused};
 use crate::fixture::{reliable, tags, worker, worker_on};
 use crate::harness::{Env, Result, test};
@@ -42,6 +43,9 @@ fn each_place_in_a_batch_can_fail_and_the_rest_are_flushed(env: &Env) -> Result 
 test!(each_status_reaches_the_report, Sim, Reliable);
 fn each_status_reaches_the_report(env: &Env) -> Result {
     let mut worker = worker(env)?;
+    // libefa 44 has no name for this one.
+    let old_efa = env.has(Capability::Efa) && !env.has(Capability::RdmaCore65);
+    let remote_access = if old_efa { WcStatus::GENERAL_ERR } else { WcStatus::REM_ACCESS_ERR };
     for (injected, expected) in [
         (Status::LocalLength, WcStatus::LOC_LEN_ERR),
         (Status::LocalQpOperation, WcStatus::LOC_QP_OP_ERR),
@@ -49,7 +53,7 @@ fn each_status_reaches_the_report(env: &Env) -> Result {
         (Status::Flushed, WcStatus::WR_FLUSH_ERR),
         (Status::BadResponse, WcStatus::BAD_RESP_ERR),
         (Status::RemoteInvalidRequest, WcStatus::REM_INV_REQ_ERR),
-        (Status::RemoteAccess, WcStatus::REM_ACCESS_ERR),
+        (Status::RemoteAccess, remote_access),
         (Status::RemoteOperation, WcStatus::REM_OP_ERR),
         (Status::RnrRetryExceeded, WcStatus::RNR_RETRY_EXC_ERR),
         (Status::RemoteAborted, WcStatus::REM_ABORT_ERR),

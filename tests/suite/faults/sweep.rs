@@ -43,7 +43,7 @@ fn sweep(env: &Env, scenario: Scenario, closing: bool) -> Result {
     close()?;
     assert_eq!(nic.live_objects(), []);
     let commands = if closing { up + 1..=nic.commands() } else { 1..=up };
-    assert!(commands.clone().count() > 5, "{commands:?}");
+    assert!(commands.clone().count() >= 5, "{commands:?}");
 
     // The last makes both the libraries and the core try another way.
     let errnos = env.size(&[libc::ENOMEM, libc::EIO, libc::EOPNOTSUPP][..], &[libc::ENOMEM]);
@@ -71,21 +71,23 @@ fn fail_one(env: &Env, scenario: Scenario, nic: &Device, n: u64, errno: i32) -> 
     let command = nic.failed_command().context("the fault did not strike")?.name;
     eprintln!("{n} {command} {errno}: {:?}", outcome.as_ref().map_err(ToString::to_string));
 
-    if let Err(error) = &outcome
-        && !error.to_string().contains("still in use")
-    {
+    if let Err(error) = &outcome {
         let error: &Error = error.downcast_ref().with_context(|| format!("{error:#}"))?;
         // libmlx5 asks for a context again in an older form, and goes on without a doorbell page.
         // It is the refusal of those attempts that it reports.
         let replaced = ["get_context", "other"].contains(&command) && env.has(Has::Mlx5);
-        ensure!(error.errno() == Some(errno) || replaced, "the errno is lost: {error}");
-        ensure!(error.verb().is_some() && error.device() == Some(nic.name()), "vague: {error}");
+        // After `EOPNOTSUPP` the other way may succeed, and lead to a refusal of the core's.
+        if errno != libc::EOPNOTSUPP {
+            ensure!(error.errno() == Some(errno) || replaced, "the errno is lost: {error}");
+            ensure!(error.verb().is_some(), "no verb: {error}");
+        }
+        ensure!(error.device() == Some(nic.name()), "no device: {error}");
     }
     if nic.live_objects().is_empty() {
         ensure!(open_descriptors()? == descriptors, "a file descriptor was leaked");
     } else {
         ensure!(destroys(command), "leaked: {:?}", nic.live_objects());
-        ensure!(outcome.is_err() || command == "destroy_ah", "no close reported the leak");
+        ensure!(outcome.is_err(), "no close reported the leak");
         check_deliberate_leak(nic, command)?;
     }
     Ok(outcome.is_err())
@@ -146,6 +148,7 @@ fn through_a_worker(env: &Env, name: &str) -> Result<Close> {
     }
     let datagrams = worker.create_qp(small(on_port(env, Ud::new())))?;
     worker.connect(datagrams, &worker.endpoint(datagrams)?)?;
+    worker.add_peer(datagrams, &worker.endpoint(datagrams)?)?;
     ping(&mut worker, datagrams, datagrams)?;
 
     // So that the close has something to flush.

@@ -193,6 +193,9 @@ impl Builder {
                 "the MTU is 256, 512, 1024, 2048 or 4096, not {mtu}"
             )));
         }
+        if self.model != Model::Mlx5 && self.link != Link::default() {
+            return Err(Error::Options("link is an option of mlx5 alone".into()));
+        }
         if self.model != Model::Efa && (self.counter_max.is_some() || self.max_rdma_size.is_some())
         {
             return Err(Error::Options("counter-max and max-rdma are options of efa alone".into()));

@@ -41,6 +41,10 @@ impl Device {
             .map_err(Error::system("create a socket"))?;
         let entry = interpose::publish(&shared)?;
         let mut device = Self { shared, entry, model: options.model, fabric, thread: None };
+        // The program itself loads hbl's provider, perhaps later.
+        if options.model != Model::Hbl && interpose::is_left_out(device.name()) {
+            return Err(Error::Library(format!("it has no provider for {}", options.model)));
+        }
         if !options.stepped {
             device.thread = Some(device.shared.spawn().map_err(Error::system("start a thread"))?);
         }
@@ -116,7 +120,8 @@ impl Device {
     /// Makes the `n`-th command from now (1 is the next) fail with `errno`, and do nothing.
     ///
     /// The libraries get over some failures, so ask [`failed_command`](Self::failed_command)
-    /// whether this one struck. A sweep over `n` is done when it no longer does.
+    /// whether this one struck. A sweep over `n` is done when it no longer does. A device keeps one
+    /// such fault, so this replaces any that has not struck.
     ///
     /// # Panics
     /// If `n` or `errno` is not positive.
@@ -124,7 +129,8 @@ impl Device {
         self.arm_command_fault(CommandFault { remaining: n, name: None, errno });
     }
 
-    /// Makes the next command with this [name](FailedCommand::name) fail with `errno`.
+    /// As [`fail_command`](Self::fail_command), for the next command with this
+    /// [name](FailedCommand::name).
     ///
     /// # Panics
     /// If no command has the name, or `errno` is not positive.
@@ -160,8 +166,8 @@ impl Device {
         self.with(|core| (core.faults.command, core.faults.request) = (None, None));
     }
 
-    /// Keeps completions back, flushes too, while data goes on moving. Those of a QP that is
-    /// destroyed or reset in the meantime are lost.
+    /// Keeps completions back while data goes on moving: flushes too, and the asynchronous events
+    /// of QPs and SRQs. The completions of a QP that is destroyed or reset meanwhile are lost.
     pub fn hold_completions(&self) {
         self.with(|core| core.faults.hold_completions = true);
     }

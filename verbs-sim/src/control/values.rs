@@ -75,8 +75,18 @@ impl Gid {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FailedCommand {
-    /// The verb without its prefix, such as `create_qp` or `dereg_mr`. A vendor's own command, or
-    /// one that the device does not have, is `other`.
+    /// The verb without its prefix:
+    ///
+    /// | For | Names |
+    /// |---|---|
+    /// | opening | `get_context`, `alloc_async_fd` |
+    /// | queries | `query_device`, `query_port`, `query_gid`, `query_gid_table` |
+    /// | domains and addresses | `alloc_pd`, `dealloc_pd`, `create_ah`, `destroy_ah` |
+    /// | memory | `reg_mr`, `reg_dmabuf_mr`, `dereg_mr` |
+    /// | CQs | `create_comp_channel`, `create_cq`, `resize_cq`, `destroy_cq` |
+    /// | QPs | `create_qp`, `modify_qp`, `query_qp`, `destroy_qp` |
+    /// | SRQs | `create_srq`, `modify_srq`, `query_srq`, `destroy_srq` |
+    /// | any other, such as a vendor's own | `other` |
     pub name: &'static str,
     /// What it failed with.
     pub errno: i32,

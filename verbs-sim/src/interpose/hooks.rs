@@ -98,9 +98,26 @@ pub(super) fn wake_earlier_copy() {
     }
 }
 
-/// Runs a command and reports it the way of libc. A panic must not unwind into C.
+unsafe extern "C" {
+    fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
+}
+
+/// Does the kernel's work. Neither a panic nor a `pthread_cancel` may unwind out of that, and the
+/// work is full of calls at which a thread could be cancelled.
+fn uninterrupted<T>(work: impl FnOnce() -> T) -> Option<T> {
+    const DISABLE: c_int = 1;
+    let mut state = 0;
+    // SAFETY: the pointer is to a local.
+    unsafe { pthread_setcancelstate(DISABLE, &mut state) };
+    let outcome = catch_unwind(AssertUnwindSafe(work)).ok();
+    // SAFETY: as above, and this is the state that the thread had.
+    unsafe { pthread_setcancelstate(state, &mut state) };
+    outcome
+}
+
+/// Runs a command and reports it the way of libc.
 fn finish(command: impl FnOnce() -> Reply<c_int>) -> c_int {
-    catch_unwind(AssertUnwindSafe(command)).unwrap_or(Err(libc::EIO)).unwrap_or_else(|errno| {
+    uninterrupted(command).unwrap_or(Err(libc::EIO)).unwrap_or_else(|errno| {
         // SAFETY: the location is this thread's errno.
         unsafe { *libc::__errno_location() = errno };
         -1
@@ -115,7 +132,7 @@ unsafe fn describe_device_file(status: *mut libc::stat) -> c_int {
 
 /// Listing devices starts with netlink. Refusing the socket makes libibverbs read sysfs.
 extern "C" fn nl_socket_alloc() -> *mut c_void {
-    super::before_listing();
+    uninterrupted(super::before_listing);
     std::ptr::null_mut()
 }
 

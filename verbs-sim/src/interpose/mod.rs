@@ -10,7 +10,8 @@ mod imports;
 mod sysfs;
 
 use std::collections::HashMap;
-use std::ffi::{CStr, CString, OsStr, c_char};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::mem::transmute;
 use std::os::fd::{IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -22,6 +23,8 @@ use crate::sys::{Reply, errno_of, lock};
 use crate::{Device, Error};
 use imports::Library;
 use sysfs::Tree;
+
+const LIBRARY: &CStr = c"libibverbs.so.1";
 
 type SysfsPath = unsafe extern "C" fn() -> *const c_char;
 
@@ -110,7 +113,7 @@ fn libibverbs() -> Result<SysfsPath, Error> {
         // SAFETY: the names are C strings, the library is never closed, and dlerror describes the
         // failure just before it.
         let function = unsafe {
-            let handle = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW);
+            let handle = libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_NOW);
             if handle.is_null() {
                 return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
             }
@@ -122,7 +125,7 @@ fn libibverbs() -> Result<SysfsPath, Error> {
         attach("libibverbs.so").map_err(|error| error.to_string())?;
         hooks::wake_earlier_copy();
         // SAFETY: this is the function's type in driver.h.
-        Ok(unsafe { std::mem::transmute::<*mut libc::c_void, SysfsPath>(function) })
+        Ok(unsafe { transmute::<*mut c_void, SysfsPath>(function) })
     };
     LIBIBVERBS.get_or_init(load).clone().map_err(Error::Library)
 }
@@ -150,7 +153,7 @@ fn move_root(sysfs_path: SysfsPath, root: &'static CStr) -> Result<(), Error> {
 fn with_sysfs<T>(action: impl FnOnce(&mut Sysfs) -> Result<T, Error>) -> Result<T, Error> {
     extern "C" fn at_exit() {
         if let Some(sysfs) = lock(&process().sysfs).take() {
-            let _ = std::fs::remove_dir_all(&sysfs.tree.root);
+            sysfs.tree.destroy();
         }
     }
     static FIRST_ROOT: OnceLock<&CStr> = OnceLock::new();
@@ -216,6 +219,40 @@ impl Entry {
         if let Some(sysfs) = &*lock(&process().sysfs) {
             sysfs.tree.remove(&self.name, &self.file);
         }
+    }
+}
+
+/// Whether libibverbs leaves the device out of its list, as it does if it has no provider for it.
+pub(crate) fn is_left_out(name: &str) -> bool {
+    type List = unsafe extern "C" fn(*mut c_int) -> *mut *mut c_void;
+    type Name = unsafe extern "C" fn(*mut c_void) -> *const c_char;
+    type Free = unsafe extern "C" fn(*mut *mut c_void);
+    // The preloaded library makes its devices in the middle of a listing.
+    if START_ON_FIRST_USE.load(Ordering::Acquire) {
+        return false;
+    }
+    // SAFETY: the library is loaded, and these are the functions' types in verbs.h. The list has
+    // `count` devices, which live until it is freed.
+    unsafe {
+        let library = libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let find = |symbol: &CStr| libc::dlsym(library, symbol.as_ptr());
+        let (Some(list), Some(name_of), Some(free)) = (
+            transmute::<*mut c_void, Option<List>>(find(c"ibv_get_device_list")),
+            transmute::<*mut c_void, Option<Name>>(find(c"ibv_get_device_name")),
+            transmute::<*mut c_void, Option<Free>>(find(c"ibv_free_device_list")),
+        ) else {
+            return false;
+        };
+        let mut count = 0;
+        let devices = list(&mut count);
+        if devices.is_null() {
+            return false;
+        }
+        let listed = std::slice::from_raw_parts(devices, count as usize)
+            .iter()
+            .any(|&device| CStr::from_ptr(name_of(device)).to_bytes() == name.as_bytes());
+        free(devices);
+        !listed
     }
 }
 

@@ -1,7 +1,7 @@
 //! The directory that stands in for `/sys`. It holds real files, since programs read them too.
 //!
 //! The process keeps a lock on its directory and removes it on exit. One that was killed cannot,
-//! so every new process first removes its user's directories that nobody has locked.
+//! so each process removes its user's directories that nobody has locked, first and last.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -13,6 +13,7 @@ use crate::devices::Spec;
 use crate::nic::port::{Layer, Port};
 use crate::sys::{nonce, user_id};
 
+const PREFIX: &str = "verbs-sim-sysfs-";
 const DEVICES: &str = "class/infiniband";
 const FILES: &str = "class/infiniband_verbs";
 
@@ -37,23 +38,25 @@ fn entries(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     fs::read_dir(directory).into_iter().flatten().flatten()
 }
 
+/// Removes the trees that this user's killed processes have left.
+fn sweep(parent: &Path) {
+    for entry in entries(parent).filter(|e| e.file_name().to_string_lossy().starts_with(PREFIX)) {
+        let ours = entry.metadata().is_ok_and(|m| m.is_dir() && m.uid() == user_id());
+        if ours && let Some(_held) = try_lock(&entry.path()) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
 impl Tree {
     pub fn create() -> io::Result<Self> {
         let parent = std::path::absolute(std::env::temp_dir())?;
         if parent.as_os_str().len() > 150 {
             return Err(io::Error::other("TMPDIR is too long for libibverbs' 256-byte paths"));
         }
-        let prefix = "verbs-sim-sysfs-";
-        for entry in
-            entries(&parent).filter(|e| e.file_name().to_string_lossy().starts_with(prefix))
-        {
-            let ours = entry.metadata().is_ok_and(|m| m.is_dir() && m.uid() == user_id());
-            if ours && let Some(_held) = try_lock(&entry.path()) {
-                let _ = fs::remove_dir_all(entry.path());
-            }
-        }
+        sweep(&parent);
         for _ in 0..100 {
-            let root = parent.join(format!("{prefix}{:016x}", nonce()));
+            let root = parent.join(format!("{PREFIX}{:016x}", nonce()));
             DirBuilder::new().mode(0o700).create(&root)?;
             // Another process may have swept the directory away before we locked it.
             if let Some(lock) = try_lock(&root).filter(|_| root.exists()) {
@@ -63,6 +66,11 @@ impl Tree {
             }
         }
         Err(io::Error::other(format!("directories in {} cannot be locked", parent.display())))
+    }
+
+    pub fn destroy(self) {
+        let _ = fs::remove_dir_all(&self.root);
+        self.root.parent().into_iter().for_each(sweep);
     }
 
     /// Keeps the devices of another tree visible.

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
@@ -22,6 +23,7 @@ const FAILED_PER_ROUND: usize = 64;
 /// only yields starves behind programs that spin on their CQs.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(4);
+const THREAD_NAME: &str = "verbs-sim";
 
 /// A device, shared by its thread, its handle and the library's descriptors.
 pub(crate) struct Shared {
@@ -54,7 +56,7 @@ impl Shared {
 
     pub fn spawn(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
         let shared = self.clone();
-        std::thread::Builder::new().name("verbs-sim".into()).spawn(move || shared.run())
+        std::thread::Builder::new().name(THREAD_NAME.into()).spawn(move || shared.run())
     }
 
     fn run(&self) {
@@ -67,8 +69,14 @@ impl Shared {
             libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
             libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong);
         }
-        let mut last_work = Instant::now();
+        let (mut last_work, mut last_check) = (Instant::now(), Instant::now());
         loop {
+            if last_check.elapsed() >= Duration::from_secs(1) {
+                if has_outlived_the_program() {
+                    return;
+                }
+                last_check = Instant::now();
+            }
             let mut nic = lock(&self.nic);
             if nic.core.removed {
                 return;
@@ -95,6 +103,20 @@ impl Shared {
             }
         }
     }
+}
+
+/// Whether only devices' threads are left. A program whose main thread calls `pthread_exit` ends
+/// with its last thread, and these must not keep it alive.
+fn has_outlived_the_program() -> bool {
+    let says = |task: &Path, text: &str| {
+        let status = std::fs::read(task.join("status")).unwrap_or_default();
+        String::from_utf8_lossy(&status).lines().any(|line| line == text)
+    };
+    let has_ended = |task: &Path| says(task, "State:\tZ (zombie)");
+    let is_over = |task: &Path| has_ended(task) || says(task, &format!("Name:\t{THREAD_NAME}"));
+    has_ended(Path::new("/proc/self"))
+        && std::fs::read_dir("/proc/self/task")
+            .is_ok_and(|mut tasks| tasks.all(|task| task.is_ok_and(|task| is_over(&task.path()))))
 }
 
 impl Nic {

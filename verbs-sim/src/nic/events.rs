@@ -45,7 +45,7 @@ impl EventPipe {
         let reopen = |write: bool| {
             let mut options = OpenOptions::new();
             options.read(!write).write(write).custom_flags(libc::O_NONBLOCK);
-            options.open(format!("/proc/self/fd/{fd}"))
+            options.open(format!("/proc/thread-self/fd/{fd}"))
         };
         let pipe = Self {
             fd,

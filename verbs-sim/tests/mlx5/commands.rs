@@ -27,6 +27,7 @@ fn bad_descriptions_say_what_is_wrong() {
         ("mlx5:ports=0", "ports, not 0"),
         ("mlx5:mtu=1500", "not 1500"),
         ("mlx5:speed=9", "`speed=9`"),
+        ("efa:link=roce", "mlx5 alone"),
         ("mlx5:profile=x", "connectx-7"),
     ] {
         let error = text.parse::<Builder>().unwrap_err().to_string();

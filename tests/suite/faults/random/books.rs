@@ -45,7 +45,8 @@ pub struct Request {
 
 /// What may use up a receive, once.
 pub struct Message {
-    pub to: QpId,
+    /// A number, since EFA gives that of a closed queue pair to the next.
+    pub to: u32,
     pub kind: OpKind,
     pub imm: Option<u32>,
     pub bytes: Vec<u8>,
@@ -55,6 +56,7 @@ pub struct Books<'a> {
     pub totals: &'a mut Totals,
     pub open: BTreeMap<u64, Request>,
     pub messages: HashMap<u64, Message>,
+    pub numbers: HashMap<QpId, u32>,
     pub pool: BufPool,
     idle: VecDeque<Buf>,
     pub target: Region,
@@ -77,6 +79,7 @@ impl<'a> Books<'a> {
             totals,
             open: BTreeMap::new(),
             messages: HashMap::new(),
+            numbers: HashMap::new(),
             pool: pd.alloc_pool(512, SIZE)?,
             idle: VecDeque::new(),
             target: pd.alloc_region(TAGS as usize * SIZE, READ_WRITE)?,
@@ -197,7 +200,7 @@ impl<'a> Books<'a> {
         };
         let message = self.messages.remove(&tag).context("nobody sent this, or only once")?;
         // A queue pair that could not be destroyed has no id, and may still take from its SRQ.
-        ensure!(qp == Some(message.to) || may_leak && qp.is_none(), "it was sent elsewhere");
+        ensure!(qp.map_or(may_leak, |qp| self.numbers[&qp] == message.to), "it was sent elsewhere");
         ensure!((kind, len, imm) == (message.kind, message.bytes.len(), message.imm));
         if kind == OpKind::RecvWrite {
             ensure!(bytes.is_empty());

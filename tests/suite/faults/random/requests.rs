@@ -86,7 +86,8 @@ impl World<'_> {
         };
         if posted.is_ok() && (!write || imm.is_some()) {
             let kind = if write { OpKind::RecvWrite } else { OpKind::Recv };
-            let message = Message { to: end.far, kind, imm, bytes: bytes.clone() };
+            let message =
+                Message { to: end.far_endpoint.qp_num(), kind, imm, bytes: bytes.clone() };
             self.books.messages.insert(tag, message);
         }
         self.record(end, tag, Request { bytes, ..request }, posted)

@@ -180,6 +180,7 @@ impl<'a> World<'a> {
             let (far, far_endpoint) = (made[1 - index].1, endpoints[1 - index]);
             self.workers[side].connect(qp, &far_endpoint)?;
             let (caps, number) = (self.workers[side].qp_caps(qp)?, endpoints[index].qp_num());
+            self.books.numbers.insert(qp, number);
             ends.push(End { side, qp, srq, caps, number, far, far_endpoint });
         }
         self.ends.extend(ends);
