@@ -86,6 +86,15 @@ impl Family {
         self == Self::Rxe && release.is_none_or(|release| release < 64)
     }
 
+    /// libmlx5 before rdma-core 64 copies the result of a small read or atomic from the wrong part
+    /// of a 128-byte CQE, and reports success. A plain CQ's entries have the size in a variable.
+    pub(crate) fn garbles_reads(self, entry_size: Option<u32>, release: Option<u32>) -> bool {
+        let chosen = || std::env::var("MLX5_CQE_SIZE").ok()?.trim().parse().ok();
+        self == Self::Mlx5
+            && release.is_none_or(|release| release < 64)
+            && entry_size.or_else(chosen) == Some(128)
+    }
+
     /// Inline bytes that the provider grants at no cost in entry size. Verbs has no query for it.
     pub(crate) fn free_inline(self) -> u32 {
         match self {

@@ -215,7 +215,8 @@ impl Mlx5Cq {
             return no_direct_path("does not expand compressed CQEs");
         }
         let data_path = DIRECT_PATH.filter(|_| options.direct);
-        let vendor = CqVendor { data_path, ..CqVendor::default() };
+        let vendor =
+            CqVendor { data_path, entry_size: Some(entries.size()), ..CqVendor::default() };
         // SAFETY: this is the creation of the context's own provider, given the attributes as they
         // are, and it makes an extended queue.
         let cq = unsafe {

@@ -109,6 +109,9 @@ impl CqOptions {
         context.require_within("the CQ's size", self.entries, 1, context.attr().max_cqe)?;
         let last_vector = context.comp_vectors().saturating_sub(1);
         context.require_within("the completion vector", self.comp_vector, 0, last_vector)?;
+        if extended && self.classic {
+            return refuse(ErrorKind::InvalidInput, "a provider's own CQ cannot be classic");
+        }
         if !extended && self.needs_extended() {
             let cause = "a classic CQ has no timestamps, lock-free mode or parent domain";
             return refuse(ErrorKind::InvalidInput, cause);
@@ -170,6 +173,8 @@ impl fmt::Display for CqOptions {
 pub struct CqVendor {
     /// The creation gives an `ibv_cq` only, not an `ibv_cq_ex`.
     pub classic: bool,
+    /// Bytes in an entry, if the creation chooses that.
+    pub entry_size: Option<u32>,
     /// Why the library must not poll this queue.
     pub refusal: Option<&'static str>,
     /// Reads the vendor's fields of the current completion, which is a receive or has no request.
@@ -270,6 +275,8 @@ pub unsafe fn create_cq_with(
     };
     // SAFETY: the caller's promise.
     let handle = unsafe { context.own(raw, destroy, parents) };
+    let release = context.device().library().release();
+    let garbles_reads = context.family().garbles_reads(vendor.entry_size, release);
     let pollable = vendor.refusal.is_none() && context.family().has_data_path();
     // SAFETY: the context and the queue are live, and the queue is extended if the vendor says so.
     // Nothing can raise an event on it yet, so nothing else reads its user context.
@@ -289,7 +296,7 @@ pub unsafe fn create_cq_with(
         timestamps: options.timestamps,
         wall_clock: options.wall_clock,
         vendor,
-        core: Arc::new(CqCore { handle, id, lock_free }),
+        core: Arc::new(CqCore { handle, id, lock_free, garbles_reads }),
     })
 }
 

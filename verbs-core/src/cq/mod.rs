@@ -139,6 +139,8 @@ pub(crate) struct CqCore {
     handle: Handle<sys::ibv_cq, Parents>,
     id: ObjectId,
     pub(crate) lock_free: bool,
+    /// The library cannot copy a read's result out of its entries.
+    pub(crate) garbles_reads: bool,
 }
 
 struct Parents {

@@ -199,6 +199,7 @@ impl QpBuilder {
             inline_write: true,
             extended: context.family().has_data_path() && !ops.is_empty(),
             receives: true,
+            reads_in_cqe: self.signal_all && settings.transport == Transport::Rc,
             not_in_worker: None,
         };
         if let Some(vendor) = &settings.vendor {
@@ -230,6 +231,12 @@ impl QpBuilder {
         }
         if let Some(why) = abilities.not_in_worker.filter(|_| self.in_worker) {
             return Err(context.error(ErrorKind::Unsupported, why));
+        }
+        if abilities.reads_in_cqe && self.send_cq.garbles_reads {
+            let cause = "libmlx5 before rdma-core 64 garbles small reads and atomics that come in \
+                         128-byte CQEs, as they do with `signal_all` or ALLOW_SCATTER_TO_CQE";
+            let error = context.error(ErrorKind::Unsupported, cause);
+            return Err(error.with_remedy("use 64-byte CQEs, or DISABLE_SCATTER_TO_CQE"));
         }
         let (limits, cap) = (context.attr(), self.to_c(ObjectId(0), abilities, false).cap);
         // An hbl port's queue array sets its limits, not the device.

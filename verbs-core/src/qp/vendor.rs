@@ -56,6 +56,8 @@ pub struct Abilities {
     pub extended: bool,
     /// Whether it has a receive queue, unless it is on an SRQ.
     pub receives: bool,
+    /// Whether the results of small reads and atomics come in the CQE, for the CPU to copy.
+    pub reads_in_cqe: bool,
     /// Why a `Worker` must refuse it.
     pub not_in_worker: Option<&'static str>,
 }

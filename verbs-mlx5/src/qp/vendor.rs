@@ -108,6 +108,8 @@ unsafe impl QpVendor for Vendor {
         // `address_setter` cannot fail, and without it a request would call a null pointer.
         sys::functions()?.mlx5dv_qp_ex_from_ibv_qp_ex.get()?;
         abilities.receives = !matches!(transport, Transport::Dci | Transport::Dct);
+        abilities.reads_in_cqe |= self.flags.contains(QpFlags::ALLOW_SCATTER_TO_CQE);
+        abilities.reads_in_cqe &= !self.flags.contains(QpFlags::DISABLE_SCATTER_TO_CQE);
         abilities.not_in_worker = self.why_not_in_worker();
         Ok(())
     }
