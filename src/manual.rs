@@ -11,6 +11,10 @@ macro_rules! pages {
 pages! {
     readme = "README.md";
     guide = "docs/guide.md";
+    #[cfg(all(feature = "alloc", feature = "mlx5"))]
+    allocators = "docs/allocators.md";
+    #[cfg(feature = "mlx5")]
+    mlx5 = "docs/mlx5.md";
     #[cfg(feature = "cm")]
     cm = "docs/cm.md";
     #[cfg(feature = "tokio")]

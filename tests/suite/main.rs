@@ -9,10 +9,14 @@ mod fixture;
 mod harness;
 mod probe;
 
+#[cfg(all(feature = "alloc", feature = "mlx5"))]
+mod alloc;
 mod cli;
 #[cfg(feature = "cm")]
 mod cm;
 mod faults;
+#[cfg(feature = "mlx5")]
+mod mlx5;
 mod stock;
 #[cfg(feature = "tokio")]
 mod tokio;

@@ -1,12 +1,13 @@
 //! What only a vendor's library can tell, one file a provider.
 
 mod hbl;
+mod mlx5;
 
 use rdma_verbs::{Context, Device, Result};
 
 use super::section::Section;
 
-pub const PROVIDERS: &[&dyn Provider] = &[&hbl::Hbl];
+pub const PROVIDERS: &[&dyn Provider] = &[&mlx5::Mlx5, &hbl::Hbl];
 
 pub trait Provider {
     /// The key of its section in a device's report.
