@@ -17,6 +17,8 @@ pages! {
     mlx5 = "docs/mlx5.md";
     #[cfg(feature = "cm")]
     cm = "docs/cm.md";
+    #[cfg(feature = "hbl")]
+    hbl = "docs/hbl.md";
     #[cfg(feature = "tokio")]
     tokio = "docs/tokio.md";
 }

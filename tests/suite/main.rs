@@ -15,6 +15,8 @@ mod cli;
 #[cfg(feature = "cm")]
 mod cm;
 mod faults;
+#[cfg(feature = "hbl")]
+mod hbl;
 #[cfg(feature = "mlx5")]
 mod mlx5;
 mod stock;
