@@ -43,9 +43,9 @@ fn each_place_in_a_batch_can_fail_and_the_rest_are_flushed(env: &Env) -> Result 
 test!(each_status_reaches_the_report, Sim, Reliable);
 fn each_status_reaches_the_report(env: &Env) -> Result {
     let mut worker = worker(env)?;
-    // libefa 44 has no name for this one.
+    // libefa 44 has no names for these.
     let old_efa = env.has(Capability::Efa) && !env.has(Capability::RdmaCore65);
-    let remote_access = if old_efa { WcStatus::GENERAL_ERR } else { WcStatus::REM_ACCESS_ERR };
+    let if_named = |status| if old_efa { WcStatus::GENERAL_ERR } else { status };
     for (injected, expected) in [
         (Status::LocalLength, WcStatus::LOC_LEN_ERR),
         (Status::LocalQpOperation, WcStatus::LOC_QP_OP_ERR),
@@ -53,8 +53,8 @@ fn each_status_reaches_the_report(env: &Env) -> Result {
         (Status::Flushed, WcStatus::WR_FLUSH_ERR),
         (Status::BadResponse, WcStatus::BAD_RESP_ERR),
         (Status::RemoteInvalidRequest, WcStatus::REM_INV_REQ_ERR),
-        (Status::RemoteAccess, remote_access),
-        (Status::RemoteOperation, WcStatus::REM_OP_ERR),
+        (Status::RemoteAccess, if_named(WcStatus::REM_ACCESS_ERR)),
+        (Status::RemoteOperation, if_named(WcStatus::REM_OP_ERR)),
         (Status::RnrRetryExceeded, WcStatus::RNR_RETRY_EXC_ERR),
         (Status::RemoteAborted, WcStatus::REM_ABORT_ERR),
     ] {

@@ -329,7 +329,8 @@ impl<'a> World<'a> {
                     || request.qp.is_some_and(|qp| failed(qp) || self.closed.contains(&qp))
             });
             let Some((tag, request)) = due.next() else { return Ok(()) };
-            ensure!(started.elapsed() < PATIENCE, "{:?} {tag} is never reported", request.kind);
+            let queue = || request.qp.map(|qp| self.workers[request.side].query_qp(qp));
+            ensure!(started.elapsed() < PATIENCE, "request {tag} is stuck on {:?}", queue());
             self.nic.step();
         }
     }
