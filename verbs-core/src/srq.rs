@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{ErrorKind, Result};
 use crate::handle::{Handle, ObjectId, sole_owner};
-use crate::qp::{PostError, RecvWr, post_list};
+use crate::qp::{Excess, PostError, RecvWr, post_list};
 use crate::sys;
 
 /// The options of a shared receive queue.
@@ -59,6 +59,7 @@ pub struct Srq(pub(crate) Arc<SrqCore>);
 pub(crate) struct SrqCore {
     handle: Handle<sys::ibv_srq, Arc<PdCore>>,
     id: ObjectId,
+    sge: u32,
     post: unsafe extern "C" fn(
         *mut sys::ibv_srq,
         *mut sys::ibv_recv_wr,
@@ -118,7 +119,7 @@ impl Srq {
         let raw = context.pointer("ibv_create_srq", || unsafe { create(pd.raw(), init) })?;
         // SAFETY: the queue is new, and this is its library's destructor.
         let handle = unsafe { context.own(raw, destroy, Arc::clone(pd)) };
-        Ok(Self(Arc::new(SrqCore { handle, id, post })))
+        Ok(Self(Arc::new(SrqCore { handle, id, sge: attr.attr.max_sge, post })))
     }
 
     /// The device that the queue is on.
@@ -161,8 +162,9 @@ impl Srq {
     #[doc(alias = "ibv_post_srq_recv")]
     #[inline]
     pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
+        let excess = |wr: &RecvWr<'_>| Excess::of_pieces(wr.pieces(), self.0.sge);
         // SAFETY: the queue is live, and the caller vouches for the requests.
-        post_list("ibv_post_srq_recv", self.context(), requests, |first, bad| unsafe {
+        post_list("ibv_post_srq_recv", self.context(), requests, excess, |first, bad| unsafe {
             (self.0.post)(self.0.raw(), first, bad)
         })
     }

@@ -281,14 +281,8 @@ unsafe fn open_as(
     let verbs = &device.library().verbs;
     let close = verbs.ibv_close_device.named()?;
     let turn = hbl_turn(family);
-    let raw = call::pointer(verb, || open(device.raw.as_ptr())).map_err(|error| {
-        named(match error.kind() {
-            ErrorKind::PermissionDenied => error.with_remedy(
-                "give this user read and write access to the device's node in /dev/infiniband",
-            ),
-            _ => error,
-        })
-    })?;
+    let raw = call::pointer(verb, || open(device.raw.as_ptr()))
+        .map_err(|error| named(super::diagnose::unopened(verb, device.node(), error)))?;
     let parents = Parents { device: device.clone(), _vendor: vendor, _claim: claim };
     // SAFETY: the context is new, and this is its library's close.
     let handle = unsafe { Handle::new(raw, close, Arc::clone(&device.name), parents) };

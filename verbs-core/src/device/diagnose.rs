@@ -1,5 +1,6 @@
-//! Finding out why libibverbs lists no device, which it does not say.
+//! Finding out why libibverbs lists or opens no device, which it does not say.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorExt, ErrorKind};
@@ -21,6 +22,19 @@ pub(super) fn no_devices() -> Error {
 pub(super) fn unlisted(name: &str) -> Option<Error> {
     let known = entries(&sysfs().join("class/infiniband"))?.iter().any(|entry| entry == name);
     known.then(|| explain_device(&sysfs(), Path::new(DEVICE_NODES), name))
+}
+
+/// Why `verb` could not open the device at `node`. When the node is forbidden, libibverbs goes on
+/// to look for another, and reports the errno of that search.
+pub(super) fn unopened(verb: &'static str, node: &OsStr, error: Error) -> Error {
+    let node = Path::new(DEVICE_NODES).join(node);
+    let own_attempt = std::fs::File::options().read(true).write(true).open(&node).err();
+    match own_attempt.map(|failure| Error::from_io(verb, &failure)) {
+        Some(denied) if denied.kind() == ErrorKind::PermissionDenied => denied,
+        _ if error.kind() == ErrorKind::PermissionDenied => error,
+        _ => return error,
+    }
+    .with_remedy(format!("give this user read and write access to {}", node.display()))
 }
 
 fn entries(directory: &Path) -> Option<Vec<String>> {

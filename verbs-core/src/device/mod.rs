@@ -153,6 +153,12 @@ impl Device {
         Family::of(&self.name, self.driver().as_deref(), vendor)
     }
 
+    /// The name of its node in `/dev/infiniband`.
+    fn node(&self) -> &OsStr {
+        // SAFETY: the device is live and read-only.
+        OsStr::from_bytes(c_bytes(&unsafe { self.raw.as_ref() }.dev_name))
+    }
+
     fn attribute(&self, file: &str) -> Option<String> {
         let text = std::fs::read_to_string(self.sysfs.join(file)).ok()?;
         Some(text.trim().to_owned()).filter(|text| !text.is_empty())

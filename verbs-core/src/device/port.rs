@@ -161,7 +161,11 @@ impl Context {
     /// The partition key in a slot of the port's table.
     #[doc(alias = "ibv_query_pkey")]
     pub fn query_pkey(&self, port: u8, index: u16) -> Result<u16> {
-        self.require_port(port)?;
+        let slots = self.query_port(port)?.pkey_tbl_len;
+        if index >= slots {
+            let cause = format!("port {port} has {slots} partition keys, so none in slot {index}");
+            return Err(self.error(ErrorKind::InvalidInput, cause));
+        }
         let (query, mut pkey) = (self.verbs().ibv_query_pkey.get()?, 0);
         // SAFETY: the context is live and `pkey` is a local.
         self.status("ibv_query_pkey", || unsafe {

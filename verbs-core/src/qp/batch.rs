@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 
-use super::post::post_failed;
+use super::post::{Excess, post_failed};
 use super::{Destination, Qp, SendFlags, SendWr, Sge};
 use crate::device::Context;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
@@ -33,7 +33,14 @@ pub struct Batch<'qp> {
     raw: *mut sys::ibv_qp_ex,
     qp: &'qp Qp,
     /// A request could not be built, so the batch must not be posted.
-    spoiled: bool,
+    fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Excess(Excess),
+    /// The provider would send the wrong length.
+    UnequalList,
 }
 
 /// Calls a function of the `ibv_qp_ex`. The provider sets those of the operations that were asked
@@ -122,7 +129,7 @@ impl Qp {
         }
         // SAFETY: the queue pair is live and extended.
         unsafe { wr!(raw, wr_start) };
-        Ok(Batch { raw, qp: self, spoiled: false })
+        Ok(Batch { raw, qp: self, fault: None })
     }
 
     /// The batch that has been started.
@@ -131,7 +138,7 @@ impl Qp {
     /// This thread has started one, and at most one of its handles ends it.
     #[inline]
     pub(crate) unsafe fn started(&self) -> Batch<'_> {
-        Batch { raw: self.posting.extended, qp: self, spoiled: false }
+        Batch { raw: self.posting.extended, qp: self, fault: None }
     }
 
     /// The `ibv_qp_ex`, if [`Builder`] can address its requests and its lists are not broken.
@@ -199,9 +206,11 @@ impl Batch<'_> {
             }
             match (request.local(), wr.send_flags & sys::IBV_SEND_INLINE != 0) {
                 (&[one], false) => wr!(qp, wr_set_sge, one.lkey(), one.address(), one.len()),
-                (&[one], true) => wr!(qp, wr_set_inline_data, pointer(&one), one.len() as usize),
-                (list, false) => self.spoiled |= !set_list(self.qp, list),
-                (list, true) => set_inline_list(self.qp, list),
+                (&[one], true) if one.len() <= self.qp.caps.max_inline => {
+                    wr!(qp, wr_set_inline_data, pointer(&one), one.len() as usize);
+                }
+                (list, false) => self.fault = self.fault.or(set_list(self.qp, list)),
+                (list, true) => self.fault = self.fault.or(set_inline_list(self.qp, list)),
             }
         }
     }
@@ -214,8 +223,8 @@ impl Batch<'_> {
     #[inline]
     pub fn complete(self) -> Result<()> {
         let (raw, qp) = (self.raw, self.qp);
-        if self.spoiled {
-            return Err(unequal_list(qp));
+        if let Some(fault) = self.fault {
+            return Err(fault.error(qp));
         }
         let _completed = ManuallyDrop::new(self);
         // SAFETY: the batch is started, and this ends it.
@@ -245,14 +254,14 @@ fn pointer(piece: &Sge) -> *mut c_void {
     with_exposed_provenance_mut(piece.address() as usize)
 }
 
-/// False if the provider would send the wrong length.
-///
 /// # Safety
 /// A request is being built on `qp`, and the pieces are as [`Qp::post_send`] requires.
-unsafe fn set_list(qp: &Qp, list: &[Sge]) -> bool {
+unsafe fn set_list(qp: &Qp, list: &[Sge]) -> Option<Fault> {
     // SAFETY: the caller's promise.
     unsafe { wr!(qp.posting.extended, wr_set_sge_list, list.len(), list.as_ptr().cast()) };
-    !qp.posting.lists_are_broken || list.iter().all(|piece| piece.len() == list[0].len())
+    let unequal = || list.iter().any(|piece| piece.len() != list[0].len());
+    let excess = Excess::of_pieces(list.len(), qp.caps.send_sge).map(Fault::Excess);
+    excess.or((qp.posting.lists_are_broken && unequal()).then_some(Fault::UnequalList))
 }
 
 /// Gathers the pieces here, which gives the same request and avoids rxe's broken
@@ -260,7 +269,7 @@ unsafe fn set_list(qp: &Qp, list: &[Sge]) -> bool {
 ///
 /// # Safety
 /// A request is being built on `qp`, and the pieces are readable.
-unsafe fn set_inline_list(qp: &Qp, list: &[Sge]) {
+unsafe fn set_inline_list(qp: &Qp, list: &[Sge]) -> Option<Fault> {
     let total: usize = list.iter().map(|piece| piece.len() as usize).sum();
     // One byte too many is enough for the provider to refuse the request.
     let total = total.min(qp.caps.max_inline as usize + 1);
@@ -278,13 +287,19 @@ unsafe fn set_inline_list(qp: &Qp, list: &[Sge]) {
     }
     // SAFETY: the caller's promise. The provider copies the bytes before it returns.
     unsafe { wr!(qp.posting.extended, wr_set_inline_data, bytes.as_mut_ptr().cast(), total) };
+    Excess::of_inline(list, qp.caps.max_inline).map(Fault::Excess)
 }
 
-#[cold]
-fn unequal_list(qp: &Qp) -> Error {
-    let cause = "rxe before rdma-core 64 sends the wrong length for pieces of unequal size";
-    qp.context()
-        .error(ErrorKind::Unsupported, cause)
-        .with_verb("ibv_wr_set_sge_list")
-        .with_remedy("nothing was posted; use `post_send`")
+impl Fault {
+    #[cold]
+    fn error(self, qp: &Qp) -> Error {
+        if let Self::Excess(excess) = self {
+            return excess.error("ibv_wr_complete", qp.context());
+        }
+        let cause = "rxe before rdma-core 64 sends the wrong length for pieces of unequal size";
+        qp.context()
+            .error(ErrorKind::Unsupported, cause)
+            .with_verb("ibv_wr_set_sge_list")
+            .with_remedy("nothing was posted; use `post_send`")
+    }
 }

@@ -251,6 +251,11 @@ impl QpBuilder {
             // libefa divides by this.
             context.require_within("recv_sge", settings.recv_sge, 1, sge)?;
         }
+        // Verbs has no query for the limit, and libmlx5's arithmetic wraps on a huge value.
+        if cap.max_inline_data > u16::MAX.into() {
+            let cause = format!("max_inline is {}, beyond any device's", cap.max_inline_data);
+            return Err(context.error(ErrorKind::InvalidInput, cause));
+        }
         context.require_within("service_level", settings.service_level.into(), 0, 15)?;
         context.require_within("flow_label", settings.flow_label, 0, 0xf_ffff)?;
         context.require_within("retries", settings.retries.into(), 0, 7)?;

@@ -183,6 +183,9 @@ impl Qp {
         if peer.transport != counterpart || transport == Transport::Dct {
             return refuse(ErrorKind::InvalidInput, format!("this QP is {transport}"));
         }
+        if matches!(transport, Transport::Ud | Transport::Srd) && peer.key > u32::MAX.into() {
+            return refuse(ErrorKind::InvalidInput, "its Q_Key must fit 32 bits".into());
+        }
         let peer_gid = Some(peer.gid).filter(|gid| !gid.is_zero());
         // A connection must come from the GID that the peer was told. Datagrams need not.
         let route = match transport.is_connected() {

@@ -19,7 +19,7 @@ pub(crate) use batch::Builder;
 pub use builder::QpBuilder;
 pub use connect::Route;
 pub use post::PostError;
-pub(crate) use post::post_list;
+pub(crate) use post::{Excess, post_list};
 pub(crate) use spec::DEFAULT_QKEY;
 pub use spec::{QpSpec, Rc, Settings, Transport, Uc, Ud};
 pub use vendor::{Abilities, Destination, QpVendor, SetAddress};
@@ -90,6 +90,8 @@ unsafe impl Sync for Qp {}
 struct Control {
     /// It has been in a state that takes requests.
     used: bool,
+    /// It may have no read or atomic under way, so a device would never start one.
+    no_reads: bool,
     /// The connection manager has it. Its state does not show that while a request awaits its
     /// answer, nor at all on iWARP, where the kernel makes the transitions.
     managed: bool,
@@ -166,6 +168,7 @@ impl Qp {
             if attr.path.is_some() { crate::ah::unresolved(error) } else { error }
         })?;
         control.managed &= attr.state != Some(QpState::RESET);
+        control.no_reads = attr.max_rd_atomic.map_or(control.no_reads, |most| most == 0);
         control.used |= attr.state.is_some_and(|state| state != QpState::RESET);
         Ok(())
     }
@@ -222,6 +225,11 @@ impl Qp {
     /// Destroys the queue pair, and returns what keeps its parents alive.
     pub(crate) fn destroy(mut self) -> (Result<()>, impl Send) {
         (self.handle.destroy(), self)
+    }
+
+    /// Whether its connection allows no reads or atomics.
+    pub(crate) fn has_no_reads(&self) -> bool {
+        lock(&self.control).no_reads
     }
 
     /// The state that the last modify or query left, without a system call.

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
-use super::{Qp, RecvWr, SendWr, SetAddress, Settings, Transport};
+use super::{Qp, RecvWr, SendWr, SetAddress, Settings, Sge, Transport};
 use crate::device::Context;
 use crate::error::{Details, Error, ErrorExt, ErrorKind};
 use crate::quirks::Family;
@@ -111,12 +111,52 @@ impl Linked for RecvWr<'_> {
     const NEXT: usize = std::mem::offset_of!(sys::ibv_recv_wr, next);
 }
 
-/// Chains `requests`, and calls `post` with the first and a place for the one that failed.
+/// How a request exceeds what its queue was granted. Providers report all of these, and a full
+/// queue too, with ENOMEM or EINVAL.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Excess {
+    Pieces(usize, u32),
+    Inline(usize, u32),
+    NoReceiveQueue,
+}
+
+impl Excess {
+    pub(crate) fn of_pieces(count: usize, most: u32) -> Option<Self> {
+        (count > most as usize).then_some(Self::Pieces(count, most))
+    }
+
+    pub(super) fn of_inline(pieces: &[Sge], most: u32) -> Option<Self> {
+        let len = pieces.iter().map(|piece| piece.len() as usize).sum();
+        (len > most as usize).then_some(Self::Inline(len, most))
+    }
+
+    #[cold]
+    pub(super) fn error(self, verb: &'static str, context: &Context) -> Error {
+        let (kind, cause) = match self {
+            Self::Pieces(count, most) => (
+                ErrorKind::TooManySges,
+                format!("a request has {count} pieces, and the queue takes {most}"),
+            ),
+            Self::Inline(len, most) => (
+                ErrorKind::InlineTooLong,
+                format!("{len} inline bytes exceed the QP's max_inline of {most}"),
+            ),
+            Self::NoReceiveQueue => {
+                (ErrorKind::InvalidInput, "this QP has no receive queue, or uses an SRQ".into())
+            }
+        };
+        context.error(kind, cause).with_verb(verb)
+    }
+}
+
+/// Chains `requests`, and calls `post` with the first and a place for the one that failed. Only
+/// that one is shown to `excess`, so a good post pays for no check.
 #[inline(always)]
 pub(crate) fn post_list<W: Linked>(
     verb: &'static str,
     context: &Context,
     requests: &mut [W],
+    excess: impl FnOnce(&W) -> Option<Excess>,
     post: impl FnOnce(*mut W::Raw, *mut *mut W::Raw) -> c_int,
 ) -> Result<(), PostError> {
     let (first, count) = (requests.as_mut_ptr(), requests.len());
@@ -135,7 +175,12 @@ pub(crate) fn post_list<W: Linked>(
         result => {
             let posted = Some(bad.addr().wrapping_sub(first.addr()) / size_of::<W>());
             let posted = posted.filter(|&posted| posted < count);
-            Err(PostError { error: post_failed(verb, context, result), posted })
+            let over = posted.filter(|_| result != libc::EOPNOTSUPP);
+            let error = match over.and_then(|bad| excess(&requests[bad])) {
+                Some(excess) => excess.error(verb, context),
+                None => post_failed(verb, context, result),
+            };
+            Err(PostError { error, posted })
         }
     }
 }
@@ -147,9 +192,9 @@ pub(super) fn post_failed(verb: &'static str, context: &Context, result: c_int) 
     }
     let error = call::failure(verb, result).with_device(context.name());
     match error.kind() {
-        ErrorKind::OutOfMemory => error.with_kind(ErrorKind::QueueFull).because(
-            "the queue is full, or a request has more SGEs or inline data than the QP was granted",
-        ),
+        ErrorKind::OutOfMemory => {
+            error.with_kind(ErrorKind::QueueFull).because("the queue is full; poll, then retry")
+        }
         _ => error,
     }
 }
@@ -172,10 +217,16 @@ impl Qp {
     #[inline]
     pub unsafe fn post_send(&self, requests: &mut [SendWr<'_>]) -> Result<(), PostError> {
         if self.posting.screened {
-            screen(requests.iter().all(|wr| wr.is_send() && !wr.to.ah.is_null()), &NO_DESTINATION)?;
+            screen(requests.iter().all(SendWr::is_send), &ONLY_SENDS)?;
+            screen(requests.iter().all(|wr| !wr.to.ah.is_null()), &NO_DESTINATION)?;
         }
+        let excess = |wr: &SendWr<'_>| {
+            let inline = wr.raw.send_flags & sys::IBV_SEND_INLINE != 0;
+            Excess::of_pieces(wr.local().len(), self.caps.send_sge)
+                .or_else(|| Excess::of_inline(wr.local(), self.caps.max_inline).filter(|_| inline))
+        };
         // SAFETY: the queue pair is live, and the caller vouches for the requests.
-        post_list("ibv_post_send", self.context(), requests, |first, bad| unsafe {
+        post_list("ibv_post_send", self.context(), requests, excess, |first, bad| unsafe {
             (self.posting.send)(self.raw(), first, bad)
         })
     }
@@ -191,16 +242,22 @@ impl Qp {
         if self.posting.screened && requests.iter().any(|wr| wr.raw.num_sge == 0) {
             screen(self.context().family() != Family::Efa, &NO_PIECES)?;
         }
+        let excess = |wr: &RecvWr<'_>| match self.caps.recv_depth {
+            0 => Some(Excess::NoReceiveQueue),
+            _ => Excess::of_pieces(wr.pieces(), self.caps.recv_sge),
+        };
         // SAFETY: the queue pair is live, and the caller vouches for the requests.
-        post_list("ibv_post_recv", self.context(), requests, |first, bad| unsafe {
+        post_list("ibv_post_recv", self.context(), requests, excess, |first, bad| unsafe {
             (self.posting.recv)(self.raw(), first, bad)
         })
     }
 }
 
-static NO_DESTINATION: Details = Details::fixed(
-    ErrorKind::NoDestination,
-    "ibv_post_send on UD and SRD takes only sends, each addressed with `to`",
+static NO_DESTINATION: Details =
+    Details::fixed(ErrorKind::NoDestination, "a request on UD or SRD must be addressed with `to`");
+static ONLY_SENDS: Details = Details::fixed(
+    ErrorKind::Unsupported,
+    "ibv_post_send on UD and SRD takes only sends; SRD reads and writes through a batch",
 );
 static NO_PIECES: Details = Details::fixed(
     ErrorKind::InvalidInput,

@@ -163,7 +163,8 @@ setters! { $
     service_level: u8;
     /// The traffic class: on RoCE v2, the DSCP value times four. The default is 0.
     traffic_class: u8;
-    /// How many routers a packet may pass. The default is 64.
+    /// How many routers a packet may pass. The default is 64. On RoCE v2, Linux takes it from the
+    /// IP route instead.
     hop_limit: u8;
     /// Twenty bits that spread flows over paths. The default is 0.
     flow_label: u32;
@@ -179,7 +180,7 @@ setters! { $
     /// 655 ms. The default is 82 ms.
     rnr_delay: Duration;
     /// How many reads and atomics are under way at once, each way. The default is 16, or less if
-    /// either side's device needs it.
+    /// either side needs it. With 0 on either side, the connection has neither.
     max_reads: u8;
 }
 

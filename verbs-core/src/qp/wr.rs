@@ -269,6 +269,10 @@ impl<'a> RecvWr<'a> {
         let raw = sys::ibv_recv_wr { wr_id, next, sg_list, num_sge: count(local) };
         Self { raw, borrows: PhantomData }
     }
+
+    pub(crate) fn pieces(&self) -> usize {
+        self.raw.num_sge as usize
+    }
 }
 
 /// Saturates, so that an absurd list is refused by the provider, not cut.

@@ -11,7 +11,7 @@ use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::memory::Access;
-use crate::qp::{Qp, QpAttr, QpCaps, QpSpec, Transport};
+use crate::qp::{Qp, QpAttr, QpCaps, QpSpec, SendOps, Transport};
 use crate::srq::{Srq, SrqOptions};
 
 impl Worker {
@@ -76,7 +76,11 @@ impl Worker {
         connect: impl FnOnce(&Qp) -> Result<()>,
     ) -> Result<()> {
         connect(self.qp(qp)?)?;
+        let no_reads = self.qp(qp)?.has_no_reads();
         if let Some(lane) = self.ledger.lanes.get_mut(qp.0) {
+            if let Some(caps) = lane.details.caps.as_mut().filter(|_| no_reads) {
+                caps.ops -= SendOps::READ | SendOps::COMPARE_SWAP | SendOps::FETCH_ADD;
+            }
             lane.allow_sends(needs::OWN_PEER);
         }
         Ok(())
