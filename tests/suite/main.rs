@@ -14,11 +14,17 @@ mod alloc;
 mod cli;
 #[cfg(feature = "cm")]
 mod cm;
+mod cq;
+mod device;
+mod domain;
 mod faults;
 #[cfg(feature = "hbl")]
 mod hbl;
+mod memory;
 #[cfg(feature = "mlx5")]
 mod mlx5;
+mod qp;
+mod raw;
 mod stock;
 #[cfg(feature = "tokio")]
 mod tokio;

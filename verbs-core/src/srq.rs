@@ -119,7 +119,7 @@ impl Srq {
         let raw = context.pointer("ibv_create_srq", || unsafe { create(pd.raw(), init) })?;
         // SAFETY: the queue is new, and this is its library's destructor.
         let handle = unsafe { context.own(raw, destroy, Arc::clone(pd)) };
-        Ok(Self(Arc::new(SrqCore { handle, id, sge: attr.attr.max_sge, post })))
+        Ok(Self(Arc::new(SrqCore { handle, id, sge: init.attr.max_sge, post })))
     }
 
     /// The device that the queue is on.

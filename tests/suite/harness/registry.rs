@@ -47,6 +47,7 @@ pub struct Test {
     pub needs: fn() -> Vec<Need>,
     pub slow: bool,
     pub leaks: bool,
+    pub alone: bool,
 }
 
 inventory::collect!(Test);
@@ -57,7 +58,7 @@ impl Test {
         run: fn(&Env) -> Result,
         needs: fn() -> Vec<Need>,
     ) -> Self {
-        Self { path, run, needs, slow: false, leaks: false }
+        Self { path, run, needs, slow: false, leaks: false, alone: false }
     }
 
     /// The test gets five times the time limit, and starts before the others.
@@ -68,6 +69,11 @@ impl Test {
     /// The test leaks on purpose, so memcheck looks only for its other errors.
     pub const fn leaks(self) -> Self {
         Self { leaks: true, ..self }
+    }
+
+    /// The test changes what other tests would see, so it runs after them, by itself.
+    pub const fn alone(self) -> Self {
+        Self { alone: true, ..self }
     }
 
     /// The function's path, without the crate.

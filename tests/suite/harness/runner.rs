@@ -47,7 +47,8 @@ pub fn run_row(plan: Plan) -> Result {
     report(&Event::Finished(record));
 
     tests.sort_by_key(|test| !test.slow);
-    let queue = Mutex::new(tests.into_iter());
+    let (alone, together): (Vec<_>, Vec<_>) = tests.into_iter().partition(|test| test.alone);
+    let queue = Mutex::new(together.into_iter());
     let next = || queue.lock().expect("nothing panics under the lock").next();
     thread::scope(|scope| {
         for _ in 0..plan.jobs {
@@ -58,6 +59,9 @@ pub fn run_row(plan: Plan) -> Result {
             });
         }
     });
+    for test in alone {
+        report(&Event::Finished(run_test(plan, &found, test)));
+    }
     report(&Event::End);
     Ok(())
 }
