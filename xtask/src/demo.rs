@@ -2,14 +2,14 @@
 
 use crate::matrix::real_devices;
 use crate::preload::{LIBRARY, simulate};
-use crate::programs::{PRODUCT, Programs};
+use crate::programs::libraries_and;
 use crate::setup::packages;
 use crate::shell::{Run, exit_code};
 use crate::sim;
 use anyhow::Result;
 use std::process::{Command, ExitCode};
 
-const EXAMPLE: &str = "bulk_write";
+pub const EXAMPLE: &str = "bulk_write";
 
 pub fn run() -> Result<ExitCode> {
     let mut devices = real_devices();
@@ -18,7 +18,7 @@ pub fn run() -> Result<ExitCode> {
     if devices.is_empty() {
         packages::ensure(packages::RDMA)?;
     }
-    let programs = Programs::build(&format!("{PRODUCT} --lib --example {EXAMPLE}"))?;
+    let programs = libraries_and(EXAMPLE)?;
     let mut example = Command::new(programs.file(&format!("examples/{EXAMPLE}"))?);
 
     if devices.is_empty() {

@@ -10,6 +10,12 @@ use tempfile::TempDir;
 /// Every task builds the same packages with the same features, so that they share their work.
 pub const PRODUCT: &str = "--workspace --exclude xtask --exclude xtask-bindgen --all-features";
 
+/// The least of [`PRODUCT`] that is built as for the tests. Without an example, cargo would leave
+/// out the features that dev-dependencies turn on, and compile the shared crates a second time.
+pub fn libraries_and(example: &str) -> Result<Programs> {
+    Programs::build(&format!("{PRODUCT} --lib --example {example}"))
+}
+
 /// Cargo's target directory.
 pub fn target_dir() -> Result<PathBuf> {
     let xtask = env::current_exe()?;

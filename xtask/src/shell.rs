@@ -18,6 +18,11 @@ pub fn root() -> PathBuf {
     Path::new(&xtask).parent().expect("xtask is inside the workspace").to_owned()
 }
 
+/// Whether this is a run of CI, which `.ci/run` and CI services say in the same way.
+pub fn in_ci() -> bool {
+    env::var_os("CI").is_some_and(|ci| !ci.is_empty() && ci != "false")
+}
+
 /// A command from words that spaces separate. The program may be in an `sbin` directory.
 pub fn command(words: &str) -> Command {
     let mut words = words.split_whitespace();

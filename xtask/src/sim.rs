@@ -1,10 +1,10 @@
 //! `cargo xtask sim`: any program on simulated devices.
 
 use crate::preload::{LIBRARY, simulate};
-use crate::programs::Programs;
+use crate::programs::{Programs, libraries_and};
 use crate::rdma_core::Choice;
 use crate::setup::packages;
-use crate::shell::which;
+use crate::shell::{in_ci, which};
 use anyhow::{Context, Result};
 use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
@@ -41,7 +41,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
 /// Builds the library that puts the simulator into a process.
 pub fn library() -> Result<PathBuf> {
-    Programs::build("--quiet --package verbs-sim-preload")?.file(LIBRARY)
+    // Alone it is the quickest to build, but CI has it already, as part of the whole.
+    let alone = || Programs::build("--quiet --package verbs-sim-preload");
+    if in_ci() { libraries_and(crate::demo::EXAMPLE) } else { alone() }?.file(LIBRARY)
 }
 
 /// A name for a fabric that no other process is on.

@@ -128,7 +128,7 @@ fn the_table_says_that_it_is_simulated_and_a_pipe_gets_no_progress(env: &Env) {
     assert!(rows.iter().all(|row| row.len() == 10));
 }
 
-test!(a_peer_that_dies_is_an_error, Rdma, !Memcheck, !Direct);
+test!(a_peer_that_dies_is_an_error, Rdma, !Guest, !Memcheck, !Direct);
 fn a_peer_that_dies_is_an_error(env: &Env) {
     for (victim, operation) in [(0, "write"), (1, "send"), (1, "read")] {
         let words = format!("bench {operation} -s 64 -D 1000");

@@ -11,7 +11,7 @@ fn a_second_process_verifies_64_mib(env: &Env) {
     }
 }
 
-test!(a_missing_device_is_named, Reliable, !Memcheck, !Direct);
+test!(a_missing_device_is_named, Sim, Reliable, !Memcheck, !Direct);
 fn a_missing_device_is_named(env: &Env) {
     super::fails(env.example("bulk_write").arg("absent_9").start(), 1, "absent_9");
 }

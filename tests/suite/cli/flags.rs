@@ -1,7 +1,7 @@
 //! Wrong flags, and `--sim`.
 
 use super::{bare, fails, server, verbs};
-use crate::harness::{Env, Launch, Result, free_port, test};
+use crate::harness::{ClosedPort, Env, Launch, Result, test};
 use std::net::TcpListener;
 
 test!(a_value_that_is_always_wrong_is_a_usage_error, Sim, Mlx5, !Memcheck, !Direct);
@@ -55,9 +55,9 @@ fn a_value_that_the_device_refuses_is_named(env: &Env) {
 
 test!(a_closed_port_and_a_taken_one_are_errors, Sim, Reliable, !Memcheck, !Direct);
 fn a_closed_port_and_a_taken_one_are_errors(env: &Env) -> Result {
-    let taken = TcpListener::bind("127.0.0.1:0")?;
+    let (closed, taken) = (ClosedPort::reserve()?, TcpListener::bind("127.0.0.1:0")?);
     for command in ["pingpong", "bench read"] {
-        let client = verbs(env, &format!("{command} 127.0.0.1 -p {}", free_port())).start();
+        let client = verbs(env, &format!("{command} 127.0.0.1 -p {}", closed.number())).start();
         fails(client, 1, "start the server first");
         let second = server(env, &format!("{command} -p {}", taken.local_addr()?.port())).start();
         fails(second, 1, "cannot listen on port");

@@ -105,13 +105,13 @@ fn a_peer_that_dies_is_an_error(env: &Env) {
     }
 }
 
-test!(unequal_sizes_are_an_error, Reliable, !Memcheck, !Direct);
+test!(unequal_sizes_are_an_error, Sim, Reliable, !Memcheck, !Direct);
 fn unequal_sizes_are_an_error(env: &Env) {
     let [server, _client] = start_both(server(env, "pingpong"), verbs(env, "pingpong -s 100"));
     fails(server, 1, "sent 100 bytes, not 4096");
 }
 
-test!(a_changed_byte_is_noticed, Rc, !Memcheck, !Direct);
+test!(a_changed_byte_is_noticed, Sim, Rc, !Memcheck, !Direct);
 fn a_changed_byte_is_noticed(env: &Env) -> Result {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let port = listener.local_addr()?.port();

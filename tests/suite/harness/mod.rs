@@ -18,7 +18,7 @@ mod runner;
 pub use allocations::allocations;
 pub use env::Env;
 pub use peer::{Link, Peer};
-pub use ports::{free_port, is_listening};
+pub use ports::{ClosedPort, free_port, is_listening};
 pub use process::{Finished, Launch, Process, eventually};
 pub use registry::{Need, Outcome, PeerEntry, Test};
 pub(crate) use registry::{declare_peer as peer, declare_test as test};

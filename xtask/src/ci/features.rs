@@ -17,6 +17,11 @@ const OPTIONAL: [&str; 5] = ["alloc", "efa", "hbl", "mlx5", "sim"];
 pub struct Package {
     pub name: String,
     pub version: String,
+    pub description: Option<String>,
+    pub license: Option<String>,
+    pub rust_version: Option<String>,
+    pub keywords: Vec<String>,
+    pub categories: Vec<String>,
     features: BTreeMap<String, Vec<String>>,
     publish: Option<Vec<String>>,
 }

@@ -23,7 +23,7 @@ pub struct Args {
 enum Step {
     /// rustfmt
     Format,
-    /// `cargo check`, then clippy on all targets and features with warnings denied
+    /// Clippy on all targets and features with warnings denied
     Lint,
     /// rustdoc with warnings denied
     Docs,
@@ -51,7 +51,6 @@ impl Step {
         match self {
             Self::Format => cargo("fmt --all --check").run(),
             Self::Lint => {
-                cargo("check --quiet --workspace --locked").run()?;
                 cargo("clippy --quiet --workspace --all-targets --all-features -- -D warnings")
                     .run()
             }

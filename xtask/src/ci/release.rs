@@ -1,6 +1,6 @@
 //! What a user does with a release, done away from the checkout.
 
-use super::features::{FACADE, crates_in, published};
+use super::features::{FACADE, Package, crates_in, published};
 use super::tally;
 use crate::matrix::report::Totals;
 use crate::setup::packages;
@@ -27,6 +27,9 @@ pub fn run(totals: &mut Totals) -> Result<()> {
     tally(totals, "a new crate depends on the git URL", user.depend());
     tally(totals, "verbs installs from the git URL", user.install_from_git());
     tally(totals, "the workspace packages", user.package());
+    for package in published()? {
+        tally(totals, &format!("{} is complete", package.name), user.inspect(&package));
+    }
     tally(totals, "verbs installs from the packages", user.install_from_packages());
     Ok(())
 }
@@ -70,12 +73,38 @@ impl User<'_> {
     }
 
     fn install_from_git(&self) -> Result<()> {
-        let mut install = self.cargo("install --quiet --debug --locked verbs-cli --git");
+        let mut install = self.cargo("install --quiet --debug --locked verbs-cli");
+        install.args(["--config=profile.dev.package.verbs-sim.opt-level=0", "--git"]);
         self.install_and_run(install.arg(&self.url), "from-git")
     }
 
     fn package(&self) -> Result<()> {
         self.cargo("package --quiet --workspace --allow-dirty").current_dir(root()).run()
+    }
+
+    fn archive(&self, package: &Package) -> PathBuf {
+        self.work.join(format!("target/package/{}-{}.crate", package.name, package.version))
+    }
+
+    fn inspect(&self, package: &Package) -> Result<()> {
+        let Package { description, license, rust_version, keywords, categories, .. } = package;
+        ensure!(
+            [description, license, rust_version].iter().all(|field| field.is_some())
+                && [keywords, categories].iter().all(|list| !list.is_empty()),
+            "it needs a description, a license, a rust-version, keywords and categories"
+        );
+        let listing = command("tar --list --gzip --file").arg(self.archive(package)).read()?;
+        let files: Vec<_> =
+            listing.lines().filter_map(|path| Some(path.split_once('/')?.1)).collect();
+        for file in ["README.md", "LICENSE-MIT", "LICENSE-APACHE"] {
+            ensure!(files.contains(&file), "it has no {file}");
+        }
+        // The suite and the tasks work only in the workspace.
+        for directory in ["tests/", "benches/", "xtask/", ".ci/", ".cargo/"] {
+            let ships = files.iter().any(|file| file.starts_with(directory));
+            ensure!(package.name != FACADE || !ships, "it ships {directory}");
+        }
+        Ok(())
     }
 
     fn install_from_packages(&self) -> Result<()> {
@@ -84,8 +113,10 @@ impl User<'_> {
         let mut install = self.cargo("install --quiet --debug");
         for package in published()? {
             let name = format!("{}-{}", package.name, package.version);
-            let archive = self.work.join(format!("target/package/{name}.crate"));
-            command("tar --extract --gzip --file").arg(archive).current_dir(&unpacked).run()?;
+            command("tar --extract --gzip --file")
+                .arg(self.archive(&package))
+                .current_dir(&unpacked)
+                .run()?;
             let path: PathBuf = unpacked.join(name);
             if package.name == "verbs-cli" {
                 install.arg("--path").arg(path);

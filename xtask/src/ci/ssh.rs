@@ -2,7 +2,7 @@
 
 use super::tally;
 use crate::matrix::report::Totals;
-use crate::ports::{free_port, is_listening};
+use crate::ports::{ClosedPort, free_port, is_listening};
 use crate::setup::{conda, packages};
 use crate::shell::{Log, Run, Running, command, xtask};
 use anyhow::{Context, Result, bail, ensure};
@@ -23,7 +23,8 @@ pub fn run(totals: &mut Totals) -> Result<()> {
     let ssh = |port| {
         format!(r#"["ssh", "-F", {:?}, "-p", "{port}", "127.0.0.1"]"#, work.join("ssh_config"))
     };
-    let (open, closed) = (ssh(port), ssh(free_port()));
+    let closed_port = ClosedPort::reserve()?;
+    let (open, closed) = (ssh(port), ssh(closed_port.number()));
     let (libraries, programs) = (rdma_core.join("lib"), rdma_core.join("bin"));
     let hosts = format!(
         r#"version = 1

@@ -10,7 +10,7 @@ mod rows;
 use crate::programs::{PRODUCT, Programs, target_dir};
 use crate::protocol::{Record, Verdict};
 use crate::setup::Unavailable;
-use crate::shell::root;
+use crate::shell::{in_ci, root};
 use anyhow::{Context, Result, bail, ensure};
 use report::{Outcome, Totals};
 use rows::Row;
@@ -175,9 +175,8 @@ fn run_row(row: &Row, source: Source, args: &Args, programs: &Programs) -> Outco
     };
 
     // A row may be left out, unless the user named it or CI relies on it.
-    let in_ci = env::var_os("CI").is_some_and(|ci| !ci.is_empty() && ci != "false");
     let named = args.rows.iter().any(|name| !name.ends_with('*') && row.matches(name));
-    let optional = !named && (unset.is_some() || !in_ci);
+    let optional = !named && (unset.is_some() || !in_ci());
     let mut not_run = None;
     match result {
         Ok(()) => {}
