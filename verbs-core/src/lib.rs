@@ -20,6 +20,8 @@ mod endpoint;
 mod error;
 mod handle;
 mod memory;
+#[cfg(doctest)]
+mod misuse;
 mod open_enum;
 #[doc(hidden)]
 pub mod provider;
