@@ -1,6 +1,7 @@
 //! The allocators by themselves, checked against what the kernel says of their memory.
 
 use std::fs::{self, File};
+use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -231,6 +232,27 @@ fn a_shared_arena_can_be_read_and_not_tampered_with() -> Result<()> {
 
     assert!(file.write_at(b"x", offset).is_err() && file.set_len(0).is_err());
     refused(Arena::from_fd(&file), ErrorKind::InvalidInput, "has an arena already");
+    Ok(())
+}
+
+#[test]
+fn whoever_mapped_a_memfd_before_its_arena_can_still_write() -> Result<()> {
+    // SAFETY: the descriptor is new, and the mapping is at an address of the kernel's choice.
+    let (file, earlier) = unsafe {
+        let fd = libc::memfd_create(c"rings".as_ptr(), libc::MFD_ALLOW_SEALING);
+        assert!(fd >= 0 && libc::ftruncate(fd, MIB as i64) == 0);
+        let rights = libc::PROT_READ | libc::PROT_WRITE;
+        let earlier = libc::mmap(std::ptr::null_mut(), MIB, rights, libc::MAP_SHARED, fd, 0);
+        (File::from_raw_fd(fd), earlier)
+    };
+    assert_ne!(earlier, libc::MAP_FAILED);
+    let block = Arena::from_fd(file)?.block(MIB)?;
+    // SAFETY: both mappings are live, and no provider has the block.
+    unsafe {
+        earlier.cast::<u8>().write_volatile(7);
+        assert_eq!(block.as_ptr().read_volatile(), 7);
+        libc::munmap(earlier, MIB);
+    }
     Ok(())
 }
 

@@ -104,7 +104,7 @@ fn options_that_make_no_sense_are_refused(env: &Env) -> Result {
         (options().compression(Compression::from_raw(3)), ["exactly one", "unknown (3)"]),
         (options().compression(Compression::from_raw(0)), ["exactly one", "unknown (0)"]),
         (Mlx5CqOptions::new(0).cqe_size(128), ["size is 0", "128-byte"]),
-        (CqOptions::new(16).classic().into(), ["classic", "16 entries"]),
+        (CqOptions::new(16).classic().into(), ["cannot be classic", "64-byte"]),
         (CqOptions::new(16).parent_domain(&ctx.alloc_pd()?).into(), ["plain one", "64-byte"]),
     ] {
         refused(Mlx5Cq::new(&ctx, options), ErrorKind::InvalidInput, &words);
