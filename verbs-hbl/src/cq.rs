@@ -62,10 +62,9 @@ impl HblPort {
         }
         .map_err(on_port(port_num))?;
 
-        let mut attr = Roomy::<sys::QueryCqAttr>::default();
+        let (raw, mut attr) = (cq.as_raw().cast(), Roomy::<sys::QueryCqAttr>::default());
         // SAFETY: the queue is live, and `attr` is larger than any release's struct.
-        context
-            .status("hbldv_query_cq", || unsafe { query(cq.as_raw().cast(), attr.as_mut_ptr()) })?;
+        context.status("hbldv_query_cq", || unsafe { query(raw, attr.as_mut_ptr()) })?;
         let attr = attr.value;
         if [attr.mem_cpu_addr, attr.pi_cpu_addr].iter().any(|&at| Mapping::new(at, None).is_none())
         {
