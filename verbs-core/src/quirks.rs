@@ -73,6 +73,14 @@ impl Family {
         self != Self::Hbl
     }
 
+    /// libefa leaves a destroyed queue pair's completions in the CQ, and gives an error for each.
+    /// Release 44 also takes them for those of a new queue pair of the same number, does not look
+    /// at a CQ that has no queue pair, and frees a live request's id if `ibv_next_poll` meets one.
+    /// It forgets a queue pair even if the destroy fails.
+    pub(crate) fn keeps_orphaned_completions(self) -> bool {
+        self == Self::Efa
+    }
+
     /// rxe before rdma-core 59 mishandles `ibv_end_poll` after an `ibv_next_poll` that found
     /// nothing: it invents completions, or unlocks twice. Stable branches carry some of the fixes,
     /// so the release cannot tell. Ending and restarting the poll at each entry works on all.

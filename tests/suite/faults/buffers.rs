@@ -232,6 +232,6 @@ fn after_a_removal_nothing_panics_and_nothing_is_freed(env: &Env) -> Result {
     refused(far.close(), ErrorKind::DeviceGone, &[]);
     drop((region, pd, worker));
     assert_eq!((pool.available(), witness.is_freed()), (0, false));
-    assert!(env.open().is_err());
+    refused(env.open(), ErrorKind::NoDevice, &[]);
     Ok(())
 }

@@ -177,6 +177,61 @@ fn a_busy_queue_pairs_completions_do_not_reach_its_successor(env: &Env) -> Resul
     worker.stays_quiet()
 }
 
+// libefa 44 does not read a CQ that has no queue pair, and finds its entries later.
+test!(the_last_queue_pairs_late_completions_do_not_reach_the_next, Sim, Reliable);
+fn the_last_queue_pairs_late_completions_do_not_reach_the_next(env: &Env) -> Result {
+    let mut worker = worker(env)?;
+    for _ in 0..3 {
+        let qp = worker.create_qp(reliable(env))?;
+        worker.connect(qp, &worker.endpoint(qp)?)?;
+        ping(&mut worker, qp, qp)?;
+        // The device dozes off, so that these mostly start with the destroy.
+        worker.stays_quiet()?;
+        for tag in 0..4 {
+            worker.recv(qp, worker.pd().alloc_buf(8)?, tag)?;
+            worker.post(qp, Op::send_inline(b"late"), 4 + tag)?;
+        }
+        env.sim().fail_next("modify_qp", libc::ENOMEM);
+        worker.close_qp(qp)?;
+        assert!(tags(&worker.report_list(8)?).into_iter().eq(0..8));
+    }
+    assert_eq!(live(env.sim(), ObjectKind::QueuePair), 0);
+    Ok(())
+}
+
+// libefa 44 forgets it all the same, and its completions then corrupt those that they follow.
+test!(a_queue_pair_that_outlives_its_destroy_disturbs_no_other, Sim, Reliable; leaks());
+fn a_queue_pair_that_outlives_its_destroy_disturbs_no_other(env: &Env) -> Result {
+    let nic = env.another_sim(|nic| nic.stepped())?;
+    let Pair { mut worker, pd, a, b } = Pair::within(super::worker_at(env, &nic)?, reliable(env))?;
+    let exchange = |worker: &mut Worker| -> Result {
+        for tag in 0..2 {
+            worker.recv(b, pd.alloc_buf(8)?, tag)?;
+            worker.post(a, Op::send_inline(b"live"), 2 + tag)?;
+        }
+        worker.flush();
+        nic.step();
+        Ok(())
+    };
+    let survivor = worker.create_qp(reliable(env))?;
+    for tag in 10..14 {
+        worker.recv(survivor, pd.alloc_buf(8)?, tag)?;
+    }
+    nic.hold_completions();
+    worker.recv(a, pd.alloc_buf(8)?, 9)?;
+    exchange(&mut worker)?;
+    nic.fail_next("destroy_qp", libc::EBUSY);
+    refused(worker.close_qp(survivor), ErrorKind::Busy, &[]);
+    assert_eq!(tags(&worker.report_list(4)?), [10, 11, 12, 13]);
+    exchange(&mut worker)?;
+    nic.release_completions();
+
+    assert_eq!(tags(&worker.success_list(8)?), [0, 0, 1, 1, 2, 2, 3, 3]);
+    exchange(&mut worker)?;
+    assert_eq!(tags(&worker.success_list(4)?), [0, 1, 2, 3]);
+    Ok(())
+}
+
 // No device makes a library refuse a request that the worker has checked, so these tests put a
 // function of their own in the queue pair's table. The direct path does not use that table.
 test!(a_doorbell_that_fails_unrung_returns_buffers_after_the_destroy, Sim, Rdma, !Direct);

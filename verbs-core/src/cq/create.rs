@@ -291,6 +291,7 @@ pub unsafe fn create_cq_with(
         poll_cq,
         start_poll,
         next_poll,
+        restarts: context.family().next_poll_is_broken(),
         gate: lock_free.then(Mutex::default),
         extended,
         timestamps: options.timestamps,

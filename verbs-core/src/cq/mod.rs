@@ -75,6 +75,7 @@ pub trait CompletionQueue {
     /// The provider holds a spinlock until the [`Poll`] is dropped. Until then this thread must not
     /// poll this queue again, nor post to, modify or drop a QP that uses it. The `Poll` must not be
     /// leaked. If the queue has no lock, no other thread may use it or its QPs meanwhile.
+    /// On EFA before rdma-core 65, the queue must hold no completion of a destroyed QP.
     #[doc(alias = "ibv_start_poll")]
     #[inline]
     unsafe fn start_poll(&self) -> Result<Option<Poll<'_>>> {
@@ -120,6 +121,8 @@ pub struct Cq {
     poll_cq: PollCq,
     start_poll: StartPoll,
     next_poll: NextPoll,
+    /// `next_poll` ends the poll and starts another, so it has ended when that fails.
+    restarts: bool,
     /// Stands in for the provider's lock, on a queue that has none.
     gate: Option<Mutex<()>>,
     extended: bool,

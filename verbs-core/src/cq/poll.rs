@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::time::{Duration, SystemTime};
 
-use super::{CompletionQueue, Cq, NextPoll, StartPoll, WcFlags, WcOpcode, WcStatus};
+use super::{Cq, NextPoll, StartPoll, WcFlags, WcOpcode, WcStatus};
 use crate::error::Result;
 use crate::quirks::Family;
 use crate::sys;
@@ -44,6 +44,19 @@ pub(super) fn functions(cq: Option<&sys::ibv_cq_ex>, family: Family) -> (StartPo
     cq.and_then(complete).unwrap_or((refuse_start, restart))
 }
 
+impl Cq {
+    /// Has each poll end and restart at every entry, or no longer, on a provider that
+    /// [needs that](Family::keeps_orphaned_completions) only for some entries.
+    pub(crate) fn set_restarts(&mut self, restarts: bool) {
+        if self.extended {
+            // SAFETY: the queue is live and extended.
+            let own = unsafe { (*self.raw.cast::<sys::ibv_cq_ex>()).next_poll };
+            self.next_poll = own.filter(|_| !restarts).unwrap_or(restart);
+            self.restarts = restarts || own.is_none();
+        }
+    }
+}
+
 /// A poll in progress, standing at one completion. Dropping it ends the poll.
 ///
 /// Fields that a failed completion lacks, or that the queue was not created with, are `None`.
@@ -66,7 +79,7 @@ macro_rules! read {
 
 impl<'cq> Poll<'cq> {
     /// # Safety
-    /// As for [`CompletionQueue::start_poll`].
+    /// As for [`start_poll`](super::CompletionQueue::start_poll).
     #[inline]
     pub(crate) unsafe fn start(cq: &'cq Cq) -> Result<Option<Self>> {
         let raw = cq.raw.cast();
@@ -89,7 +102,7 @@ impl<'cq> Poll<'cq> {
             return Ok(Some(self));
         }
         let cq = self.cq;
-        if cq.context().family().next_poll_is_broken() {
+        if cq.restarts {
             std::mem::forget(self);
         } else {
             drop(self);

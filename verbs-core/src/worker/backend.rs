@@ -124,7 +124,11 @@ impl Worker {
         if !self.ledger.unsolicited.is_empty() {
             return Ok(());
         }
-        let taken = self.take_completions();
+        let mut taken = self.take_completions();
+        if taken.is_err() && self.has_orphans {
+            self.empty_cq();
+            taken = Ok(true);
+        }
         if !self.ledger.suspects.is_empty() {
             self.examine_suspects();
         }

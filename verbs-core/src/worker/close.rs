@@ -11,7 +11,7 @@ use super::slot::{Flags, Run, SlotRef, opcode};
 use crate::cq::WcStatus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Region;
-use crate::qp::{QpAttr, QpState};
+use crate::qp::{Qp, QpAttr, QpState, Ud};
 use crate::sys::fd::{Deadline, Naps};
 
 /// How long a close waits for a flush that makes no progress. What is left is reported as flushed
@@ -85,29 +85,49 @@ impl Worker {
             // libmlx5 discards the completions of a queue pair that it destroys.
             self.empty_cq();
         }
-        // libefa keeps them instead, and may take them for those of a new queue pair of the same
-        // number. So they are gone before any thread can create one.
-        let context = self.context().clone();
-        let numbers = context.lock_qp_numbers();
         let mut parents = None;
-        self.ledger.destroy(id, |kept| parents = Some(kept));
-        self.empty_cq();
-        drop(numbers);
+        if self.context().family().keeps_orphaned_completions() {
+            self.destroy_and_drain(id, |kept| parents = Some(kept));
+        } else {
+            self.ledger.destroy(id, |kept| parents = Some(kept));
+            self.empty_cq();
+        }
         self.ledger.reclaim(&[id]);
         self.examine_suspects();
         drop(parents);
     }
 
+    /// Destroys a queue pair whose completions outlive it. They are gone before any thread can
+    /// create another of the same number.
+    fn destroy_and_drain(&mut self, id: Id, keep: impl FnOnce(Box<dyn Send>)) {
+        // If more completions may come, another queue pair keeps the CQ readable meanwhile.
+        let _placeholder = (self.outstanding(id) > 0).then(|| {
+            let builder = Qp::builder(&self.pd, Ud::new().send_depth(1).recv_depth(1), &self.cq);
+            // SAFETY: it is dropped before this returns, and the worker's thread alone has it.
+            unsafe { builder.in_worker().build_unchecked() }
+        });
+        let context = self.context().clone();
+        let _numbers = context.lock_qp_numbers();
+        self.cq.set_restarts(true);
+        self.ledger.destroy(id, keep);
+        self.empty_cq();
+        if self.ledger.lanes.get(id).is_some_and(|lane| matches!(lane.queue, Queue::Leaked(_))) {
+            self.has_orphans = true;
+            self.backend = self.backend.without_shortcut();
+        }
+        self.cq.set_restarts(self.has_orphans);
+    }
+
+    fn outstanding(&self, id: Id) -> usize {
+        self.sends_outstanding(QpId(id)) + self.recvs_outstanding(QpId(id))
+    }
+
     fn await_flush(&mut self, id: Id) {
-        let outstanding = |worker: &Self| {
-            let lane = worker.ledger.lanes.get(id);
-            lane.map_or(0, |lane| lane.sends_outstanding() + lane.recvs_outstanding())
-        };
         let (mut deadline, mut naps) = (Deadline::after(PATIENCE), Naps::default());
         loop {
-            let before = outstanding(self);
+            let before = self.outstanding(id);
             self.empty_cq();
-            match outstanding(self) {
+            match self.outstanding(id) {
                 0 => return,
                 left if left < before => deadline = Deadline::after(PATIENCE),
                 _ if !naps.take(deadline) => return,
@@ -118,7 +138,7 @@ impl Worker {
 
     /// Takes all that is in the CQ now. libefa gives an error for each entry of a destroyed queue
     /// pair, so errors do not end it. It ends after a CQ's worth, even if peers keep writing.
-    fn empty_cq(&mut self) {
+    pub(super) fn empty_cq(&mut self) {
         for _ in 0..=self.ledger.slots.limit() {
             if matches!(self.take_completions(), Ok(false)) {
                 return;

@@ -90,6 +90,8 @@ pub struct Worker {
     pd: Pd,
     /// Where queue pairs are created: `pd`, with a thread domain if the direct path needs one.
     qp_domain: Pd,
+    /// An EFA queue pair could not be destroyed, so the CQ may give an error for its completions.
+    has_orphans: bool,
     #[cfg(feature = "tokio")]
     pub(crate) registration: Option<crate::reactor::Registration>,
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
@@ -124,6 +126,7 @@ impl Worker {
             backend: if ledger.stamped { backend.without_shortcut() } else { backend },
             ledger,
             qp_domain,
+            has_orphans: false,
             peers: peer::Peers::default(),
             cq,
             pd,

@@ -133,7 +133,8 @@ impl<'a> World<'a> {
 
     fn new_worker(&mut self) -> rdma_verbs::Result<Worker> {
         let cq = CqOptions::new(self.rng.u32(12..60));
-        worker_on(self.env, &self.pd, if self.rng.u8(..4) == 0 { cq.classic() } else { cq })
+        let classic = self.rng.u8(..4) == 0 && !self.env.has(Capability::Direct);
+        worker_on(self.env, &self.pd, if classic { cq.classic() } else { cq })
     }
 
     fn poll(&mut self, side: usize, most: usize) -> Result {
