@@ -88,6 +88,8 @@ pub(crate) struct Spec {
     pub qp_numbers: Range<u32>,
     /// Whether a new QP takes the lowest free number, instead of one not used before.
     pub reuses_qp_numbers: bool,
+    /// Whether destroying a QP flushes its requests, instead of dropping them.
+    pub flushes_at_destroy: bool,
     /// The `ibv_qp_attr_mask` bits for which a modify, and a query, is `EOPNOTSUPP`.
     pub unmodifiable: u32,
     pub unqueryable: u32,

@@ -115,7 +115,13 @@ pub(crate) struct EventsRead {
 impl Core {
     /// Destroys an object at the library's request.
     pub fn destroy(&mut self, context: u32, kind: Kind, handle: u32) -> Reply<EventsRead> {
-        require(self.objects.get(context, kind, handle)?.children == 0, libc::EBUSY)?;
+        let object = self.objects.get(context, kind, handle)?;
+        require(object.children == 0, libc::EBUSY)?;
+        if kind == Kind::QueuePair && self.spec.flushes_at_destroy {
+            let number = object.number;
+            self.with_qp(number, Self::fail);
+            self.publish();
+        }
         Ok(self.discard(handle))
     }
 

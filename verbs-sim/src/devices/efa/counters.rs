@@ -1,5 +1,6 @@
 //! Completion counters. The device keeps each count itself, and copies it to the program's word
-//! whenever it changes. It does not touch the word before the first change.
+//! whenever it changes. It does not touch the word before the first change, and a change by command
+//! shows only when the device next looks for work.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -50,9 +51,12 @@ impl Count {
     }
 
     /// The release makes the data that was counted visible before its count.
+    fn publish(&self) {
+        self.word.atomic_u64(0).store(self.value.load(Ordering::Relaxed), Ordering::Release);
+    }
+
     fn set(&self, value: u64) {
         self.value.store(value, Ordering::Relaxed);
-        self.word.atomic_u64(0).store(value, Ordering::Release);
     }
 
     fn add(&self, amount: u64) {
@@ -71,7 +75,9 @@ pub(super) struct Attached([OnceLock<Arc<Counter>>; OPERATIONS]);
 impl Attached {
     pub fn count(&self, operation: Counted, succeeded: bool) {
         if let Some(counter) = self.0[operation as usize].get() {
-            counter[usize::from(!succeeded)].add(1);
+            let count = &counter[usize::from(!succeeded)];
+            count.add(1);
+            count.publish();
         }
     }
 }
@@ -80,11 +86,21 @@ pub(super) struct Counters {
     max_value: u64,
     by_handle: Map<Arc<Counter>>,
     by_qp: Map<Arc<Attached>>,
+    /// The counts that commands have changed and that do not show yet: a handle, and which.
+    late: Vec<(u32, usize)>,
 }
 
 impl Counters {
     pub fn new(max_value: u64) -> Self {
-        Self { max_value, by_handle: Map::default(), by_qp: Map::default() }
+        Self { max_value, by_handle: Map::default(), by_qp: Map::default(), late: Vec::new() }
+    }
+
+    pub fn publish_late(&mut self) {
+        for (handle, which) in self.late.drain(..) {
+            if let Some(counter) = self.by_handle.get(&handle) {
+                counter[which].publish();
+            }
+        }
     }
 
     pub fn of_qp(&mut self, handle: u32) -> Arc<Attached> {
@@ -124,14 +140,15 @@ impl Counters {
         call.set_handle(0, handle)
     }
 
-    fn modify(&self, core: &mut Core, call: &Call) -> Reply {
-        let counter = self.get(core, call, call.handle(0)?)?;
-        let count = counter.get(call.number(1)? as usize).ok_or(libc::EINVAL)?;
+    fn modify(&mut self, core: &mut Core, call: &Call) -> Reply {
+        let (handle, which) = (call.handle(0)?, call.number(1)? as usize);
+        let count = self.get(core, call, handle)?.get(which).ok_or(libc::EINVAL)?;
         match (call.number(2)?, call.number(3)?) {
             (0, value) if value <= count.max => count.set(value),
             (1, amount) => count.add(amount),
             _ => return Err(libc::EINVAL),
         }
+        self.late.push((handle, which));
         Ok(())
     }
 

@@ -136,6 +136,7 @@ impl Driver for Efa {
     }
 
     fn poll(&mut self, core: &mut Core) {
+        self.counters.publish_late();
         for (number, _) in self.qp_doorbells.values().filter(|(_, bells)| bells.is_rung()) {
             core.ring(*number);
         }
