@@ -14,6 +14,7 @@ mod alloc;
 mod cli;
 #[cfg(feature = "cm")]
 mod cm;
+mod counters;
 mod cq;
 mod device;
 mod domain;
