@@ -1,5 +1,6 @@
 //! What only a vendor's library can tell, one file a provider.
 
+mod efa;
 mod hbl;
 mod mlx5;
 
@@ -7,7 +8,7 @@ use rdma_verbs::{Context, Device, Result};
 
 use super::section::Section;
 
-pub const PROVIDERS: &[&dyn Provider] = &[&mlx5::Mlx5, &hbl::Hbl];
+pub const PROVIDERS: &[&dyn Provider] = &[&mlx5::Mlx5, &efa::Efa, &hbl::Hbl];
 
 pub trait Provider {
     /// The key of its section in a device's report.
