@@ -59,6 +59,16 @@ fn reads_are_measured_between_processes(env: &Env) -> Result {
     measure_between_processes(env, "read")
 }
 
+test!(the_direct_path_is_a_flag, Direct, !Memcheck);
+fn the_direct_path_is_a_flag(env: &Env) -> Result {
+    for words in ["send -e", "send", "write", "read"] {
+        let report = loopback(env, &format!("{words} --direct -s 8,5000 -n 300 -q 2 -l 7"))?;
+        assert_eq!(report["client"]["direct"], true);
+        assert_eq!(column(&report, "/bandwidth/messages"), [600, 600]);
+    }
+    Ok(())
+}
+
 test!(a_sweep_goes_as_far_as_the_device, Sim, Reliable, !Memcheck, !Direct);
 fn a_sweep_goes_as_far_as_the_device(env: &Env) -> Result {
     let efa = env.has(Capability::Efa);
@@ -104,7 +114,7 @@ fn the_json_keeps_its_keys(env: &Env) -> Result {
         keys(&report),
         "client loopback mtu operation post_list qps results server transport tx_depth version"
     );
-    assert_eq!(keys(&report["client"]), "device events port simulated");
+    assert_eq!(keys(&report["client"]), "device direct events port simulated");
     assert_eq!(keys(row), "bandwidth inline latency size");
     assert_eq!(keys(&row["latency"]), "max_ns mean_ns min_ns p50_ns p90_ns p999_ns p99_ns samples");
     assert_eq!(keys(&row["bandwidth"]), "bytes_per_second messages messages_per_second seconds");

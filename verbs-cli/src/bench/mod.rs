@@ -52,6 +52,10 @@ pub struct Args {
     #[arg(long, value_name = "CLASS", default_value_t = 0)]
     tclass: u8,
 
+    /// On mlx5, write the rings without libmlx5. That path has not yet run on a NIC
+    #[arg(long)]
+    direct: bool,
+
     /// Print one JSON object in place of the table
     #[arg(long)]
     json: bool,
@@ -155,7 +159,8 @@ pub fn run(args: &Args) -> Result<()> {
         service_level: args.sl,
         traffic_class: args.tclass,
     };
-    let site = &Site { waiter: Waiter::new(&args.peer, &nic.context), nic, path };
+    let site =
+        &Site { waiter: Waiter::new(&args.peer, &nic.context), nic, path, direct: args.direct };
     let timeout = args.peer.timeout;
     // Either end finds what is wrong with its own flags before it looks for the other.
     let report = if args.peer.loopback {

@@ -31,6 +31,7 @@ pub struct End {
     pub port: u8,
     pub simulated: bool,
     pub events: bool,
+    pub direct: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -128,7 +129,8 @@ fn print_cells(cells: impl IntoIterator<Item = impl fmt::Display>) -> Result<()>
 impl fmt::Display for End {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.device.escape_debug(), self.port)?;
-        let notes = [(self.simulated, "simulated"), (self.events, "events")];
+        let notes =
+            [(self.simulated, "simulated"), (self.events, "events"), (self.direct, "direct")];
         let notes: Vec<_> = notes.iter().filter(|note| note.0).map(|note| note.1).collect();
         if notes.is_empty() { Ok(()) } else { write!(f, " ({})", notes.join(", ")) }
     }

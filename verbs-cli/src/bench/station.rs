@@ -1,9 +1,12 @@
 //! One end's queues and memory for one size of message.
 
+use std::time::Duration;
+
 use anyhow::{Context as _, Result, ensure};
 use rdma_verbs::efa::Srd;
+use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
 use rdma_verbs::prelude::*;
-use rdma_verbs::{QpCaps, QpSpec};
+use rdma_verbs::{QpCaps, QpSpec, SendOps};
 use serde::{Deserialize, Serialize};
 
 use super::report::End;
@@ -17,6 +20,7 @@ pub struct Site {
     pub nic: Nic,
     pub path: Path,
     pub waiter: Waiter,
+    pub direct: bool,
 }
 
 /// What the client decides for both ends.
@@ -46,6 +50,7 @@ impl Site {
             port: port.port,
             simulated: context.device().is_simulated(),
             events: self.waiter.sleeps(),
+            direct: self.direct,
         }
     }
 
@@ -65,7 +70,6 @@ impl Site {
     }
 
     fn longest_on(&self, caps: &QpCaps, operation: Operation) -> Result<u32> {
-        use rdma_verbs::SendOps;
         let (needed, longest) = match operation {
             Operation::Send => (SendOps::SEND, caps.max_send_len),
             Operation::Write => (SendOps::WRITE, caps.max_rdma_len),
@@ -84,7 +88,7 @@ impl Site {
             Connection::Srd => Srd::new().into(),
         };
         // A sender that outruns the receives must not rest for long.
-        let spec = spec.rnr_delay(std::time::Duration::from_micros(100));
+        let spec = spec.rnr_delay(Duration::from_micros(100));
         let spec = shape.inline_size.into_iter().fold(spec, QpSpec::max_inline);
         self.nic.on_path(spec.send_depth(shape.tx_depth.into()).send_sge(1), &self.path)
     }
@@ -106,6 +110,10 @@ impl Site {
             Ok(ParentDomain::builder(&plain).thread_domain(thread_domain).build()?.as_pd().clone())
         });
         let pd = or_else(parent, || Ok(plain))?;
+        if self.direct {
+            let cq = Mlx5Cq::new(context, Mlx5CqOptions::new(options).direct());
+            return Ok(Worker::new(&pd, cq.context("--direct")?)?);
+        }
         let cq = context.create_cq(options.clone().single_threaded());
         Ok(Worker::new(&pd, or_else(cq, || context.create_cq(options))?)?)
     }

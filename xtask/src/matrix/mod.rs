@@ -157,6 +157,17 @@ pub fn real_devices() -> Vec<String> {
     names
 }
 
+/// A failure for a misspelt topic, with which the row would pass on no tests.
+fn empty_topic(row: &Row, records: &[Record]) -> Option<Record> {
+    let has_tests =
+        |topic: &&String| records.iter().any(|r| r.name.starts_with(&format!("{topic}::")));
+    let topic = row.topics.iter().find(|topic| !has_tests(topic))?;
+    Some(Record::new(
+        "row::runs",
+        Verdict::Failed(format!("`topics`: the suite has no module {topic:?}")),
+    ))
+}
+
 fn run_row(row: &Row, source: Source, args: &Args, programs: &Programs) -> Outcome {
     let (started, mut records) = (Instant::now(), Vec::new());
     let mut report = |record: Record| {
@@ -177,11 +188,17 @@ fn run_row(row: &Row, source: Source, args: &Args, programs: &Programs) -> Outco
     // A row may be left out, unless the user named it or CI relies on it.
     let named = args.rows.iter().any(|name| !name.ends_with('*') && row.matches(name));
     let optional = !named && (unset.is_some() || !in_ci());
-    let mut not_run = None;
+    let (ran, mut not_run) = (result.is_ok(), None);
     match result {
         Ok(()) => {}
         Err(error) if optional && error.is::<Unavailable>() => not_run = Some(format!("{error:#}")),
         Err(error) => report(Record::new("row::runs", Verdict::Failed(format!("{error:#}")))),
+    }
+    if ran && args.filters.is_empty() {
+        records.extend(
+            empty_topic(row, &records)
+                .inspect(|record| report::print_record(&row.name, record, false)),
+        );
     }
     let seconds = started.elapsed().as_secs_f64();
     let outcome = Outcome { row: row.name.clone(), records, not_run, seconds };

@@ -3,7 +3,7 @@
 use crate::capability::Capability;
 use crate::guest::Driver;
 use crate::rdma_core::{Release, Variables};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use std::collections::BTreeSet;
 use std::fs;
@@ -115,56 +115,90 @@ impl Row {
     }
 
     /// Takes in the row that this one is `like`, and says what is wrong with the result.
-    fn resolve(&mut self, earlier: &[Row]) -> Result<()> {
+    fn resolve(&mut self, earlier: &[Row]) -> Result<(), Fault> {
         if self.name.trim().is_empty() || self.name.contains(|c: char| c.is_control() || c == '|') {
-            bail!("`name` must be printable text without `|`");
+            return fault("name", "it must be printable text without `|`");
         }
         if earlier.iter().any(|row| row.name == self.name) {
-            bail!("an earlier row has the same name");
+            return fault("name", "an earlier row has the same name");
         }
         if let Some(like) = &self.like {
-            let model = earlier.iter().find(|row| row.name == *like);
-            let model = model.with_context(|| format!("`like`: no earlier row is {like:?}"))?;
+            let Some(model) = earlier.iter().find(|row| row.name == *like) else {
+                return fault("like", format!("no earlier row is {like:?}"));
+            };
             self.capabilities.extend(&model.capabilities);
         }
         self.capabilities.retain(|capability| !self.without.contains(capability));
 
-        let set_up_here =
-            self.guest.is_some() || self.hbl_standin.is_some() || self.rdma_core != Release::System;
-        if set_up_here && (!self.launcher.is_empty() || self.peer.is_some()) {
-            bail!("`guest`, `rdma_core` and `hbl_standin` cannot go with a `launcher` or a `peer`");
+        let set_up_here = [
+            ("guest", self.guest.is_some()),
+            ("hbl_standin", self.hbl_standin.is_some()),
+            ("rdma_core", self.rdma_core != Release::System),
+        ];
+        if let Some((key, _)) = set_up_here.iter().find(|(_, is_set)| *is_set)
+            && (!self.launcher.is_empty() || self.peer.is_some())
+        {
+            return fault(key, "it is for this machine, so it cannot go with `launcher` or `peer`");
         }
         if self.simulate.is_some() && (self.device.is_some() || self.guest.is_some()) {
-            bail!("`simulate` makes the row's device, so it cannot go with `device` or `guest`");
+            return fault(
+                "simulate",
+                "it makes a device, so it cannot go with `device` or `guest`",
+            );
         }
-        if self.peer.as_ref().is_some_and(|peer| peer.launcher.is_empty()) {
-            bail!("`peer` needs a `launcher`, which leads to it from the row's first host");
+        self.first_host().check()?;
+        match &self.peer {
+            Some(peer) if peer.launcher.is_empty() => {
+                fault("peer", "it needs a `launcher`, which leads to it from the row's first host")
+            }
+            Some(peer) => peer.check().or_else(|(key, why)| fault(&format!("peer.{key}"), why)),
+            None => Ok(()),
         }
-        let first = self.first_host();
-        self.second_host(&first).iter().chain([&first]).try_for_each(Host::check)
     }
 }
 
 impl Host {
-    fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<(), Fault> {
         if let Some(program) = self.launcher.first()
             && (program.is_empty() || program.contains(' ') && !program.starts_with('/'))
         {
-            bail!("`launcher` takes one word in each string, as in [\"ssh\", \"node1\"]");
+            return fault(
+                "launcher",
+                "it takes one word in each string, as in [\"ssh\", \"node1\"]",
+            );
         }
-        let paths = [&self.library_path, &self.program_path, &self.directory];
-        if let Some(path) = paths.into_iter().flatten().find(|path| !path.is_absolute()) {
-            bail!("{path:?} is not an absolute path");
+        for (key, path) in [
+            ("library_path", &self.library_path),
+            ("program_path", &self.program_path),
+            ("directory", &self.directory),
+        ] {
+            if let Some(path) = path.as_ref().filter(|path| !path.is_absolute()) {
+                return fault(key, format!("{path:?} is not an absolute path"));
+            }
         }
         let is_name = |name: &str| {
             name.starts_with(|c: char| !c.is_ascii_digit())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
         };
-        if let Some(name) = self.env.keys().find(|name| !is_name(name)) {
-            bail!("`env`: {name:?} cannot be the name of a variable");
+        match self.env.keys().find(|name| !is_name(name)) {
+            Some(name) => fault("env", format!("{name:?} cannot be the name of a variable")),
+            None => Ok(()),
         }
-        Ok(())
     }
+}
+
+/// A key of a row, with dots if it is nested, and what is wrong with it.
+type Fault = (String, String);
+
+fn fault(key: &str, why: impl Into<String>) -> Result<(), Fault> {
+    Err((key.to_owned(), why.into()))
+}
+
+/// Where the row `index` of `text` has `key`.
+fn offset_of(text: &str, index: usize, key: &str) -> Option<usize> {
+    let document = toml::de::DeTable::parse(text).ok()?;
+    let row = document.get_ref().get("row")?.get_ref().get(index)?;
+    Some(key.split('.').try_fold(row, |table, name| table.get_ref().get(name))?.span().start)
 }
 
 pub fn load(path: &Path) -> Result<Vec<Row>> {
@@ -192,7 +226,12 @@ fn parse(bytes: &[u8]) -> Result<Vec<Row>, Mistake> {
     let text = decode(bytes)?;
     let line = |offset: usize| line_after(&text.as_bytes()[..offset.min(text.len())]);
     let mistake = |error: toml::de::Error| {
-        (line(error.span().unwrap_or_default().start), error.message().trim_end().to_owned())
+        let at = line(error.span().unwrap_or_default().start);
+        // Text from a web page has these, and they look like a space and a quote.
+        let pasted = |c: char| !c.is_ascii() && c.is_whitespace() || "“”‘’".contains(c);
+        let hint = text.lines().nth(at - 1).and_then(|line| line.chars().find(|&c| pasted(c)));
+        let hint = hint.map(|c| format!(" (the line has U+{:04X}: retype it)", u32::from(c)));
+        (at, error.message().trim_end().to_owned() + &hint.unwrap_or_default())
     };
     // A later version may have keys that this one would call mistakes, so look at that first.
     match toml::from_str::<Versioned>(&text).map_err(mistake)?.version {
@@ -206,8 +245,11 @@ fn parse(bytes: &[u8]) -> Result<Vec<Row>, Mistake> {
 
     let mut rows = Vec::new();
     for row in toml::from_str::<File>(&text).map_err(mistake)?.row {
-        let (line, mut row) = (line(row.span().start), row.into_inner());
-        row.resolve(&rows).map_err(|error| (line, format!("row {:?}: {error}", row.name)))?;
+        let (start, mut row) = (row.span().start, row.into_inner());
+        row.resolve(&rows).map_err(|(key, why)| {
+            let offset = offset_of(&text, rows.len(), &key).unwrap_or(start);
+            (line(offset), format!("`{key}` of row {:?}: {why}", row.name))
+        })?;
         rows.push(row);
     }
     if rows.is_empty() {
@@ -241,97 +283,4 @@ fn line_after(bytes: &[u8]) -> usize {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Never change this text: files like it exist.
-    const VERSION_1: &str = r#"version = 1
-[[row]]
-name = "cx7"
-launcher = ["ssh", "node1"]
-device = "mlx5_0"
-port = 2
-addresses = ["192.0.2.1"]
-library_path = "/opt/rdma/lib"
-program_path = "/opt/rdma/bin"
-directory = "/scratch"
-env = { A = "1", B = "1" }
-capabilities = ["ip-address", "stock-programs"]
-topics = ["stock"]
-timeout = 30
-jobs = 1
-
-[row.peer]
-launcher = ["ssh", "node2"]
-port = 1
-env = { B = "2" }
-
-[[row]]
-name = "other"
-like = "cx7"
-without = ["ip-address"]
-direct = true
-simulate = "mlx5"
-"#;
-
-    #[test]
-    fn version_1_still_reads() {
-        let rows = parse(VERSION_1.as_bytes()).unwrap();
-        let first = rows[0].first_host();
-        let second = rows[0].second_host(&first).unwrap();
-        assert_eq!((first.port, second.port), (NonZeroU8::new(2), NonZeroU8::new(1)));
-        assert_eq!(second.launcher, ["ssh", "node2"]);
-        assert_eq!(second.device.as_deref(), Some("mlx5_0"));
-        assert_eq!((&*second.env["A"], &*second.env["B"]), ("1", "2"));
-        assert!(second.addresses.is_empty());
-        assert_eq!(rows[1].capabilities, [Capability::StockPrograms].into());
-    }
-
-    #[test]
-    fn files_saved_on_windows_read_the_same() {
-        let windows = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n"));
-        let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
-        for bytes in
-            [windows.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)]
-        {
-            assert_eq!(parse(&bytes), parse(VERSION_1.as_bytes()));
-        }
-    }
-
-    #[test]
-    fn a_mistake_is_reported_with_its_line() {
-        for (right, wrong, line, words) in [
-            ("version = 1", "version = 2\ncolour = 1", 1, "reads version 1, not 2"),
-            ("version = 1", "", 1, "`version = 1`"),
-            ("device =", "devise =", 5, "unknown field `devise`"),
-            ("\"mlx5_0\"", "mlx5_0", 5, "quoted"),
-            ("port = 2", "port = 0", 6, "nonzero"),
-            ("192.0.2.1", "node1", 7, "IP address"),
-            ("\"stock-programs\"", "\"stock\"", 12, "unknown variant `stock`"),
-            ("port = 1", "prot = 1", 19, "unknown field `prot`"),
-            ("\"ssh\", \"node1\"", "\"ssh node1\"", 2, "one word"),
-            ("launcher = [\"ssh\", \"node2\"]", "", 2, "needs a `launcher`"),
-            ("/scratch", "~/scratch", 2, "absolute"),
-            ("{ A =", "{ \"A;\" =", 2, "variable"),
-            ("jobs = 1", "guest = \"rxe\"", 2, "cannot go with"),
-            ("\"other\"", "\"cx7\"", 22, "same name"),
-            ("like = \"cx7\"", "like = \"cx8\"", 22, "no earlier row"),
-            ("name = \"other\"", "", 22, "missing field `name`"),
-        ] {
-            for newline in ["\n", "\r\n"] {
-                let text = VERSION_1.replace(right, wrong).replace('\n', newline);
-                let (at, error) = parse(text.as_bytes()).unwrap_err();
-                assert!(at == line && error.contains(words), "{wrong:?} gave {at}: {error}");
-            }
-        }
-        assert_eq!(parse(b"version = 1\n# caf\xe9").unwrap_err().0, 2);
-        assert!(parse(b"version = 1\n").unwrap_err().1.contains("no [[row]]"));
-    }
-
-    #[test]
-    fn the_shipped_files_read() {
-        for file in ["tests/matrix.toml", "tests/hosts.example.toml"] {
-            load(&crate::shell::root().join(file)).unwrap();
-        }
-    }
-}
+mod tests;
