@@ -37,8 +37,9 @@ fn install() -> Result<PathBuf> {
     let release = cargo_version.split_whitespace().nth(1).context("cargo has no version")?;
     let prefix = cached(&format!("{TOOL}-for-{release}"), |prefix| {
         eprintln!("xtask: compiling {TOOL} into {}, which takes minutes", prefix.display());
-        let mut install = cargo(&format!("install --quiet --locked {TOOL} --root"));
-        install.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1").env("CARGO_PROFILE_RELEASE_LTO", "off");
+        // Optimising it would take longer than all the runs that it will have.
+        let mut install = cargo(&format!("install --quiet --debug --locked {TOOL} --root"));
+        install.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
         install.arg(prefix).run()
     })?;
     Ok(prefix.join("bin").join(TOOL))

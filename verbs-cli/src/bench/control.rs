@@ -7,6 +7,7 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -66,8 +67,8 @@ pub struct Control {
 }
 
 impl Control {
-    pub fn new(socket: impl Into<Socket>, timeout: Duration) -> Result<Self> {
-        let socket = socket.into();
+    pub fn new(socket: impl Into<OwnedFd>, timeout: Duration) -> Result<Self> {
+        let socket = Socket::from(socket.into());
         socket.set_read_timeout(None)?;
         let (mut reader, (sender, inbox)) =
             (BufReader::new(socket.try_clone()?), mpsc::sync_channel(1));

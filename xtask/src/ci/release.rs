@@ -5,7 +5,7 @@ use super::tally;
 use crate::matrix::report::Totals;
 use crate::setup::packages;
 use crate::shell::{Run, cargo, command, root};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -26,7 +26,7 @@ pub fn run(totals: &mut Totals) -> Result<()> {
     let user = User { work: work.path(), url: format!("file://{}", root().display()) };
     tally(totals, "a new crate depends on the git URL", user.depend());
     tally(totals, "verbs installs from the git URL", user.install_from_git());
-    tally(totals, "the workspace packages", user.package());
+    user.package().context("the workspace does not package")?;
     for package in published()? {
         tally(totals, &format!("{} is complete", package.name), user.inspect(&package));
     }
