@@ -15,6 +15,10 @@ pages! {
     allocators = "docs/allocators.md";
     #[cfg(feature = "mlx5")]
     mlx5 = "docs/mlx5.md";
+    #[cfg(feature = "efa")]
+    counters = "docs/counters.md";
+    #[cfg(feature = "efa")]
+    efa = "docs/efa.md";
     #[cfg(feature = "cm")]
     cm = "docs/cm.md";
     #[cfg(feature = "hbl")]
