@@ -17,6 +17,8 @@ mod cm;
 mod counters;
 mod cq;
 mod device;
+#[cfg(all(feature = "mlx5", target_arch = "x86_64"))]
+mod direct;
 mod domain;
 mod faults;
 #[cfg(feature = "hbl")]
