@@ -204,6 +204,12 @@ impl Bufs {
         std::iter::successors(self.0.as_ref(), |buf| buf.0.next.as_ref())
     }
 
+    /// The buffer, if there is exactly one.
+    #[inline]
+    pub(crate) fn only(&self) -> Option<&Buf> {
+        self.0.as_ref().filter(|buf| buf.0.next.is_none())
+    }
+
     #[inline]
     pub(crate) fn append(&mut self, mut other: Self) {
         let mut link = &mut self.0;
@@ -266,8 +272,10 @@ impl Iterator for Bufs {
     #[inline]
     fn next(&mut self) -> Option<Buf> {
         let mut first = self.0.take()?;
-        // The field is `None` now, so nothing needs dropping.
-        std::mem::forget(std::mem::replace(&mut self.0, first.0.next.take()));
+        if first.0.next.is_some() {
+            // The field is `None` now, so nothing needs dropping.
+            std::mem::forget(std::mem::replace(&mut self.0, first.0.next.take()));
+        }
         Some(first)
     }
 }

@@ -55,7 +55,8 @@ impl RemoteRegion {
         }
     }
 
-    pub(super) fn of_region(address: u64, len: usize, key: RemoteKey) -> Self {
+    #[inline]
+    pub(crate) fn of_region(address: u64, len: usize, key: RemoteKey) -> Self {
         Self { address, len, key }
     }
 

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 
 use super::post::{Excess, post_failed};
-use super::{Destination, Qp, SendFlags, SendWr, Sge};
+use super::{Destination, Qp, SendFlags, SendWr, SetAddress, Sge};
 use crate::device::Context;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys;
@@ -64,11 +64,17 @@ impl Builder {
         Self(qp)
     }
 
-    /// Sets the id and the flags of the next request.
     #[inline(always)]
-    pub(crate) unsafe fn begin(self, wr_id: u64, flags: SendFlags) {
+    pub(crate) unsafe fn set_id(self, wr_id: u64) {
         // SAFETY: the caller's promise.
-        unsafe { ((*self.0).wr_id, (*self.0).wr_flags) = (wr_id, flags.bits()) }
+        unsafe { (*self.0).wr_id = wr_id }
+    }
+
+    /// They hold for all the requests that follow.
+    #[inline(always)]
+    pub(crate) unsafe fn set_flags(self, flags: SendFlags) {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.0).wr_flags = flags.bits() }
     }
 
     #[inline(always)]
@@ -99,6 +105,12 @@ impl Builder {
     pub(crate) unsafe fn set_piece(self, piece: &Sge) {
         // SAFETY: the caller's promise.
         unsafe { wr!(self.0, wr_set_sge, piece.lkey(), piece.address(), piece.len()) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn set_inline(self, bytes: &[u8]) {
+        // SAFETY: the caller's promise. The provider only reads the bytes.
+        unsafe { wr!(self.0, wr_set_inline_data, bytes.as_ptr().cast_mut().cast(), bytes.len()) }
     }
 
     /// Returns 0, or a value for [`Self::failure`].
@@ -200,7 +212,7 @@ impl Batch<'_> {
             if !request.to.ah.is_null() {
                 let to = request.to;
                 match self.qp.posting.set_address {
-                    Some((set, vendor)) => set(vendor, to),
+                    Some(setter) => set_vendor_address(setter, to.ah, to.qp_num, to.key),
                     None => wr!(qp, wr_set_ud_addr, to.ah, to.qp_num, to.key as u32),
                 }
             }
@@ -247,6 +259,21 @@ impl Drop for Batch<'_> {
         // SAFETY: the batch is started, and this ends it.
         unsafe { wr!(self.raw, wr_abort) }
     }
+}
+
+/// It takes the destination in parts, so that callers need not keep that in memory.
+///
+/// # Safety
+/// A request is being built on the setter's queue pair, and the handle is alive.
+#[inline(never)]
+unsafe fn set_vendor_address(
+    (set, vendor): (SetAddress, *mut c_void),
+    ah: *mut sys::ibv_ah,
+    qp_num: u32,
+    key: u64,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { set(vendor, Destination { ah, qp_num, key }) }
 }
 
 #[inline(always)]

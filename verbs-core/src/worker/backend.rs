@@ -1,7 +1,7 @@
 //! The choice between the provider's library and a provider crate's own data path.
 //!
 //! A worker has no type parameters, so it calls its back end through function pointers: once for a
-//! flush, and once for a visit to the CQ. The functions here are generic, and so are compiled in the
+//! doorbell, and once for a visit to the CQ. The functions here are generic, and so are compiled in the
 //! provider's crate, with its code and the worker's bookkeeping inlined into each other.
 
 use std::ptr::NonNull;
@@ -9,9 +9,11 @@ use std::ptr::NonNull;
 use super::Worker;
 use super::complete::Entry;
 use super::doorbell::Doorbell;
+use super::lanes::LaneRef;
 use super::ledger::POLL_BATCH;
+use super::slot::SlotRef;
 use crate::cq::Cq;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::qp::{Qp, Sge};
 use crate::srq::Srq;
 
@@ -54,8 +56,9 @@ pub unsafe trait DataPath: Send + 'static {
     /// Asks for an event at the next completion. The CQ has a channel.
     fn arm(&mut self);
 
-    /// Posts sends to a queue pair, signals the last, and rings its doorbell.
-    unsafe fn send(&mut self, queue: QueueRef, requests: Doorbell<'_>)
+    /// Posts sends to a queue pair, signals the last, and rings its doorbell. `CONNECTED` is
+    /// what its transport is.
+    unsafe fn send<const CONNECTED: bool>(&mut self, queue: QueueRef, requests: Doorbell<'_>)
     where
         Self: Sized;
 
@@ -86,7 +89,12 @@ pub struct Direct {
 impl Direct {
     /// Compiles the worker's loops for `P`.
     pub fn new<P: DataPath>(path: P) -> Self {
-        let backend = Backend { flush: flush::<P>, refill: refill::<P>, take: take::<P> };
+        let backend = Backend {
+            ring_connected: Ring(ring::<P, true>),
+            ring_addressed: Ring(ring::<P, false>),
+            refill: refill::<P>,
+            take: take::<P>,
+        };
         Self { path: Box::new(path), backend }
     }
 }
@@ -97,13 +105,19 @@ impl std::fmt::Debug for Direct {
     }
 }
 
+/// Hands a lane's staged sends over. The lane is the next to have any, and this is its function.
+#[derive(Clone, Copy)]
+pub(super) struct Ring(pub(super) unsafe fn(&mut Worker, LaneRef));
+
 /// A back end's functions. Each may be called only on the worker that it was chosen for.
 #[derive(Clone, Copy)]
 pub(super) struct Backend {
-    /// Hands all staged sends over.
-    pub(super) flush: unsafe fn(&mut Worker),
-    /// [`Worker::refill_slowly`], with a shorter way for a successful send. Nothing is ready.
-    pub(super) refill: unsafe fn(&mut Worker) -> Result<()>,
+    /// For lanes that it has a `handle` for, by their transport.
+    pub(super) ring_connected: Ring,
+    pub(super) ring_addressed: Ring,
+    /// [`Worker::refill`], with a shorter way for a successful send. Nothing is ready, and the result
+    /// must be reported at once.
+    pub(super) refill: unsafe fn(&mut Worker) -> Option<SlotRef>,
     /// Takes completions from the CQ. False if it had none. It may stop early, but never with
     /// nothing to report: a caller may then sleep.
     pub(super) take: unsafe fn(&mut Worker) -> Result<bool>,
@@ -112,34 +126,49 @@ pub(super) struct Backend {
 impl Backend {
     /// Has every completion read in full, as those with stamps must be.
     pub(super) fn without_shortcut(self) -> Self {
-        Self { refill: Worker::refill_slowly, ..self }
+        Self { refill: Worker::refill, ..self }
     }
 }
 
 impl Worker {
-    /// Flushes, takes completions from the CQ, and acts on the failures among them.
+    /// Flushes, takes completions from the CQ, and returns the oldest finished request.
     #[inline(never)]
-    pub(super) fn refill_slowly(&mut self) -> Result<()> {
+    pub(super) fn refill(&mut self) -> Option<SlotRef> {
         self.flush();
         if !self.ledger.unsolicited.is_empty() {
-            return Ok(());
+            return self.ledger.ready();
         }
-        let mut taken = self.take_completions();
+        let taken = self.take_completions();
+        self.after_taking(taken.map(drop))
+    }
+
+    /// Acts on the failures among the completions, and keeps an error for [`Worker::poll`].
+    #[inline(always)]
+    pub(super) fn after_taking(&mut self, mut taken: Result<()>) -> Option<SlotRef> {
         if taken.is_err() && self.has_orphans {
             self.empty_cq();
-            taken = Ok(true);
+            taken = Ok(());
         }
         if !self.ledger.suspects.is_empty() {
             self.examine_suspects();
         }
-        taken.map(drop)
+        match taken {
+            Ok(()) => self.ledger.ready(),
+            Err(error) => self.unreadable(error),
+        }
+    }
+
+    #[cold]
+    pub(super) fn unreadable(&mut self, error: Error) -> Option<SlotRef> {
+        self.ledger.unreadable = Some(error);
+        None
     }
 
     /// See [`Backend::take`].
     #[inline]
     pub(super) fn take_completions(&mut self) -> Result<bool> {
         // SAFETY: the back end is this worker's.
-        unsafe { (self.backend.take)(self) }
+        unsafe { (self.ledger.backend.take)(self) }
     }
 }
 
@@ -151,26 +180,25 @@ unsafe fn path<'a, P>(worker: &mut Worker) -> &'a mut P {
     unsafe { &mut *(&raw mut **worker.ledger.direct.as_mut().unwrap_unchecked()).cast::<P>() }
 }
 
-unsafe fn flush<P: DataPath>(worker: &mut Worker) {
-    // SAFETY: `Direct::new` paired this function with a `P`.
-    let path = unsafe { path::<P>(worker) };
-    let ledger = &mut worker.ledger;
-    while let Some((lane, run)) = ledger.commit_next(true) {
-        // SAFETY: a queue pair is destroyed only when nothing is staged.
-        unsafe { path.send(ledger.lanes[lane].handle, ledger.doorbell(run)) };
+unsafe fn ring<P: DataPath, const CONNECTED: bool>(worker: &mut Worker, at: LaneRef) {
+    // SAFETY: `Direct::new` paired this function with a `P`. The lane is the next to have staged
+    // sends, and a queue pair is destroyed only when nothing is staged.
+    unsafe {
+        let (path, ledger) = (path::<P>(worker), &mut worker.ledger);
+        let run = ledger.lanes.commit(at, true);
+        path.send::<CONNECTED>(ledger.lanes[at].handle, ledger.doorbell(run));
     }
 }
 
-unsafe fn refill<P: DataPath>(worker: &mut Worker) -> Result<()> {
+unsafe fn refill<P: DataPath>(worker: &mut Worker) -> Option<SlotRef> {
     if !worker.ledger.has_staged()
         // SAFETY: `Direct::new` paired this function with a `P`.
         && let Some(wr_id) = unsafe { path::<P>(worker) }.take_sent()
         && let Some(run) = worker.ledger.sent(wr_id, true)
     {
-        worker.ledger.finish_first(run);
-        return Ok(());
+        return Some(worker.ledger.finish_for_report(run));
     }
-    worker.refill_slowly()
+    worker.refill()
 }
 
 unsafe fn take<P: DataPath>(worker: &mut Worker) -> Result<bool> {
@@ -178,7 +206,7 @@ unsafe fn take<P: DataPath>(worker: &mut Worker) -> Result<bool> {
     let path = unsafe { path::<P>(worker) };
     let mut taken = 0;
     while let Some(entry) = path.take() {
-        worker.ledger.complete(&entry);
+        worker.ledger.complete(&entry, true);
         taken += 1;
         if taken >= POLL_BATCH && worker.ledger.has_events() {
             break;

@@ -7,7 +7,7 @@ use super::Worker;
 use super::id::{Id, QpId, SrqId};
 use super::lane::Queue;
 use super::ledger::Ledger;
-use super::slot::{Flags, Run, SlotRef, opcode};
+use super::slot::{Flags, Run, SlotRef};
 use crate::cq::WcStatus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Region;
@@ -113,7 +113,7 @@ impl Worker {
         self.empty_cq();
         if self.ledger.lanes.get(id).is_some_and(|lane| matches!(lane.queue, Queue::Leaked(_))) {
             self.has_orphans = true;
-            self.backend = self.backend.without_shortcut();
+            self.ledger.backend = self.ledger.backend.without_shortcut();
         }
         self.cq.set_restarts(self.has_orphans);
     }
@@ -152,7 +152,7 @@ impl Ledger {
     /// can run user code.
     fn destroy(&mut self, id: Id, keep: impl FnOnce(Box<dyn Send>)) {
         let Some(lane) = self.lanes.get_mut(id) else { return };
-        lane.denied = !0;
+        lane.deny(!0);
         // Until the destroy is known to have succeeded, even if user code panics in it.
         let unsure = Queue::Leaked(Error::new(ErrorKind::Other, "a destroy was interrupted"));
         let result = match mem::replace(&mut lane.queue, unsure) {
@@ -176,8 +176,9 @@ impl Ledger {
     fn reclaim(&mut self, ids: &[Id]) {
         let mut unlisted = false;
         for &id in ids {
-            let Some(lane) = self.lanes.get_mut(id) else { continue };
-            let mut sent = lane.sent.take();
+            let Some(at) = self.lanes.find(id) else { continue };
+            let mut sent = self.lanes.cut_all(at, &self.slots);
+            let lane = &mut self.lanes[at];
             unlisted |=
                 lane.recvs_outstanding() > 0 || !self.ordered && lane.sends_outstanding() > 0;
             self.receives -= lane.recvs_outstanding() as usize;
@@ -190,13 +191,14 @@ impl Ledger {
                 self.cut_off(run.first);
             }
         }
+        let mut unlisted_kinds = Flags::RECEIVING;
+        unlisted_kinds.set(Flags::SENDING, !self.ordered);
         let mut index = 0;
         while let Some(at) = self.slots.at(index).filter(|_| unlisted) {
             let slot = &self.slots[at];
-            if slot.head.flags.contains(Flags::PENDING)
+            if slot.head.flags.intersects(unlisted_kinds)
                 && let Some(lane) = self.lanes.get(slot.owner)
                 && matches!(lane.queue, Queue::Gone | Queue::Leaked(_))
-                && (slot.head.opcode == opcode::RECV || !self.ordered)
             {
                 self.cut_off(at);
             }
@@ -220,7 +222,7 @@ impl Ledger {
         if !gone {
             self.abandon(at);
         }
-        self.slots[at].head.flags -= Flags::PENDING;
+        self.slots[at].head.flags -= Flags::SENDING | Flags::RECEIVING;
         self.expected = self.expected.saturating_sub(1);
         self.finish(Run::of(at));
     }
@@ -240,7 +242,10 @@ impl Ledger {
 
     /// Destroys all queues without waiting, since nobody will poll the CQ again.
     fn shut_down(&mut self) -> Result<()> {
-        while self.commit_next(self.ordered).is_some() {}
+        while let Some(at) = self.lanes.next_staged() {
+            // SAFETY: it is the next lane.
+            unsafe { self.lanes.commit(at, self.ordered) };
+        }
         let mut lanes: Vec<_> =
             self.lanes.iter().map(|(id, lane)| (lane.details.caps.is_none(), id)).collect();
         // Queue pairs before the SRQs that they use.
@@ -248,7 +253,10 @@ impl Ledger {
         let ids: Vec<_> = lanes.into_iter().map(|(_, id)| id).collect();
         ids.iter().for_each(|&id| self.destroy(id, drop));
         self.reclaim(&ids);
-        while self.pop().is_some() {}
+        while let Some(at) = self.ready() {
+            // SAFETY: it is the oldest.
+            drop(unsafe { self.report(at) });
+        }
         self.keeper.check_mail();
         let closed: Vec<_> = ids.into_iter().map(|id| self.retire(id)).collect();
         closed.into_iter().collect()

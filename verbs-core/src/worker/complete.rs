@@ -10,9 +10,10 @@ use super::event::{Failure, Unsolicited};
 use super::id::Id;
 use super::ledger::Ledger;
 use super::recv::HEADER;
-use super::slot::{Flags, Outcome, Run, SlotRef, opcode};
+use super::slot::{Flags, Outcome, Run, Slot, SlotRef, opcode};
 use crate::cq::{CqExtra, WcFlags, WcStatus};
 use crate::device::Gid;
+use crate::memory::Region;
 use crate::qp::{QpAttr, QpState, Transport};
 
 /// One completion, however it is read. After a failure only the first four readers are called.
@@ -60,102 +61,84 @@ pub(super) struct Suspect {
 
 impl Ledger {
     /// If `wr_id` is that of an outstanding send, takes the requests that its completion finishes
-    /// off their queue. `ordered` is the ledger's, as a constant where it is known.
+    /// off their queue. `ordered` is the ledger's, as a constant. Nothing is staged.
     #[inline(always)]
     pub(super) fn sent(&mut self, wr_id: u64, ordered: bool) -> Option<Run> {
         let at = self.slots.find(wr_id)?;
         let slot = &mut self.slots[at];
-        let lane = &mut self.lanes[slot.lane?];
+        if !slot.head.flags.contains(Flags::SENDING) {
+            return None;
+        }
+        // SAFETY: the post that set the flag set the lane.
+        let owner = unsafe { slot.lane.unwrap_unchecked() };
+        let lane = &mut self.lanes[owner];
         if !ordered {
-            slot.head.flags.contains(Flags::PENDING).then_some(())?;
-            slot.head.flags -= Flags::PENDING;
+            slot.head.flags -= Flags::SENDING;
             lane.limit += 1;
             return Some(Run::of(at));
         }
-        // The requests before it had no completion of their own, so they succeeded.
         let limit = slot.sequence + lane.send_depth;
-        let sent = lane.sent.filter(|_| limit > lane.limit)?;
-        (lane.limit, lane.sent) = (limit, sent.after(at, &self.slots));
-        Some(Run { first: sent.first, last: at })
+        if limit <= lane.limit {
+            return None;
+        }
+        // The requests before it had no completion of their own, so they succeeded.
+        lane.limit = limit;
+        // SAFETY: a lane's list has every send after the latest that completed.
+        Some(unsafe { self.lanes.cut(owner, at, &self.slots) })
     }
 
-    /// Moves the requests that `entry` finishes to the ready list. Nothing is staged.
+    /// Moves the requests that `entry` finishes to the ready list. As for [`Self::sent`].
     #[inline(always)]
-    pub(super) fn complete(&mut self, entry: &impl Entry) {
-        let Some(at) = self.slots.find(entry.wr_id()) else { return self.stray(entry) };
+    pub(super) fn complete(&mut self, entry: &impl Entry, ordered: bool) {
+        let (wr_id, mut status) = (entry.wr_id(), entry.status());
+        let Some(at) = self.slots.find(wr_id) else { return self.stray(entry) };
         let slot = &mut self.slots[at];
-        let mut status = entry.status();
-        let run = if slot.lane.is_some() {
-            let Some(run) = self.sent(entry.wr_id(), self.ordered) else { return };
-            run
-        } else {
-            let pending = slot.head.flags.contains(Flags::PENDING);
-            let Some(lane) = self.lanes.get_mut(slot.owner).filter(|_| pending) else { return };
-            slot.head.flags -= Flags::PENDING;
+        let run = if slot.head.flags.contains(Flags::RECEIVING) {
+            slot.head.flags -= Flags::RECEIVING;
+            // SAFETY: the post that set the flag set the lane.
+            let lane = &mut self.lanes[unsafe { slot.lane.unwrap_unchecked() }];
             lane.recv_room += 1;
             self.receives -= 1;
-            let (header, origin) = (lane.recv_header, lane.recv_origin);
-            if !self.received(at, entry, header, origin) {
-                status = WcStatus::LOC_LEN_ERR;
+            if lane.recv_origin {
+                status = self.received_from(at, entry);
+            } else if status.is_success() {
+                status = fill(slot, entry, 0);
             }
             Run::of(at)
+        } else {
+            let Some(run) = self.sent(wr_id, ordered) else { return };
+            run
         };
         if !status.is_success() {
             self.failed(at, status, entry.vendor_err());
         } else if self.stamped {
             self.stamp(at, entry.stamps());
         }
-        self.expected = self.expected.saturating_sub(1);
         self.finish(run);
     }
 
-    /// False if the completion carries a message that does not fit the receive.
-    #[inline(always)]
-    fn received(&mut self, at: SlotRef, entry: &impl Entry, header: bool, origin: bool) -> bool {
+    /// Reads a receive of an SRQ or of datagrams, and returns how it ended.
+    #[inline(never)]
+    fn received_from(&mut self, at: SlotRef, entry: &impl Entry) -> WcStatus {
         let slot = &mut self.slots[at];
-        if origin && self.lanes.get(slot.owner).is_some_and(|lane| lane.details.caps.is_none()) {
+        let mut lane = slot.lane.map(|lane| &self.lanes[lane]);
+        let header = lane.is_some_and(|lane| lane.recv_header);
+        if lane.is_some_and(|lane| lane.details.caps.is_none()) {
             slot.owner = self.by_number.get(&entry.qp_num()).copied().unwrap_or(Id::NONE);
+            lane = self.lanes.get(slot.owner);
         }
         if !entry.status().is_success() {
-            return true;
+            return entry.status();
         }
-        let flags = entry.flags();
-        let len = entry.byte_len().saturating_sub(if header { HEADER as u32 } else { 0 });
-        slot.set_len(len);
-        if flags.contains(WcFlags::WITH_IMM) {
-            slot.head.flags |= Flags::IMM;
-            slot.outcome.imm = entry.imm();
-            if entry.is_write() {
-                slot.head.opcode = opcode::RECV_WRITE;
-            }
-        }
-        let (filled, index) =
-            (if slot.head.opcode == opcode::RECV { len } else { 0 }, slot.index());
-        // SAFETY: the receive was pending until this completion.
-        let bufs = unsafe { slot.bufs() };
-        match entry.message().filter(|_| filled > 0) {
-            None => bufs.fill_to(filled),
-            Some(message) => {
-                let (grh, payload) = message.split_at(message.len().saturating_sub(len as usize));
-                if let Some(all) = self.headers.as_ref().filter(|_| header) {
-                    let _ = all.write(index * HEADER, grh);
-                }
-                if !bufs.fill_with(payload) {
-                    return false;
-                }
-            }
-        }
-
-        let caps = origin.then(|| self.lanes.get(slot.owner)?.details.caps).flatten();
-        if caps.is_some_and(|caps| matches!(caps.transport, Transport::Ud | Transport::Srd)) {
-            let mut grh = [0; HEADER];
-            let headers = self.headers.as_ref().filter(|_| header && flags.contains(WcFlags::GRH));
-            let from_header =
-                headers.and_then(|all| all.read(slot.index() * HEADER, &mut grh).ok());
-            let sgid = from_header.map(|()| source_gid(&grh)).or_else(|| entry.extra().sgid);
+        let status = fill(slot, entry, if header { HEADER as u32 } else { 0 });
+        // A queue pair's receives have an origin if they are datagrams.
+        if status.is_success() && lane.is_some_and(|lane| lane.recv_origin) {
+            let all = self.headers.as_ref().filter(|_| header);
+            let sgid = all.and_then(|all| routed_from(all, slot.index(), entry));
+            let sgid = sgid.or_else(|| entry.extra().sgid);
             slot.head.flags |= note_sender(&mut slot.outcome, entry, sgid);
         }
-        true
+        status
     }
 
     #[inline(never)]
@@ -240,6 +223,42 @@ impl Worker {
             }
         }
     }
+}
+
+/// Reads a successful receive into its slot, less a header of `skip` bytes. That fails if the
+/// completion carries a message that does not fit.
+#[inline(always)]
+fn fill(slot: &mut Slot, entry: &impl Entry, skip: u32) -> WcStatus {
+    let len = entry.byte_len().saturating_sub(skip);
+    slot.set_len(len);
+    let mut filled = len;
+    if entry.flags().contains(WcFlags::WITH_IMM) {
+        slot.head.flags |= Flags::IMM;
+        slot.outcome.imm = entry.imm();
+        if entry.is_write() {
+            (slot.head.opcode, filled) = (opcode::RECV_WRITE, 0);
+        }
+    }
+    // SAFETY: the receive was pending until this completion.
+    let bufs = unsafe { slot.bufs() };
+    match entry.message().and_then(|all| all.get(skip as usize..)).filter(|_| filled > 0) {
+        Some(payload) if !bufs.fill_with(payload) => return WcStatus::LOC_LEN_ERR,
+        Some(_) => {}
+        None => bufs.fill_to(filled),
+    }
+    WcStatus::SUCCESS
+}
+
+/// The sender's GID, if the datagram in the slot `index` had a global route.
+#[inline(never)]
+fn routed_from(headers: &Region, index: usize, entry: &impl Entry) -> Option<Gid> {
+    let mut header = [0; HEADER];
+    entry.flags().contains(WcFlags::GRH).then_some(())?;
+    match entry.message() {
+        Some(message) => header = *message.first_chunk()?,
+        None => headers.read(index * HEADER, &mut header).ok()?,
+    }
+    Some(source_gid(&header))
 }
 
 #[inline]

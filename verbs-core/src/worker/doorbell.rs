@@ -1,51 +1,57 @@
 //! Staged sends, as a back end reads them.
 
-use std::fmt;
+use std::{fmt, ptr, slice};
 
 use super::ledger::Ledger;
-use super::slot::{Flags, Run, Slot};
+use super::slot::{Flags, Run, Slot, plain};
 use crate::qp::{Destination, Sge};
 
 /// The staged sends of one queue pair: one or more, for one doorbell. The worker has checked each
 /// against the queue pair's operations and limits, and has counted its place in the queue.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Doorbell<'a> {
-    pub(super) run: Run,
-    pub(super) ledger: &'a Ledger,
+    first: Staged<'a>,
+    last: Staged<'a>,
+}
+
+impl Ledger {
+    /// # Safety
+    /// `run` has just been committed, and nothing has been posted since.
+    #[inline(always)]
+    pub(super) unsafe fn doorbell(&self, run: Run) -> Doorbell<'_> {
+        Doorbell { first: Staged(&self.slots[run.first]), last: Staged(&self.slots[run.last]) }
+    }
 }
 
 impl<'a> Doorbell<'a> {
     /// Whether there is exactly one request.
     #[inline(always)]
-    pub fn is_single(&self) -> bool {
-        self.run.first == self.run.last
+    pub fn is_single(self) -> bool {
+        ptr::eq(self.first.0, self.last.0)
     }
 
     /// Visits the requests before the last, in order.
     #[inline(always)]
-    pub fn each_but_last(&self, mut visit: impl FnMut(Staged<'a>)) {
-        let mut at = self.run.first;
-        while at != self.run.last {
-            let slot = &self.ledger.slots[at];
-            visit(Staged { slot, ledger: self.ledger });
-            // SAFETY: each slot of a run but its last is linked to the next.
-            at = unsafe { slot.next.unwrap_unchecked() };
+    pub fn each_but_last(mut self, mut visit: impl FnMut(Staged<'a>)) {
+        while !self.is_single() {
+            visit(self.first);
+            // SAFETY: each slot of a run but its last is linked to the next, in the same ledger.
+            self.first = Staged(unsafe { self.first.0.next.unwrap_unchecked().get() });
         }
     }
 
     /// The last request, which must be signalled.
     #[inline(always)]
-    pub fn last(&self) -> Staged<'a> {
-        Staged { slot: &self.ledger.slots[self.run.last], ledger: self.ledger }
+    pub fn last(self) -> Staged<'a> {
+        self.last
     }
 }
 
 /// One staged send, write, read or atomic. A field that its opcode lacks holds leftovers.
+///
+/// It borrows the whole ledger, with the slot's lane and the staging area.
 #[derive(Clone, Copy)]
-pub struct Staged<'a> {
-    slot: &'a Slot,
-    ledger: &'a Ledger,
-}
+pub struct Staged<'a>(&'a Slot);
 
 /// The local side of a request.
 #[derive(Clone, Copy, Debug)]
@@ -62,77 +68,92 @@ impl<'a> Staged<'a> {
     /// What its completion must carry.
     #[inline(always)]
     pub fn wr_id(self) -> u64 {
-        self.slot.wr_id
+        self.0.wr_id()
     }
 
     /// Its `enum ibv_wr_opcode`, from a write to a fetch-and-add.
     #[inline(always)]
     pub fn opcode(self) -> u32 {
-        self.slot.head.opcode.into()
+        self.0.head.opcode.into()
     }
 
-    /// Its one piece, if it has that opcode, no fence, and names no peer.
+    /// Its piece, if it has that opcode, one piece that is not empty, no fence, and names no peer.
     #[inline(always)]
     pub fn plain(self, opcode: u32) -> Option<&'a Sge> {
-        (u32::from(self.slot.head.plain) == opcode).then_some(&self.slot.sge)
+        (self.0.head.plain & plain::of(opcode as u8) != 0).then_some(&self.0.sge)
+    }
+
+    /// Its bytes, if it is an inline send that has no immediate value or fence, and names no peer.
+    #[inline(always)]
+    pub fn plain_inline_send(self) -> Option<&'a [u8]> {
+        // SAFETY: such a request's bytes are in the staging area.
+        (self.0.head.plain & plain::INLINE_SEND != 0)
+            .then(|| unsafe { self.staged(self.0.sge.len()) })
     }
 
     /// Its local side.
     #[inline(always)]
     pub fn payload(self) -> Payload<'a> {
-        let (flags, sge) = (self.slot.head.flags, &self.slot.sge);
-        let start = sge.address() as usize;
-        if flags.contains(Flags::INLINE) {
-            Payload::Inline(&self.ledger.staging.bytes[start..][..sge.len() as usize])
-        } else if flags.contains(Flags::LIST) {
-            Payload::List(&self.ledger.staging.pieces[start..][..sge.lkey() as usize])
-        } else {
-            Payload::One(sge)
+        let (flags, sge) = (self.0.head.flags, &self.0.sge);
+        // SAFETY: the flags say what the request has in the staging area.
+        unsafe {
+            if flags.contains(Flags::INLINE) {
+                Payload::Inline(self.staged(sge.len()))
+            } else if flags.contains(Flags::LIST) {
+                Payload::List(self.staged(sge.lkey()))
+            } else {
+                Payload::One(sge)
+            }
         }
+    }
+
+    /// # Safety
+    /// The post put `count` values in the staging area, which neither moves nor changes before the
+    /// next post.
+    #[inline(always)]
+    unsafe fn staged<T>(self, count: u32) -> &'a [T] {
+        let start = ptr::with_exposed_provenance(self.0.sge.address() as usize);
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts(start, count as usize) }
     }
 
     /// The remote address and key.
     #[inline(always)]
     pub fn remote(self) -> (u64, u32) {
-        (self.slot.remote_address, self.slot.rkey)
+        (self.0.remote_address, self.0.rkey)
     }
 
     /// The immediate value, in host byte order.
     #[inline(always)]
     pub fn imm(self) -> u32 {
-        self.slot.outcome.imm
+        self.0.outcome.imm
     }
 
     /// What an atomic compares with or adds, and what it swaps in.
     #[inline(always)]
     pub fn operands(self) -> [u64; 2] {
-        self.slot.operands
+        self.0.operands
     }
 
     /// Whether it waits for earlier reads and atomics.
     #[inline(always)]
     pub fn is_fenced(self) -> bool {
-        self.slot.head.flags.contains(Flags::FENCE)
+        self.0.head.flags.contains(Flags::FENCE)
     }
 
     /// The peer that it names, or else its queue pair's. A connected transport has neither.
     #[inline(always)]
     pub fn destination(self) -> &'a Destination {
-        match self.slot.lane.filter(|_| !self.slot.head.flags.contains(Flags::ADDRESSED)) {
-            Some(lane) => &self.ledger.lanes[lane].own_peer,
-            None => &self.slot.to,
+        match self.0.lane.filter(|_| !self.0.head.flags.contains(Flags::ADDRESSED)) {
+            // SAFETY: the ledger is borrowed.
+            Some(lane) => unsafe { &lane.get().own_peer },
+            None => &self.0.to,
         }
-    }
-}
-
-impl fmt::Debug for Doorbell<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.run.fmt(f)
     }
 }
 
 impl fmt::Debug for Staged<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.slot.head.fmt(f)
+        self.0.head.fmt(f)
     }
 }

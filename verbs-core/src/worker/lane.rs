@@ -1,9 +1,9 @@
 //! Lanes: a worker's account of one queue pair or shared receive queue.
 
-use super::backend::QueueRef;
+use super::backend::{QueueRef, Ring};
 use super::id::Id;
-use super::lanes::LaneRef;
-use super::slot::Run;
+use super::ledger::MAX_INLINE;
+use super::slot::opcode;
 use crate::cq::WcStatus;
 use crate::error::Error;
 use crate::memory::tally::Pin;
@@ -38,22 +38,13 @@ pub(super) enum Queue {
     Leaked(Error),
 }
 
-/// How the library's back end posts a lane's sends.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Posting {
-    /// In a batch on the `ibv_qp_ex` in `handle`.
-    Connected,
-    /// Likewise, with `ibv_wr_set_ud_addr`.
-    Datagram,
-    /// Through the raw tier.
-    #[default]
-    Other,
-}
-
 #[derive(Default)]
 pub(super) struct Lane {
     /// The [`needs`] that it does not meet now. One test covers state, operation and destination.
-    pub(super) denied: u32,
+    denied: u32,
+    /// By opcode, the length of the longest request that it takes now for its own peer, or 0. So one
+    /// test covers the length too.
+    longest: [u32; opcode::RECV as usize],
     /// A count of the sends that were posted, and its value when the queue is full. It never wraps.
     pub(super) head: u64,
     pub(super) limit: u64,
@@ -61,15 +52,10 @@ pub(super) struct Lane {
     pub(super) max_send_len: u32,
     pub(super) max_rdma_len: u32,
     pub(super) max_inline: u32,
-    /// Sends that are not handed to the provider yet.
-    pub(super) staged: Option<Run>,
-    /// The next lane that has staged sends.
-    pub(super) next_staged: Option<LaneRef>,
-    /// If the ledger is `ordered`, the sends that the provider has.
-    pub(super) sent: Option<Run>,
     /// Where requests go that name no peer, on a transport that is not connected.
     pub(super) own_peer: Destination,
-    pub(super) posting: Posting,
+    /// Hands its staged sends over.
+    pub(super) ring: Ring,
     /// What the back end knows the queue by.
     pub(super) handle: QueueRef,
 
@@ -112,16 +98,10 @@ impl Lane {
             write_sge: pieces(granted.write_sge),
             read_sge: pieces(granted.read_sge),
             recv_sge: pieces(granted.recv_sge),
+            max_inline: granted.max_inline.min(MAX_INLINE as u32),
             ..granted
         };
-        let (posting, handle) = match qp.for_builder().map(|raw| QueueRef(raw.cast())) {
-            Some(handle) if caps.transport.is_connected() => (Posting::Connected, handle),
-            Some(handle) => (Posting::Datagram, handle),
-            None => Default::default(),
-        };
         let mut lane = Self {
-            posting,
-            handle,
             denied: if caps.recv_depth > 0 { !needs::RECV } else { !0 },
             send_depth: caps.send_depth.into(),
             max_send_len: caps.max_send_len,
@@ -178,13 +158,35 @@ impl Lane {
             allowed |= needs::FENCE;
         }
         if caps.send_depth > 0 {
-            self.denied &= !allowed;
+            self.deny(self.denied & !allowed);
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn denied(&self) -> u32 {
+        self.denied
+    }
+
+    /// Replaces the [`needs`] that it does not meet.
+    pub(super) fn deny(&mut self, needs: u32) {
+        self.denied = needs;
+        for (opcode, longest) in (0..).zip(&mut self.longest) {
+            let is_send = matches!(opcode, opcode::SEND | opcode::SEND_IMM);
+            let most = if is_send { self.max_send_len } else { self.max_rdma_len };
+            *longest = if needs & (1 << opcode | needs::OWN_PEER) == 0 { most } else { 0 };
+        }
+    }
+
+    /// Whether it takes a request of that opcode and length for its own peer, and the length is not 0.
+    #[inline(always)]
+    pub(super) fn takes(&self, opcode: u8, len: usize) -> bool {
+        let longest = self.longest[usize::from(opcode)];
+        u32::try_from(len).is_ok_and(|len| len.wrapping_sub(1) < longest)
     }
 
     /// Stops it taking requests. The first real error is kept, and flushes do not hide it.
     pub(super) fn fail(&mut self, status: Option<WcStatus>, error: impl FnOnce() -> Error) {
-        self.denied = !0;
+        self.deny(!0);
         let flush = status == Some(WcStatus::WR_FLUSH_ERR);
         let only_flushed = self.details.cause == Some(WcStatus::WR_FLUSH_ERR);
         if self.details.error.is_none() || only_flushed && !flush {

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use super::id::Id;
 use super::lane::Lane;
+use super::slot::{Run, SlotRef, Slots};
 use crate::error::Result;
 
 /// Points to an entry of one [`Lanes`], which may be vacant or have another lane by now. It never
@@ -16,12 +17,32 @@ pub(super) struct LaneRef(NonNull<Entry>);
 // SAFETY: it is an index in all but form: only the `Lanes` that it came from follows it.
 unsafe impl Send for LaneRef {}
 
+impl LaneRef {
+    /// # Safety
+    /// Its [`Lanes`] are borrowed for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn get<'a>(self) -> &'a Lane {
+        // SAFETY: the caller's promise.
+        unsafe { &(*self.0.as_ptr()).lane }
+    }
+}
+
+/// A lane, and the list of its sends: those that are staged, after those that an ordered queue has
+/// been given and has not completed. The list ends at `tail`, whose content is a leftover.
 #[derive(Default)]
 #[repr(C)]
 struct Entry {
-    lane: Lane,
+    first: Option<SlotRef>,
+    /// Where the next send is linked in: the last slot's `next`, or `first` if there is none. Each is
+    /// the first field of its struct. It is null only until the entry has a lane.
+    tail: *mut Option<SlotRef>,
+    /// The first send that is staged.
+    staged: Option<SlotRef>,
+    /// The next lane that has staged sends.
+    next_staged: Option<LaneRef>,
     /// [`Id::NONE`] while it is vacant.
     id: Id,
+    lane: Lane,
 }
 
 /// Lanes by [`Id`]. An entry's sequence numbers go on from one lane to the next, so every send of
@@ -31,6 +52,8 @@ pub(super) struct Lanes {
     /// Each is a box that only `drop` frees.
     entries: Vec<LaneRef>,
     vacant: Vec<usize>,
+    /// The first lane that has staged sends.
+    staged: Option<LaneRef>,
 }
 
 impl Lanes {
@@ -43,6 +66,7 @@ impl Lanes {
         Ok(id)
     }
 
+    /// Removes a lane that has no sends left.
     pub(super) fn remove(&mut self, id: Id) -> Option<Lane> {
         let at = self.find(id)?;
         self.vacant.push(id.index());
@@ -52,7 +76,75 @@ impl Lanes {
     fn replace(&mut self, at: LaneRef, id: Id, mut lane: Lane) -> Lane {
         let entry = self.entry_mut(at);
         (lane.head, lane.limit) = (entry.lane.head, entry.lane.head + lane.send_depth);
-        mem::replace(entry, Entry { lane, id }).lane
+        let tail = at.0.as_ptr().cast();
+        mem::replace(entry, Entry { tail, id, lane, ..Entry::default() }).lane
+    }
+
+    /// Adds a send to a lane's list, as staged.
+    #[inline(always)]
+    pub(super) fn stage(&mut self, at: LaneRef, slot: SlotRef, _borrowed: &mut Slots) {
+        let entry = self.entry_mut(at);
+        let tail = mem::replace(&mut entry.tail, slot.link());
+        if entry.staged.is_none() {
+            entry.staged = Some(slot);
+            self.entry_mut(at).next_staged = self.staged.replace(at);
+        }
+        // SAFETY: the link is in this entry or in a slot, and both are borrowed exclusively.
+        unsafe { tail.write(Some(slot)) };
+    }
+
+    /// The lane whose sends are to be handed over next.
+    #[inline(always)]
+    pub(super) fn next_staged(&self) -> Option<LaneRef> {
+        self.staged
+    }
+
+    /// Takes a lane's staged sends. They count as the provider's from here on, whatever it makes of
+    /// them.
+    ///
+    /// # Safety
+    /// `at` is what [`Self::next_staged`] returns.
+    #[inline(always)]
+    pub(super) unsafe fn commit(&mut self, at: LaneRef, ordered: bool) -> Run {
+        self.staged = self.entry(at).next_staged;
+        let entry = self.entry_mut(at);
+        // SAFETY: the lane has staged sends, so its list ends in a slot.
+        let run = unsafe {
+            Run {
+                first: entry.staged.take().unwrap_unchecked(),
+                last: SlotRef::of_link(entry.tail),
+            }
+        };
+        if !ordered {
+            entry.tail = at.0.as_ptr().cast();
+        }
+        run
+    }
+
+    /// Takes the sends up to `last` off a lane's list.
+    ///
+    /// # Safety
+    /// `last` is on the list, and is not staged.
+    #[inline(always)]
+    pub(super) unsafe fn cut(&mut self, at: LaneRef, last: SlotRef, slots: &Slots) -> Run {
+        let entry = self.entry_mut(at);
+        // SAFETY: the list is not empty.
+        let first = unsafe { entry.first.unwrap_unchecked() };
+        if entry.tail == last.link() {
+            entry.tail = at.0.as_ptr().cast();
+        } else {
+            entry.first = slots[last].next;
+        }
+        Run { first, last }
+    }
+
+    /// Takes all the sends off the list of a lane that has none staged.
+    pub(super) fn cut_all(&mut self, at: LaneRef, slots: &Slots) -> Option<Run> {
+        let entry = self.entry(at);
+        let any = entry.tail != at.0.as_ptr().cast() && entry.staged.is_none();
+        let tail = entry.tail;
+        // SAFETY: the list ends in that slot.
+        any.then(|| unsafe { self.cut(at, SlotRef::of_link(tail), slots) })
     }
 
     #[inline]

@@ -1,25 +1,27 @@
 //! The ledger: who has which request, and what each request holds.
 
 use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
 use std::mem;
 use std::sync::Arc;
 
-use super::backend::DataPath;
-use super::doorbell::Doorbell;
+use super::backend::{Backend, DataPath, QueueRef};
 use super::event::{Done, Unsolicited};
 use super::id::Id;
 use super::lane::{Lane, MAX_PIECES, Queue};
-use super::lanes::{LaneRef, Lanes};
+use super::lanes::Lanes;
 use super::slot::{Flags, Run, SlotRef, Slots};
 use crate::cq::{CompletionQueue, Cq};
 use crate::domain::{PdCore, ThreadClaim};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::tally::{Keeper, Pin};
 use crate::memory::{Bufs, Region};
 use crate::qp::Sge;
 
 /// The most completions that one visit to the CQ takes.
 pub(super) const POLL_BATCH: usize = 64;
+/// The most inline bytes that can be staged, which is far more than any device takes in a request.
+pub(super) const MAX_INLINE: usize = 16 << 10;
 
 pub(super) struct Ledger {
     pub(super) lanes: Lanes,
@@ -28,8 +30,6 @@ pub(super) struct Ledger {
     ready: Option<SlotRef>,
     ready_last: Option<SlotRef>,
     pub(super) unsolicited: VecDeque<Unsolicited>,
-    /// The first lane that has staged sends.
-    pub(super) staged: Option<LaneRef>,
     pub(super) staging: Staging,
     /// About how many completions are to come. Only how many to ask the library for hangs on it.
     pub(super) expected: u64,
@@ -38,7 +38,7 @@ pub(super) struct Ledger {
     pub(super) list_pins: PinLists,
     pub(super) keeper: Keeper,
     /// Queue pairs by number, for completions that come through an SRQ or have no request.
-    pub(super) by_number: HashMap<u32, Id>,
+    pub(super) by_number: HashMap<u32, Id, BuildHasherDefault<NumberHasher>>,
     /// Queue pairs whose state must be looked at, once the provider's lock is released.
     pub(super) suspects: Vec<super::complete::Suspect>,
     /// Room for one datagram header for each slot.
@@ -50,6 +50,9 @@ pub(super) struct Ledger {
     /// The sum of the lanes' depths.
     depth: usize,
     pub(super) claim: Option<ThreadClaim>,
+    pub(super) backend: Backend,
+    /// Why the latest refill gave nothing, if the CQ could not be read.
+    pub(super) unreadable: Option<Error>,
     /// What posts and polls in place of the library.
     pub(super) direct: Option<Box<dyn DataPath>>,
 }
@@ -57,53 +60,62 @@ pub(super) struct Ledger {
 impl Ledger {
     pub(super) fn new(pd: &Arc<PdCore>, cq: &Cq) -> Result<Self> {
         let (claim, slots) = (ThreadClaim::take(pd)?, Slots::new(cq.capacity() as usize)?);
+        let ordered = cq.context().family().completes_in_order();
         Ok(Self {
             lanes: Lanes::default(),
             slots,
             ready: None,
             ready_last: None,
             unsolicited: VecDeque::with_capacity(cq.vendor.read_extra.map_or(0, |_| POLL_BATCH)),
-            staged: None,
             staging: Staging::new(),
             expected: 0,
             receives: 0,
             list_pins: PinLists::default(),
             keeper: Keeper::new(pd.keys),
-            by_number: HashMap::new(),
+            by_number: HashMap::default(),
             suspects: Vec::with_capacity(POLL_BATCH),
             headers: None,
-            ordered: cq.context().family().completes_in_order(),
+            ordered,
             stamped: cq.timestamps || cq.wall_clock,
             depth: 0,
             claim: Some(claim),
+            backend: Backend::library(cq, ordered),
+            unreadable: None,
             direct: None,
         })
     }
 
     /// Adds a lane, with all the memory that its requests will need.
     pub(super) fn add(&mut self, lane: Lane) -> Result<Id> {
-        let (depth, pins, inline) = (lane.depth(), lane.list_pins(), lane.max_inline);
+        let (depth, pins) = (lane.depth(), lane.list_pins());
         let id = self.lanes.insert(lane)?;
         self.depth += depth;
         self.slots.grow_to(self.depth);
         self.list_pins.wanted += pins;
         self.list_pins.reserve(self.slots.limit() * MAX_PIECES);
-        self.staging.bytes.reserve(inline as usize);
         self.attach(id).inspect_err(|_| drop(self.remove(id))).map(|()| id)
     }
 
-    /// Gives a new lane's queue to the direct path, if there is one.
+    /// Gives a new lane's queue to the back end.
     fn attach(&mut self, id: Id) -> Result<()> {
-        let (Some(path), Some(at)) = (&mut self.direct, self.lanes.find(id)) else { return Ok(()) };
-        let srq = self.lanes[at].details.srq.and_then(|srq| self.lanes.get(srq));
+        let Some(at) = self.lanes.find(id) else { return Ok(()) };
+        let (lane, backend) = (&self.lanes[at], &self.backend);
+        let srq = lane.details.srq.and_then(|srq| self.lanes.get(srq)).map(|srq| srq.handle);
+        let connected = lane.details.caps.is_some_and(|caps| caps.transport.is_connected());
+        let ring = if connected { backend.ring_connected } else { backend.ring_addressed };
         // SAFETY: the queue is new and on this CQ, and an SRQ that a lane is on is attached.
-        self.lanes[at].handle = unsafe {
-            match &self.lanes[at].queue {
-                Queue::Qp(qp) => path.attach_qp(qp, srq.map(|srq| srq.handle))?,
-                Queue::Srq(srq) => path.attach_srq(srq)?,
-                Queue::Gone | Queue::Leaked(_) => return Ok(()),
+        let (handle, ring) = unsafe {
+            match (&lane.queue, &mut self.direct) {
+                (Queue::Qp(qp), Some(path)) => (path.attach_qp(qp, srq)?, ring),
+                (Queue::Srq(srq), Some(path)) => (path.attach_srq(srq)?, ring),
+                (Queue::Qp(qp), None) => match qp.for_builder() {
+                    Some(extended) => (QueueRef(extended.cast()), ring),
+                    None => return Ok(()),
+                },
+                _ => return Ok(()),
             }
         };
+        (self.lanes[at].handle, self.lanes[at].ring) = (handle, ring);
         Ok(())
     }
 
@@ -117,37 +129,12 @@ impl Ledger {
 
     #[inline]
     pub(super) fn has_staged(&self) -> bool {
-        self.staged.is_some()
-    }
-
-    #[inline]
-    pub(super) fn has_ready(&self) -> bool {
-        self.ready.is_some()
+        self.lanes.next_staged().is_some()
     }
 
     #[inline]
     pub(super) fn has_events(&self) -> bool {
-        self.has_ready() || !self.unsolicited.is_empty()
-    }
-
-    /// Takes the staged sends of the next lane that has any. They count as the provider's from here
-    /// on, whatever it makes of them.
-    #[inline(always)]
-    pub(super) fn commit_next(&mut self, ordered: bool) -> Option<(LaneRef, Run)> {
-        let at = self.staged?;
-        let lane = &mut self.lanes[at];
-        self.staged = lane.next_staged;
-        // SAFETY: a post puts a lane on the list with its first staged send, and only this ends both.
-        let run = unsafe { lane.staged.take().unwrap_unchecked() };
-        if ordered {
-            run.append_to(&mut lane.sent, &mut self.slots);
-        }
-        Some((at, run))
-    }
-
-    #[inline(always)]
-    pub(super) fn doorbell(&self, run: Run) -> Doorbell<'_> {
-        Doorbell { run, ledger: self }
+        self.ready.is_some() || !self.unsolicited.is_empty()
     }
 
     /// Queues finished requests for their reports.
@@ -164,16 +151,31 @@ impl Ledger {
 
     /// [`Self::finish`], when nothing is ready.
     #[inline(always)]
-    pub(super) fn finish_first(&mut self, run: Run) {
-        debug_assert!(self.ready.is_none());
-        self.slots[run.last].next = None;
-        (self.ready, self.ready_last) = (Some(run.first), Some(run.last));
+    fn finish_first(&mut self, run: Run) {
+        self.ready = Some(self.finish_for_report(run));
     }
 
-    /// Reports the oldest finished request, and lets go of what it held.
+    /// [`Self::finish`], when nothing is ready and the result goes straight to [`Self::report`].
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> Option<Done> {
-        let at = self.ready?;
+    pub(super) fn finish_for_report(&mut self, run: Run) -> SlotRef {
+        debug_assert!(self.ready.is_none());
+        self.slots[run.last].next = None;
+        self.ready_last = Some(run.last);
+        run.first
+    }
+
+    /// The oldest finished request.
+    #[inline(always)]
+    pub(super) fn ready(&self) -> Option<SlotRef> {
+        self.ready
+    }
+
+    /// Reports a request, and lets go of what it held.
+    ///
+    /// # Safety
+    /// `at` is the oldest finished request.
+    #[inline(always)]
+    pub(super) unsafe fn report(&mut self, at: SlotRef) -> Done {
         let slot = &mut self.slots[at];
         self.ready = slot.next;
         let done = Done {
@@ -187,10 +189,15 @@ impl Ledger {
         };
         // The books are straight before anything is unpinned, since that can run a user's `Drop`.
         self.slots.release(at);
-        if done.head.flags.intersects(Flags::PINNED | Flags::LIST | Flags::ADDRESSED) {
+        // With `FAILED` among these, a caller's test for success can share the branch.
+        if done
+            .head
+            .flags
+            .intersects(Flags::PINNED | Flags::LIST | Flags::ADDRESSED | Flags::FAILED)
+        {
             self.unpin(at);
         }
-        Some(done)
+        done
     }
 
     #[inline(never)]
@@ -227,8 +234,28 @@ impl Ledger {
     }
 }
 
+/// Hashes a QP number with one multiplication. The device chooses them, not a peer.
+#[derive(Default)]
+pub(super) struct NumberHasher(u64);
+
+impl Hasher for NumberHasher {
+    #[inline]
+    fn write_u32(&mut self, number: u32) {
+        self.0 = (self.0 ^ u64::from(number)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
 /// Holds inline data and lists of pieces from a post until the flush. A post that needs it empties
-/// it if nothing is staged, and flushes first if it is full, so it never grows.
+/// it if nothing is staged, and flushes first if it is full, so it never grows or moves.
 pub(super) struct Staging {
     pub(super) bytes: Vec<u8>,
     pub(super) pieces: Vec<Sge>,
@@ -236,7 +263,7 @@ pub(super) struct Staging {
 
 impl Staging {
     fn new() -> Self {
-        Self { bytes: Vec::with_capacity(16 << 10), pieces: Vec::with_capacity(16 * MAX_PIECES) }
+        Self { bytes: Vec::with_capacity(MAX_INLINE), pieces: Vec::with_capacity(16 * MAX_PIECES) }
     }
 
     #[inline]

@@ -6,100 +6,107 @@ use std::mem::ManuallyDrop;
 use std::slice;
 
 use super::Worker;
-use super::backend::Backend;
+use super::backend::{Backend, Ring};
 use super::complete::Entry;
 use super::doorbell::{Doorbell, Payload, Staged};
-use super::lane::{Lane, Posting};
+use super::lane::Lane;
 use super::lanes::LaneRef;
 use super::ledger::{Ledger, POLL_BATCH};
-use super::slot::Run;
+use super::slot::SlotRef;
 use crate::cq::{CompletionQueue, Cq, CqExtra, Poll, Wc, WcFlags, WcOpcode, WcStatus};
 use crate::error::{Error, Result};
 use crate::memory::RemoteKey;
-use crate::qp::{Builder, Destination, Qp, SendFlags, SendWr, Sge};
+use crate::qp::{Builder, Qp, SendFlags, SendWr, Sge};
 use crate::sys::{self, IBV_WR_RDMA_READ as READ, IBV_WR_RDMA_WRITE as WRITE, IBV_WR_SEND as SEND};
 
 impl Backend {
     pub(super) fn library(cq: &Cq, ordered: bool) -> Self {
-        let backend = match ordered {
-            true => Self { flush: flush::<true>, refill: refill::<true>, take: take::<true> },
-            false => Self { flush: flush::<false>, refill: refill::<false>, take: take::<false> },
-        };
+        let backend = if ordered { Self::of::<true>() } else { Self::of::<false>() };
         if cq.is_extended() {
             backend
         } else {
             Self { take: take_copies, ..backend }.without_shortcut()
         }
     }
-}
 
-fn flush<const ORDERED: bool>(worker: &mut Worker) {
-    while let Some((at, run)) = worker.ledger.commit_next(ORDERED) {
-        let ledger = &mut worker.ledger;
-        let lane = &ledger.lanes[at];
-        ledger.expected +=
-            if ORDERED { 1 } else { lane.head - ledger.slots[run.first].sequence + 1 };
-        // On an ordered queue only the last request is signalled.
-        let others = if ORDERED { SendFlags::empty() } else { SendFlags::SIGNALED };
-        let (qp, requests) = (lane.handle.0.as_ptr().cast(), ledger.doorbell(run));
-        // SAFETY: the worker is the queue pair's only user, and destroys it only when nothing is
-        // staged. `stage` has checked each request's operation, destination and memory and counted
-        // its place in the queue, and its slot holds the memory and the address handle until the
-        // completion or the queue pair's destruction. `close.rs` empties the CQ before a destroyed
-        // queue pair's number can be reused.
-        let result = unsafe {
-            if lane.posting == Posting::Connected {
-                ring(qp, lane, requests, others, None)
-            } else if !ORDERED && lane.posting == Posting::Datagram {
-                ring(qp, lane, requests, others, Some(&lane.own_peer))
-            } else {
-                worker.ring_any(at, run, others);
-                continue;
-            }
-        };
-        if result != 0 {
-            worker.ring_failed(at, result);
+    fn of<const ORDERED: bool>() -> Self {
+        Self {
+            ring_connected: Ring(ring::<ORDERED, true>),
+            ring_addressed: Ring(ring::<ORDERED, false>),
+            refill: refill::<ORDERED>,
+            take: take::<ORDERED>,
         }
     }
 }
 
-/// Posts through `ibv_wr_*`, and returns what `ibv_wr_complete` does.
-///
-/// # Safety
-/// As in [`flush`]. `qp` is the lane's, and `peer` is its own unless it is connected.
-#[inline(always)]
-unsafe fn ring(
-    qp: *mut sys::ibv_qp_ex,
-    lane: &Lane,
-    requests: Doorbell<'_>,
-    others: SendFlags,
-    peer: Option<&Destination>,
-) -> i32 {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let builder = Builder::start(qp);
-        requests.each_but_last(
-            #[inline(always)]
-            |request| push(builder, lane, request, others, peer),
-        );
-        push(builder, lane, requests.last(), SendFlags::SIGNALED, peer);
+impl Default for Ring {
+    /// For a queue pair that [`Builder`] cannot serve.
+    fn default() -> Self {
+        Self(ring_any)
+    }
+}
+
+impl Ledger {
+    /// Takes a lane's staged sends, and returns them with the flags of all but the last. On an
+    /// ordered queue only that is signalled.
+    ///
+    /// # Safety
+    /// The lane is the next to have staged sends.
+    #[inline(always)]
+    unsafe fn commit(&mut self, at: LaneRef, ordered: bool) -> (&Lane, Doorbell<'_>, SendFlags) {
+        // SAFETY: the caller's promise.
+        let run = unsafe { self.lanes.commit(at, ordered) };
+        let lane = &self.lanes[at];
+        self.expected += if ordered { 1 } else { lane.head - self.slots[run.first].sequence + 1 };
+        let others = if ordered { SendFlags::empty() } else { SendFlags::SIGNALED };
+        // SAFETY: the run has just been committed.
+        (lane, unsafe { self.doorbell(run) }, others)
+    }
+}
+
+/// A [`Ring`] that posts through `ibv_wr_*`, on the `ibv_qp_ex` in the lane's `handle`.
+unsafe fn ring<const ORDERED: bool, const CONNECTED: bool>(worker: &mut Worker, at: LaneRef) {
+    // SAFETY: the worker is the queue pair's only user, and destroys it only when nothing is staged.
+    // `stage` has checked each request's operation, destination and memory and counted its place in
+    // the queue, and its slot holds the memory and the address handle until the completion or the
+    // queue pair's destruction. `close.rs` empties the CQ before a destroyed queue pair's number can
+    // be reused.
+    let result = unsafe {
+        let (lane, requests, others) = worker.ledger.commit(at, ORDERED);
+        let builder = Builder::start(lane.handle.0.as_ptr().cast());
+        if !requests.is_single() {
+            builder.set_flags(others);
+            requests.each_but_last(
+                #[inline(always)]
+                |request| push::<CONNECTED>(builder, lane, request, others),
+            );
+        }
+        builder.set_flags(SendFlags::SIGNALED);
+        push::<CONNECTED>(builder, lane, requests.last(), SendFlags::SIGNALED);
         builder.complete()
+    };
+    if result != 0 {
+        worker.ring_failed(at, result);
     }
 }
 
 /// # Safety
-/// As for [`ring`], and the batch is started.
+/// As in [`ring`]. The batch is started and has `flags`, as it has again afterwards.
 #[inline(always)]
-unsafe fn push(
+unsafe fn push<const CONNECTED: bool>(
     builder: Builder,
     lane: &Lane,
     request: Staged<'_>,
     flags: SendFlags,
-    peer: Option<&Destination>,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        builder.begin(request.wr_id(), flags);
+        builder.set_id(request.wr_id());
+        let address = || {
+            if !CONNECTED {
+                builder.set_ud_address(&lane.own_peer);
+            }
+        };
         let piece = if let Some(piece) = request.plain(WRITE) {
             builder.write(request.remote());
             piece
@@ -109,12 +116,15 @@ unsafe fn push(
         } else if let Some(piece) = request.plain(SEND) {
             builder.send();
             piece
+        } else if let Some(bytes) = request.plain_inline_send() {
+            builder.send();
+            address();
+            return builder.set_inline(bytes);
         } else {
-            return push_any(lane, request, flags);
+            push_any(lane, request, flags);
+            return builder.set_flags(flags);
         };
-        if let Some(peer) = peer {
-            builder.set_ud_address(peer);
-        }
+        address();
         builder.set_piece(piece);
     }
 }
@@ -129,27 +139,28 @@ unsafe fn push_any(lane: &Lane, request: Staged<'_>, flags: SendFlags) {
     unsafe { ManuallyDrop::new(qp.started()).push(to_wr(request, flags, &mut inline)) }
 }
 
-impl Worker {
-    #[inline(never)]
-    fn ring_any(&mut self, at: LaneRef, run: Run, others: SendFlags) {
-        let (lane, requests) = (&self.ledger.lanes[at], self.ledger.doorbell(run));
-        let Some(qp) = lane.qp() else { return };
-        let has_lists = !self.ledger.staging.pieces.is_empty();
-        let result = if !qp.is_extended() || qp.wr_lists_are_broken() && has_lists {
-            ring_classic(qp, requests, others)
-        } else {
-            // SAFETY: as in `flush`.
-            unsafe { qp.batch() }.and_then(|batch| unsafe {
-                requests.each_but_last(|request| push_any(lane, request, others));
-                push_any(lane, requests.last(), SendFlags::SIGNALED);
-                batch.complete()
-            })
-        };
-        if let Err(error) = result {
-            self.provider_failed(self.ledger.lanes.id(at), error);
-        }
+/// A [`Ring`] that posts through the raw tier.
+unsafe fn ring_any(worker: &mut Worker, at: LaneRef) {
+    let (ordered, has_lists) = (worker.ledger.ordered, !worker.ledger.staging.pieces.is_empty());
+    // SAFETY: the caller's promise.
+    let (lane, requests, others) = unsafe { worker.ledger.commit(at, ordered) };
+    let Some(qp) = lane.qp() else { return };
+    let result = if !qp.is_extended() || qp.wr_lists_are_broken() && has_lists {
+        ring_classic(qp, requests, others)
+    } else {
+        // SAFETY: as in `ring`.
+        unsafe { qp.batch() }.and_then(|batch| unsafe {
+            requests.each_but_last(|request| push_any(lane, request, others));
+            push_any(lane, requests.last(), SendFlags::SIGNALED);
+            batch.complete()
+        })
+    };
+    if let Err(error) = result {
+        worker.provider_failed(worker.ledger.lanes.id(at), error);
     }
+}
 
+impl Worker {
     #[cold]
     fn ring_failed(&mut self, at: LaneRef, result: i32) {
         let error: Error = Builder::failure(self.context(), result);
@@ -173,7 +184,7 @@ fn ring_classic(qp: &Qp, requests: Doorbell<'_>, others: SendFlags) -> Result<()
                 *wr = to_wr(request, flags, inline);
             }
             if result.is_ok() {
-                // SAFETY: as in `flush`.
+                // SAFETY: as in `ring`.
                 result = unsafe { qp.post_send(&mut list[..count]) };
             }
             count = 0;
@@ -210,25 +221,26 @@ fn to_wr<'a>(request: Staged<'a>, mut flags: SendFlags, inline: &'a mut Sge) -> 
     wr.to_destination(*request.destination())
 }
 
-fn refill<const ORDERED: bool>(worker: &mut Worker) -> Result<()> {
+fn refill<const ORDERED: bool>(worker: &mut Worker) -> Option<SlotRef> {
     let ledger = &mut worker.ledger;
     if ledger.expected != 1 || ledger.has_staged() || !ORDERED && !ledger.unsolicited.is_empty() {
-        return worker.refill_slowly();
+        return worker.refill();
     }
     // SAFETY: as in `take`.
-    let Some(poll) = (unsafe { Poll::start(&worker.cq) })? else { return Ok(()) };
-    if poll.status().is_success()
-        && let Some(run) = ledger.sent(poll.wr_id(), ORDERED)
-    {
-        ledger.expected = 0;
-        ledger.finish_first(run);
-        return Ok(());
-    }
-    let taken = take_from::<ORDERED>(ledger, poll);
-    if !ledger.suspects.is_empty() {
-        worker.examine_suspects();
-    }
-    taken
+    let taken = match unsafe { Poll::start(&worker.cq) } {
+        Ok(None) => return None,
+        Ok(Some(poll)) => {
+            if poll.status().is_success()
+                && let Some(run) = ledger.sent(poll.wr_id(), ORDERED)
+            {
+                ledger.expected = 0;
+                return Some(ledger.finish_for_report(run));
+            }
+            take_from::<ORDERED>(ledger, poll)
+        }
+        Err(error) => Err(error),
+    };
+    worker.after_taking(taken)
 }
 
 fn take<const ORDERED: bool>(worker: &mut Worker) -> Result<bool> {
@@ -241,30 +253,40 @@ fn take<const ORDERED: bool>(worker: &mut Worker) -> Result<bool> {
 /// Stops early when no more completions are expected, which saves the cost of finding the CQ empty.
 #[inline(never)]
 fn take_from<const ORDERED: bool>(ledger: &mut Ledger, mut poll: Poll<'_>) -> Result<()> {
-    let (mut left, stamped) = (ledger.expected.min(POLL_BATCH as u64), ledger.stamped);
+    // No status has this value, so with stamps every completion is read in full.
+    let shortcut = if ledger.stamped { WcStatus::from_raw(u32::MAX) } else { WcStatus::SUCCESS };
+    let mut left = ledger.expected.clamp(1, POLL_BATCH as u64);
+    ledger.expected = ledger.expected.saturating_sub(left);
     loop {
-        if poll.status().is_success()
-            && !stamped
+        if poll.status() == shortcut
             && let Some(run) = ledger.sent(poll.wr_id(), ORDERED)
         {
-            ledger.expected = ledger.expected.saturating_sub(1);
             ledger.finish(run);
         } else {
-            complete_any(ledger, &poll);
+            poll = complete::<ORDERED>(ledger, poll);
         }
-        if left > 1 {
-            left -= 1;
-        } else if ledger.has_events() {
-            return Ok(());
+        left -= 1;
+        if left == 0 {
+            if ledger.has_events() {
+                return Ok(());
+            }
+            left = 1;
         }
-        let Some(next) = poll.next()? else { return Ok(()) };
-        poll = next;
+        match poll.next() {
+            Ok(Some(next)) => poll = next,
+            ended => {
+                ledger.expected += left;
+                return ended.map(drop);
+            }
+        }
     }
 }
 
+/// It takes the poll by value, so that the caller can keep that in registers.
 #[inline(never)]
-fn complete_any(ledger: &mut Ledger, poll: &Poll<'_>) {
-    ledger.complete(poll);
+fn complete<'cq, const ORDERED: bool>(ledger: &mut Ledger, poll: Poll<'cq>) -> Poll<'cq> {
+    ledger.complete(&poll, ORDERED);
+    poll
 }
 
 fn take_copies(worker: &mut Worker) -> Result<bool> {
@@ -272,7 +294,7 @@ fn take_copies(worker: &mut Worker) -> Result<bool> {
     loop {
         // SAFETY: the worker is the CQ's only user.
         let completions = unsafe { worker.cq.poll_unlocked(&mut room) }?;
-        completions.iter().for_each(|wc| worker.ledger.complete(wc));
+        completions.iter().for_each(|wc| worker.ledger.complete(wc, worker.ledger.ordered));
         found |= !completions.is_empty();
         if completions.is_empty() || worker.ledger.has_events() {
             return Ok(found);

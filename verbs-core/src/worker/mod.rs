@@ -38,7 +38,6 @@ use crate::cq::{CompletionQueue, Cq};
 use crate::device::Context;
 use crate::domain::{Pd, ProtectionDomain};
 use crate::error::{ErrorExt, ErrorKind, Result};
-use backend::Backend;
 use ledger::Ledger;
 
 /// The safe data path: one completion queue, with its queue pairs, SRQs, peers, and the buffers of
@@ -84,7 +83,6 @@ use ledger::Ledger;
 pub struct Worker {
     /// First, so that the queue pairs are destroyed before their CQ.
     ledger: Ledger,
-    backend: Backend,
     peers: peer::Peers,
     cq: Cq,
     pd: Pd,
@@ -114,16 +112,18 @@ impl Worker {
             return Err(error.with_remedy("give the Worker a CQ of its own"));
         }
         let mut ledger = Ledger::new(pd.core(), &cq)?;
-        let (mut backend, mut qp_domain) = (Backend::library(&cq, ledger.ordered), pd.clone());
+        let mut qp_domain = pd.clone();
         if let Some(open) = cq.vendor.data_path {
             // Other queue pairs share their doorbell registers, under a lock of the library's.
             qp_domain = pd.with_thread_domain()?;
             // SAFETY: the CQ is the worker's alone, and has no queue pair.
             let direct = unsafe { open(&cq) }?;
-            (backend, ledger.direct) = (direct.backend, Some(direct.path));
+            (ledger.backend, ledger.direct) = (direct.backend, Some(direct.path));
+        }
+        if ledger.stamped {
+            ledger.backend = ledger.backend.without_shortcut();
         }
         Ok(Self {
-            backend: if ledger.stamped { backend.without_shortcut() } else { backend },
             ledger,
             qp_domain,
             has_orphans: false,
@@ -152,9 +152,9 @@ impl Worker {
     /// If the provider fails, so does that queue pair, and its requests are reported as failed.
     #[inline]
     pub fn flush(&mut self) {
-        if self.ledger.has_staged() {
-            // SAFETY: the back end is this worker's.
-            unsafe { (self.backend.flush)(self) };
+        while let Some(at) = self.ledger.lanes.next_staged() {
+            // SAFETY: this is that lane's function.
+            unsafe { (self.ledger.lanes[at].ring.0)(self, at) };
         }
     }
 
@@ -163,21 +163,21 @@ impl Worker {
     /// A failed request is an event. An error means that the completion queue could not be read.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Event>> {
-        if !self.ledger.has_ready() {
-            // SAFETY: the back end is this worker's, and nothing is ready.
-            unsafe { (self.backend.refill)(self) }?;
+        // SAFETY: the back end is this worker's, and is called when nothing is ready. Either way
+        // the slot is that of the oldest finished request.
+        unsafe {
+            match self.ledger.ready().or_else(|| (self.ledger.backend.refill)(self)) {
+                Some(at) => Ok(Some(Event::Done(self.ledger.report(at)))),
+                None => Ok(self.idle()?.map(Event::Unsolicited)),
+            }
         }
-        Ok(match self.ledger.pop() {
-            Some(done) => Some(Event::Done(done)),
-            None => self.idle().map(Event::Unsolicited),
-        })
     }
 
-    /// What a poll does when no request has finished.
+    /// What a poll does when it has no request to report.
     #[inline(never)]
-    fn idle(&mut self) -> Option<Unsolicited> {
+    fn idle(&mut self) -> Result<Option<Unsolicited>> {
         self.ledger.keeper.check_mail();
-        self.ledger.unsolicited.pop_front()
+        self.ledger.unreadable.take().map_or_else(|| Ok(self.ledger.unsolicited.pop_front()), Err)
     }
 
     /// The `struct ibv_cq *`, valid as long as `self` is. Polling it would lose requests.

@@ -183,6 +183,15 @@ pub(super) struct Request {
 }
 
 impl Request {
+    /// A copy that is made field by field. Passing the original to a function that is not inlined
+    /// would keep it in memory, even where that call is not reached.
+    #[inline(always)]
+    pub(super) fn rebuilt(self) -> Self {
+        let remote =
+            self.remote.map(|far| RemoteRegion::of_region(far.address(), far.len(), far.key()));
+        Self { remote, ..self }
+    }
+
     #[inline(always)]
     pub(super) fn fills_local(&self) -> bool {
         self.opcode >= opcode::READ

@@ -2,11 +2,11 @@
 
 use super::Worker;
 use super::id::QpId;
-use super::lane::{Lane, MAX_PIECES};
+use super::lane::{Lane, MAX_PIECES, needs};
 use super::op::sealed::{Local, Piece, Shape};
 use super::op::{Op, Request, Source};
 use super::refusal::{Refused, Why};
-use super::slot::{Flags, Head, Run, SlotRef, opcode};
+use super::slot::{Flags, Head, SlotRef, opcode, plain};
 use crate::memory::Access;
 use crate::memory::tally::{Keeper, Tally};
 use crate::qp::Sge;
@@ -19,15 +19,34 @@ impl Worker {
     /// [`QueueFull`](crate::ErrorKind::QueueFull) is worth retrying, after a poll.
     #[inline(always)]
     pub fn post<L: Source>(&mut self, qp: QpId, op: Op<L>, tag: u64) -> Result<(), Refused> {
-        match self.stage(qp, &op.local, op.request, tag) {
+        let Op { local, request } = op;
+        if !matches!(local.shape(), Shape::List)
+            && let Ok(slot) = self.stage::<true>(qp, &local, request, tag)
+        {
+            self.ledger.slots[slot].hold(local.into_bufs().unwrap_or_default());
+            return Ok(());
+        }
+        self.post_any(qp, local, request.rebuilt(), tag)
+    }
+
+    /// Takes lists and empty requests too, and finds the reason for a refusal.
+    #[cold]
+    #[inline(never)]
+    fn post_any(
+        &mut self,
+        qp: QpId,
+        local: impl Local,
+        request: Request,
+        tag: u64,
+    ) -> Result<(), Refused> {
+        let staged = self.stage::<false>(qp, &local, request, tag);
+        let bufs = local.into_bufs().unwrap_or_default();
+        match staged {
             Ok(slot) => {
-                self.ledger.slots[slot].hold(op.local.into_bufs().unwrap_or_default());
+                self.ledger.slots[slot].hold(bufs);
                 Ok(())
             }
-            Err(why) => {
-                let bufs = op.local.into_bufs().unwrap_or_default();
-                Err(Refused { error: self.explain(qp.0, why), bufs })
-            }
+            Err(why) => Err(Refused { error: self.explain(qp.0, why), bufs }),
         }
     }
 
@@ -39,16 +58,17 @@ impl Worker {
             // Where polling cannot make room, the post gets to say why.
             let ledger = &self.ledger;
             match lane.head == lane.limit {
-                true => lane.denied == !0 || lane.send_depth == 0,
+                true => lane.denied() == !0 || lane.send_depth == 0,
                 false if ledger.slots.next_free().is_some() => true,
-                false => lane.denied == !0 || ledger.receives >= ledger.slots.limit(),
+                false => lane.denied() == !0 || ledger.receives >= ledger.slots.limit(),
             }
         })
     }
 
-    /// Nothing changes until every check has passed.
+    /// Nothing changes until every check has passed. A `QUICK` attempt merges some checks, so it may
+    /// give a wrong reason, and it turns an empty request down.
     #[inline(always)]
-    fn stage(
+    fn stage<const QUICK: bool>(
         &mut self,
         qp: QpId,
         local: &impl Local,
@@ -56,6 +76,7 @@ impl Worker {
         tag: u64,
     ) -> Result<SlotRef, Why> {
         let shape = match local.shape() {
+            Shape::Inline([]) if QUICK => return Err(Why::NoBuffer),
             Shape::Inline([]) => Shape::List,
             shape => shape,
         };
@@ -76,7 +97,9 @@ impl Worker {
         let owner = ledger.lanes.find(qp.0).ok_or(Why::UnknownQueue)?;
         let lane = &mut ledger.lanes[owner];
         let needs = request.needs(matches!(shape, Shape::Inline(_)));
-        if needs & lane.denied != 0 {
+        let merged = QUICK && request.peer.is_none();
+        let apart = if merged { needs & !(needs::OPS | needs::OWN_PEER) } else { needs };
+        if apart & lane.denied() != 0 {
             return Err(Why::Denied(needs));
         }
         let (mut tally, mut pieces) = (None, 0);
@@ -95,7 +118,12 @@ impl Worker {
                 len
             }
         };
-        let len = check_length(len, &request, lane)?;
+        let most = if request.remote.is_some() { lane.max_rdma_len } else { lane.max_send_len };
+        if if merged { !lane.takes(request.opcode, len) } else { len > most as usize } {
+            return Err(Why::TooLong(len, most));
+        }
+        check_remote(len, &request)?;
+        let len = len as u32;
         let peer = match request.peer {
             Some(peer) => Some(self.peers.get(peer).ok_or(Why::UnknownPeer)?),
             None => None,
@@ -105,20 +133,21 @@ impl Worker {
         }
         let at = ledger.slots.next_free().ok_or(Why::CqFull)?;
 
-        let slot = ledger.slots.take(at);
-        let mut flags = Flags::PENDING;
         lane.head += 1;
-        (slot.tag, slot.owner, slot.lane, slot.sequence) = (tag, qp.0, Some(owner), lane.head);
+        let sequence = lane.head;
+        let slot = ledger.slots.take(at);
+        let mut flags = Flags::SENDING;
+        (slot.tag, slot.owner, slot.lane, slot.sequence) = (tag, qp.0, Some(owner), sequence);
         match shape {
             Shape::One(piece) => slot.sge = piece.sge(len),
             Shape::Inline(bytes) => {
                 flags |= Flags::INLINE;
-                slot.sge = Sge::new(ledger.staging.bytes.len() as u64, len, 0);
+                slot.sge = Sge::new(end_of(&ledger.staging.bytes), len, 0);
                 ledger.staging.bytes.extend_from_slice(bytes);
             }
             Shape::List => {
                 flags |= Flags::LIST;
-                slot.sge = Sge::new(ledger.staging.pieces.len() as u64, len, pieces);
+                slot.sge = Sge::new(end_of(&ledger.staging.pieces), len, pieces);
                 local.each(&mut |piece| {
                     // Providers disagree on what an empty piece means, so none is passed on.
                     if piece.len() > 0 {
@@ -148,16 +177,23 @@ impl Worker {
             (slot.to, slot.peer_pin) = (destination, Some(tally.pin()));
         }
         flags.set(Flags::FENCE, request.fence);
-        let plain = (Flags::PENDING | Flags::PINNED).contains(flags);
-        let plain = if plain { request.opcode } else { opcode::NONE };
+        let plain = match shape {
+            _ if !merged || request.fence => 0,
+            Shape::One(_) => plain::of(request.opcode),
+            Shape::Inline(_) if request.opcode == opcode::SEND => plain::INLINE_SEND,
+            _ => 0,
+        };
         slot.head = Head { opcode: request.opcode, plain, flags };
-
-        if lane.staged.is_none() {
-            lane.next_staged = ledger.staged.replace(owner);
-        }
-        Run::of(at).append_to(&mut lane.staged, &mut ledger.slots);
+        ledger.lanes.stage(owner, at, &mut ledger.slots);
         Ok(at)
     }
+}
+
+/// The address of the next value that is pushed.
+#[inline(always)]
+#[allow(clippy::ptr_arg, reason = "a slice's pointer reaches no further than its length")]
+fn end_of<T>(staged: &Vec<T>) -> u64 {
+    staged.as_ptr().wrapping_add(staged.len()).expose_provenance() as u64
 }
 
 impl Piece<'_> {
@@ -224,11 +260,7 @@ fn check_list(
 }
 
 #[inline(always)]
-fn check_length(len: usize, request: &Request, lane: &Lane) -> Result<u32, Why> {
-    let most = if request.remote.is_some() { lane.max_rdma_len } else { lane.max_send_len };
-    if len > most as usize {
-        return Err(Why::TooLong(len, most));
-    }
+fn check_remote(len: usize, request: &Request) -> Result<(), Why> {
     if let Some(remote) = request.remote {
         if request.operands.is_some() && (len != 8 || remote.address() % 8 != 0) {
             return Err(Why::BadAtomic(len, remote.address()));
@@ -237,5 +269,5 @@ fn check_length(len: usize, request: &Request, lane: &Lane) -> Result<u32, Why> 
             return Err(Why::RemoteTooShort(len, remote.len()));
         }
     }
-    Ok(len as u32)
+    Ok(())
 }

@@ -106,7 +106,7 @@ impl Worker {
                 let error = self.context().error(Kind::OutOfMemory, cause);
                 return error.with_remedy("give the Worker a larger CQ");
             }
-            Why::Denied(needs) => denial(lane, needs & lane.denied),
+            Why::Denied(needs) => denial(lane, needs & lane.denied()),
             Why::WrongDomain => {
                 (Kind::WrongDomain, "the memory belongs to another protection domain".into())
             }

@@ -30,15 +30,26 @@ pub(super) mod opcode {
     pub const RECV: u8 = 7;
     /// A receive that a write with an immediate value consumed.
     pub const RECV_WRITE: u8 = 8;
-    pub const NONE: u8 = u8::MAX;
+}
+
+/// The kinds of request that a back end has a short way for. None has a fence or names a peer.
+pub(super) mod plain {
+    /// With one piece that is not empty, the bit at the position of the opcode is set.
+    pub const fn of(opcode: u8) -> u8 {
+        1 << opcode
+    }
+
+    pub const INLINE_SEND: u8 = 1 << 7;
 }
 
 bitflags::bitflags! {
     /// What a slot's fields hold. Fields without their flag hold leftovers.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(super) struct Flags: u16 {
-        /// No completion has come. Ordered queues keep a list instead, and leave this set.
-        const PENDING = 1;
+        /// It is a send, and no completion has come. Ordered queues count instead, and leave this set.
+        const SENDING = 1;
+        /// It is a receive, and no completion has come.
+        const RECEIVING = 1 << 12;
         /// The data is in the staging area, at `sge.address`.
         const INLINE = 1 << 1;
         /// `sge.lkey` pieces are in the staging area, from `sge.address`, and their pins from
@@ -63,8 +74,7 @@ bitflags::bitflags! {
 #[repr(C, align(4))]
 pub(super) struct Head {
     pub(super) opcode: u8,
-    /// The opcode again if the request has one piece, no fence and no peer of its own, so that a
-    /// back end knows the common requests by one comparison. Otherwise [`opcode::NONE`].
+    /// One of [`plain`], or 0.
     pub(super) plain: u8,
     pub(super) flags: Flags,
 }
@@ -100,23 +110,27 @@ impl Default for Outcome {
     }
 }
 
+/// Which of two `u32`s is the low half of the `u64` that they make up.
+const INDEX: usize = cfg!(target_endian = "big") as usize;
+
 #[repr(C, align(64))]
 pub(super) struct Slot {
     pub(super) next: Option<SlotRef>,
-    /// The slot's index, under a count of its uses, so that an old completion matches nothing.
-    pub(super) wr_id: u64,
+    /// The halves of its `wr_id`: its index, and a count of its uses, so that an old completion
+    /// matches nothing.
+    id: [u32; 2],
     pub(super) tag: u64,
     /// The queue that it was posted to. For a finished receive of an SRQ, the QP that took it.
     pub(super) owner: Id,
     pub(super) head: Head,
     pub(super) rkey: u32,
-    /// The owner's lane, for a send.
+    /// The owner's lane. Every post sets it.
     pub(super) lane: Option<LaneRef>,
     /// The lane's `head` just after it was posted.
     pub(super) sequence: u64,
     /// Every post writes them, and only the report takes them out. After that they are leftovers.
     bufs: MaybeUninit<Bufs>,
-    /// The one piece, or else the total length and a place in the staging area.
+    /// The one piece, or else the total length and an address in the staging area.
     pub(super) sge: Sge,
     pub(super) remote_address: u64,
     pub(super) pin: Option<Pin>,
@@ -130,7 +144,13 @@ pub(super) struct Slot {
 impl Slot {
     #[inline]
     pub(super) fn index(&self) -> usize {
-        self.wr_id as u32 as usize
+        self.id[INDEX] as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn wr_id(&self) -> u64 {
+        // SAFETY: both types are 8 plain bytes.
+        unsafe { std::mem::transmute(self.id) }
     }
 
     #[inline]
@@ -168,6 +188,30 @@ pub(super) struct SlotRef(NonNull<Slot>);
 // SAFETY: it is an index in all but form: only the `Slots` that it came from follows it.
 unsafe impl Send for SlotRef {}
 
+impl SlotRef {
+    /// Points to the slot's `next`.
+    #[inline(always)]
+    pub(super) fn link(self) -> *mut Option<Self> {
+        self.0.as_ptr().cast()
+    }
+
+    /// # Safety
+    /// `link` came from [`Self::link`].
+    #[inline(always)]
+    pub(super) unsafe fn of_link(link: *mut Option<Self>) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { NonNull::new_unchecked(link.cast()) })
+    }
+
+    /// # Safety
+    /// Its [`Slots`] are borrowed for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn get<'a>(self) -> &'a Slot {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.as_ref() }
+    }
+}
+
 /// The slots of one worker. They never move, and no slice of them is ever formed.
 pub(super) struct Slots {
     /// Its capacity is set once. Slot 0 is unused, so that the `wr_id` 0 matches nothing.
@@ -195,7 +239,7 @@ impl Slots {
         for index in self.all.len()..=count.min(self.limit) {
             self.all.push(Slot {
                 next: None,
-                wr_id: index as u64,
+                id: std::array::from_fn(|half| if half == INDEX { index as u32 } else { 0 }),
                 tag: 0,
                 owner: Id::NONE,
                 head: Head::default(),
@@ -228,7 +272,7 @@ impl Slots {
     /// The slot whose latest request has this id.
     #[inline]
     pub(super) fn find(&mut self, wr_id: u64) -> Option<SlotRef> {
-        self.at(wr_id as u32 as usize).filter(|&slot| self[slot].wr_id == wr_id)
+        self.at(wr_id as u32 as usize).filter(|&slot| self[slot].wr_id() == wr_id)
     }
 
     /// The slot that [`Self::take`] takes next.
@@ -242,7 +286,7 @@ impl Slots {
     pub(super) fn take(&mut self, slot: SlotRef) -> &mut Slot {
         self.free = self[slot].next;
         let slot = &mut self[slot];
-        slot.wr_id = slot.wr_id.wrapping_add(1 << 32);
+        slot.id[1 - INDEX] = slot.id[1 - INDEX].wrapping_add(1);
         slot
     }
 
@@ -281,18 +325,6 @@ impl Run {
     #[inline]
     pub(super) fn of(slot: SlotRef) -> Self {
         Self { first: slot, last: slot }
-    }
-
-    /// Appends `self` to `list`.
-    #[inline]
-    pub(super) fn append_to(self, list: &mut Option<Run>, slots: &mut Slots) {
-        match list {
-            Some(list) => {
-                slots[list.last].next = Some(self.first);
-                list.last = self.last;
-            }
-            None => *list = Some(self),
-        }
     }
 
     /// What follows `slot`, which is in the list.

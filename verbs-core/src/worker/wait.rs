@@ -59,9 +59,9 @@ impl Worker {
             _ => self.cq.arm()?,
         }
         // What completed before the arming raises no event.
-        self.refill_slowly()?;
+        self.refill();
         self.ledger.keeper.check_mail();
-        Ok(!self.ledger.has_events())
+        self.ledger.unreadable.take().map_or(Ok(!self.ledger.has_events()), Err)
     }
 
     /// The channel, unless sleeping on it could miss an event that another CQ's user takes.

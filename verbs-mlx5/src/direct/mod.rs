@@ -40,6 +40,7 @@ unsafe impl Send for Path {}
 /// # Safety
 /// As for [`OpenDataPath`](verbs_core::provider::OpenDataPath), and the CQ is not compressed.
 pub(crate) unsafe fn open(cq: &Cq) -> Result<Direct> {
+    refuse_signatures(cq.context())?;
     let init_obj = sys::functions_for(cq.context().device())?.mlx5dv_init_obj.get()?;
     // SAFETY: the caller's promise.
     let reader = unsafe { CqReader::new(cq, CqRing::take(cq)?, stamps_of(cq).0) };
@@ -47,12 +48,14 @@ pub(crate) unsafe fn open(cq: &Cq) -> Result<Direct> {
     Ok(Direct::new(Path { cq: reader, queues, register, init_obj }))
 }
 
-/// With either variable set, libmlx5 asks the device to check a signature in every WQE.
-fn refuse_signatures(context: &Context, variable: &str) -> Result<()> {
-    if std::env::var_os(variable).is_none() {
+/// With one of these variables set, libmlx5 asks the device to check a signature in every WQE of the
+/// queues that it creates.
+fn refuse_signatures(context: &Context) -> Result<()> {
+    let variables = ["MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"];
+    let Some(set) = variables.into_iter().find(|name| std::env::var_os(name).is_some()) else {
         return Ok(());
-    }
-    let cause = format!("{variable} is set, and the direct path writes no WQE signatures");
+    };
+    let cause = format!("{set} is set, and the direct path writes no WQE signatures");
     Err(context.error(ErrorKind::Unsupported, cause).with_remedy("unset it"))
 }
 
@@ -60,7 +63,7 @@ fn refuse_signatures(context: &Context, variable: &str) -> Result<()> {
 // the ring, where `cq.rs` finds it by the counter that the device reports.
 unsafe impl DataPath for Path {
     unsafe fn attach_qp(&mut self, qp: &Qp, srq: Option<QueueRef>) -> Result<QueueRef> {
-        refuse_signatures(qp.context(), "MLX5_QP_SIGNATURE")?;
+        refuse_signatures(qp.context())?;
         let (transport, srq) = (qp.caps().transport, srq.map(|srq| srq.0.cast()));
         let mut queue = Queue::new(qp.qp_num(), srq);
         if transport != Transport::Dct {
@@ -77,7 +80,7 @@ unsafe impl DataPath for Path {
     }
 
     unsafe fn attach_srq(&mut self, srq: &Srq) -> Result<QueueRef> {
-        refuse_signatures(srq.context(), "MLX5_SRQ_SIGNATURE")?;
+        refuse_signatures(srq.context())?;
         let mut queue = Queue::new(Queue::NO_NUMBER, None);
         queue.recv = RecvRing::of_srq(&SrqRing::of(srq)?);
         Ok(QueueRef(self.queues.insert(queue).cast()))
@@ -98,9 +101,9 @@ unsafe impl DataPath for Path {
     }
 
     #[inline(always)]
-    unsafe fn send(&mut self, queue: QueueRef, requests: Doorbell<'_>) {
+    unsafe fn send<const CONNECTED: bool>(&mut self, queue: QueueRef, requests: Doorbell<'_>) {
         // SAFETY: the caller's promise, and `attach_qp` found the register to be this queue's.
-        unsafe { as_queue(queue).as_mut().send.post(requests, &mut self.register) }
+        unsafe { as_queue(queue).as_mut().send.post::<CONNECTED>(requests, &mut self.register) }
     }
 
     #[inline(always)]

@@ -23,10 +23,12 @@ pub(super) struct SendRing {
     /// The id of the request that starts at each block. There are `mask + 1`.
     ids: Box<[u64]>,
     mask: u32,
-    /// Blocks posted. The device counts them modulo 65536.
-    posted: u32,
-    owner: u64,
+    /// Blocks posted, modulo 65536.
+    posted: u16,
+    /// The [headings](wqe::heading) of a write, a read and a send of one piece.
+    headings: [u64; 3],
     record: *mut u32,
+    qp_num: u32,
     addressing: Option<Addressing>,
 }
 
@@ -34,35 +36,45 @@ impl Default for SendRing {
     /// That of a queue that cannot send.
     fn default() -> Self {
         let (start, record, ids) = (ptr::null_mut(), ptr::null_mut(), Box::new([0]));
-        Self { start, ids, mask: 0, posted: 0, owner: 0, record, addressing: None }
+        Self {
+            start,
+            ids,
+            mask: 0,
+            posted: 0,
+            headings: [0; 3],
+            record,
+            qp_num: 0,
+            addressing: None,
+        }
     }
 }
 
 /// A WQE that has been written.
 #[derive(Clone, Copy)]
 struct Written {
-    counter: u32,
     segments: u8,
     inline: bool,
 }
 
 impl Written {
     #[inline(always)]
-    fn blocks(self) -> u32 {
-        u32::from(self.segments).div_ceil((BLOCK / SEGMENT) as u32)
+    fn blocks(self) -> u16 {
+        u16::from(self.segments).div_ceil((BLOCK / SEGMENT) as u16)
     }
 }
 
 impl SendRing {
     pub(super) fn new(rings: &QpRings, addressing: Option<Addressing>) -> Self {
-        let blocks = rings.send.entries.max(1);
+        let (blocks, qp_num) = (rings.send.entries.max(1), rings.qp_num);
         Self {
             start: rings.send.start,
             ids: vec![0; blocks as usize].into(),
             mask: blocks - 1,
             posted: 0,
-            owner: wqe::owner(rings.qp_num),
+            headings: [(WRITE, 3), (READ, 3), (SEND, 2)]
+                .map(|(verb, segments)| wqe::heading(qp_num, verb, segments)),
             record: rings.doorbell_record.wrapping_add(1),
+            qp_num,
             addressing,
         }
     }
@@ -76,157 +88,122 @@ impl SendRing {
 
     /// # Safety
     /// The queue pair is alive and can send, the requests are for it, and `register` is its own.
+    /// `CONNECTED` is what its transport is. The other `unsafe` functions here need the same.
     #[inline(always)]
-    pub(super) unsafe fn post(&mut self, requests: Doorbell<'_>, register: &mut Register) {
+    pub(super) unsafe fn post<const CONNECTED: bool>(
+        &mut self,
+        requests: Doorbell<'_>,
+        register: &mut Register,
+    ) {
+        let cursor = self.cursor();
         // SAFETY: the caller's promise.
         unsafe {
-            if requests.is_single()
-                && self.addressing.is_none()
-                && let Some(written) = self.cursor().plain(requests.last(), wqe::SIGNALLED)
+            if CONNECTED
+                && requests.is_single()
+                && let Some(written) = cursor.plain(self, requests.last(), wqe::SIGNALLED)
             {
-                self.ring(written, true, register);
+                self.ring(cursor, written, true, register);
             } else {
-                self.post_many(requests, register);
+                self.post_any::<CONNECTED>(requests, register);
             }
         }
     }
 
     #[inline(never)]
-    unsafe fn post_many(&mut self, requests: Doorbell<'_>, register: &mut Register) {
-        let (mut cursor, addressing) = (self.cursor(), &self.addressing);
-        // SAFETY: the promise of `post`'s caller.
+    unsafe fn post_any<const CONNECTED: bool>(
+        &mut self,
+        requests: Doorbell<'_>,
+        register: &mut Register,
+    ) {
+        let mut cursor = self.cursor();
+        // SAFETY: the caller's promise.
         unsafe {
-            if addressing.is_none() {
-                requests.each_but_last(
-                    #[inline(always)]
-                    |request| match cursor.plain(request, 0) {
-                        Some(written) => cursor.pass(written),
-                        None => cursor.pass(cursor.any(request, 0, &None)),
-                    },
-                );
-            } else {
-                requests.each_but_last(|request| cursor.pass(cursor.any(request, 0, addressing)));
-            }
+            requests.each_but_last(
+                #[inline(always)]
+                |request| {
+                    let blocks = if CONNECTED && cursor.plain(self, request, 0).is_some() {
+                        1
+                    } else {
+                        self.write_any(cursor.counter, request, 0).blocks()
+                    };
+                    cursor.counter = cursor.counter.wrapping_add(blocks);
+                },
+            );
             let (last, flags) = (requests.last(), wqe::SIGNALLED);
-            let plain = if addressing.is_none() { cursor.plain(last, flags) } else { None };
-            let written = plain.unwrap_or_else(|| cursor.any(last, flags, addressing));
-            self.ring(written, requests.is_single(), register);
+            let plain = if CONNECTED { cursor.plain(self, last, flags) } else { None };
+            let written = plain.unwrap_or_else(|| self.write_any(cursor.counter, last, flags));
+            self.ring(cursor, written, requests.is_single(), register);
         }
     }
 
     #[inline(always)]
     fn cursor(&mut self) -> Cursor {
-        let Self { start, mask, owner, posted: counter, .. } = *self;
-        Cursor { start, ids: self.ids.as_mut_ptr(), mask, owner, counter }
+        Cursor { start: self.start, mask: self.mask, counter: self.posted }
     }
 
-    /// Announces everything up to `last`.
+    /// Keeps the id of the request at the cursor.
     #[inline(always)]
-    unsafe fn ring(&mut self, last: Written, alone: bool, register: &mut Register) {
-        let (cursor, record) = (Cursor { counter: last.counter, ..self.cursor() }, self.record);
-        let posted = last.counter.wrapping_add(last.blocks());
+    fn keep_id(&mut self, cursor: Cursor, request: Staged<'_>) {
+        // SAFETY: there are `mask + 1` ids, and a cursor has this ring's mask.
+        unsafe { *self.ids.get_unchecked_mut(cursor.index(0)) = request.wr_id() };
+    }
+
+    /// Announces everything up to the WQE at `last`.
+    #[inline(always)]
+    unsafe fn ring(
+        &mut self,
+        last: Cursor,
+        written: Written,
+        alone: bool,
+        register: &mut Register,
+    ) {
+        let (record, posted) = (self.record, last.counter.wrapping_add(written.blocks()));
         self.posted = posted;
         barrier::to_device();
-        // SAFETY: the promise of `post`'s caller.
-        unsafe {
-            record.write_volatile((posted & 0xffff).to_be());
-            if alone && register.takes(last.segments, last.inline) {
-                register.copy((0..last.blocks()).map(|index| cursor.block(index).cast_const()));
-            } else {
-                register.ring(cursor.block(0));
-            }
-        }
-    }
-}
-
-/// Where the next WQE goes. It is a copy, so that a loop can keep it in registers.
-#[derive(Clone, Copy)]
-struct Cursor {
-    start: *mut u8,
-    ids: *mut u64,
-    mask: u32,
-    owner: u64,
-    counter: u32,
-}
-
-impl Cursor {
-    #[inline(always)]
-    fn pass(&mut self, written: Written) {
-        self.counter = self.counter.wrapping_add(written.blocks());
-    }
-
-    /// A block of the WQE, which can wrap round the ring.
-    #[inline(always)]
-    fn block(self, index: u32) -> *mut u8 {
-        self.start.wrapping_add((self.counter.wrapping_add(index) & self.mask) as usize * BLOCK)
-    }
-
-    /// # Safety
-    /// The ring is alive, and the WQE may be that long.
-    #[inline(always)]
-    unsafe fn put(self, index: u8, segment: Segment) {
-        let (block, within) = (index as usize * SEGMENT / BLOCK, index as usize * SEGMENT % BLOCK);
         // SAFETY: the caller's promise.
-        unsafe { self.block(block as u32).add(within).cast::<Segment>().write_unaligned(segment) }
-    }
-
-    /// Writes the control segment, and keeps the request's id.
-    #[inline(always)]
-    unsafe fn finish(
-        self,
-        request: Staged<'_>,
-        verb: u32,
-        segments: u8,
-        flags: u8,
-        imm: u32,
-    ) -> Written {
-        let (counter, opcode) = (self.counter, wqe::opcode(verb));
-        // SAFETY: as for `put`, and there are `mask + 1` ids.
         unsafe {
-            self.put(0, wqe::control(self.owner, counter as u16, opcode, segments, flags, imm));
-            self.ids.add((counter & self.mask) as usize).write(request.wr_id());
-        }
-        Written { counter, segments, inline: false }
-    }
-
-    /// Writes a write, read or send of one piece on a connected transport, which takes one block.
-    #[inline(always)]
-    unsafe fn plain(self, request: Staged<'_>, flags: u8) -> Option<Written> {
-        let plain = |verb| request.plain(verb).filter(|piece| !piece.is_empty());
-        // SAFETY: the promise of `post`'s caller.
-        unsafe {
-            if let Some(piece) = plain(WRITE) {
-                self.put(1, wqe::remote(request.remote()));
-                self.put(2, wqe::data(piece));
-                Some(self.finish(request, WRITE, 3, flags, 0))
-            } else if let Some(piece) = plain(READ) {
-                self.put(1, wqe::remote(request.remote()));
-                self.put(2, wqe::data(piece));
-                Some(self.finish(request, READ, 3, flags, 0))
-            } else if let Some(piece) = plain(SEND) {
-                self.put(1, wqe::data(piece));
-                Some(self.finish(request, SEND, 2, flags, 0))
+            record.write_volatile(u32::from(posted).to_be());
+            if alone && register.takes(written.segments, written.inline) {
+                register.copy((0..written.blocks()).map(|index| last.block(index).cast_const()));
             } else {
-                None
+                register.ring(last.block(0));
             }
         }
     }
 
-    /// Writes any request.
+    /// Writes an inline send that fits one block, or else goes on to [`Self::write_slowly`].
     #[inline(never)]
-    unsafe fn any(
-        self,
-        request: Staged<'_>,
-        flags: u8,
-        addressing: &Option<Addressing>,
-    ) -> Written {
+    unsafe fn write_any(&mut self, counter: u16, request: Staged<'_>, flags: u8) -> Written {
+        let cursor = Cursor { counter, ..self.cursor() };
+        self.keep_id(cursor, request);
+        let fits = |bytes: &&[u8]| bytes.len() <= BLOCK - SEGMENT - 4 && self.addressing.is_none();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Some(bytes) = request.plain_inline_send().filter(fits) else {
+                return self.write_slowly(cursor, request, flags);
+            };
+            let (block, segments) =
+                (cursor.block(0), 1 + (4 + bytes.len()).div_ceil(SEGMENT) as u8);
+            cursor
+                .put(0, wqe::control(wqe::heading(self.qp_num, SEND, segments), counter, flags, 0));
+            block
+                .add(SEGMENT)
+                .cast::<u32>()
+                .write_unaligned((bytes.len() as u32 | wqe::INLINE).to_be());
+            block.add(SEGMENT + 4).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            Written { segments, inline: true }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn write_slowly(&self, cursor: Cursor, request: Staged<'_>, flags: u8) -> Written {
         let (verb, mut segments) = (request.opcode(), 1);
         let mut add = |segment| {
-            // SAFETY: the promise of `post`'s caller.
-            unsafe { self.put(segments, segment) };
+            // SAFETY: the caller's promise.
+            unsafe { cursor.put(segments, segment) };
             segments += 1;
         };
-        if let Some(addressing) = *addressing {
+        if let Some(addressing) = self.addressing {
             // SAFETY: the request's slot, or its queue pair, holds the address handle.
             unsafe { address(addressing, request.destination()) }.into_iter().for_each(&mut add);
         }
@@ -244,8 +221,8 @@ impl Cursor {
             Payload::One(piece) => add(wqe::data(piece)),
             Payload::List(pieces) => pieces.iter().map(wqe::data).for_each(add),
             Payload::Inline(bytes) => {
-                // SAFETY: the promise of `post`'s caller.
-                segments += unsafe { self.put_inline(segments, bytes) };
+                // SAFETY: the caller's promise.
+                segments += unsafe { cursor.put_inline(segments, bytes) };
                 inline = true;
             }
         }
@@ -253,8 +230,71 @@ impl Cursor {
             matches!(verb, verbs::IBV_WR_SEND_WITH_IMM | verbs::IBV_WR_RDMA_WRITE_WITH_IMM);
         let imm = if has_imm { request.imm() } else { 0 };
         let flags = if request.is_fenced() { flags | wqe::FENCE } else { flags };
-        // SAFETY: the promise of `post`'s caller.
-        Written { inline, ..unsafe { self.finish(request, verb, segments, flags, imm) } }
+        // SAFETY: the caller's promise.
+        unsafe {
+            cursor.put(
+                0,
+                wqe::control(wqe::heading(self.qp_num, verb, segments), cursor.counter, flags, imm),
+            )
+        };
+        Written { segments, inline }
+    }
+}
+
+/// Where a WQE goes. It is a copy, so that a loop can keep it in registers.
+#[derive(Clone, Copy)]
+struct Cursor {
+    start: *mut u8,
+    mask: u32,
+    counter: u16,
+}
+
+impl Cursor {
+    /// The place in the ring of one of the WQE's blocks, which can wrap round.
+    #[inline(always)]
+    fn index(self, block: u16) -> usize {
+        (u32::from(self.counter.wrapping_add(block)) & self.mask) as usize
+    }
+
+    #[inline(always)]
+    fn block(self, block: u16) -> *mut u8 {
+        self.start.wrapping_add(self.index(block) * BLOCK)
+    }
+
+    /// # Safety
+    /// The ring is alive, and the WQE may be that long.
+    #[inline(always)]
+    unsafe fn put(self, index: u8, segment: Segment) {
+        let (block, within) = (index as usize * SEGMENT / BLOCK, index as usize * SEGMENT % BLOCK);
+        // SAFETY: the caller's promise.
+        unsafe { self.block(block as u16).add(within).cast::<Segment>().write_unaligned(segment) }
+    }
+
+    /// Writes a write, read or send of one piece on a connected transport, which takes one block.
+    #[inline(always)]
+    unsafe fn plain(self, ring: &mut SendRing, request: Staged<'_>, flags: u8) -> Option<Written> {
+        let (heading, piece, segments) = if let Some(piece) = request.plain(WRITE) {
+            (ring.headings[0], piece, 3)
+        } else if let Some(piece) = request.plain(READ) {
+            (ring.headings[1], piece, 3)
+        } else {
+            let piece = request.plain(SEND)?;
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.put(1, wqe::data(piece));
+                self.put(0, wqe::control(ring.headings[2], self.counter, flags, 0));
+            }
+            ring.keep_id(self, request);
+            return Some(Written { segments: 2, inline: false });
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.put(0, wqe::control(heading, self.counter, flags, 0));
+            self.put(1, wqe::remote(request.remote()));
+            self.put(2, wqe::data(piece));
+        }
+        ring.keep_id(self, request);
+        Some(Written { segments, inline: false })
     }
 
     /// Writes a length and `bytes` from the segment `index` on, and returns how many that takes.

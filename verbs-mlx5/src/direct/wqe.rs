@@ -35,23 +35,17 @@ pub(super) const fn opcode(verb: u32) -> u8 {
     }
 }
 
-/// The part of a control segment that is the same for all of a queue pair's WQEs.
-pub(super) fn owner(qp_num: u32) -> u64 {
-    u64::from(qp_num << 8).to_be()
+/// The first word of a control segment, but for the counter.
+#[inline(always)]
+pub(super) fn heading(qp_num: u32, verb: u32, segments: u8) -> u64 {
+    (u64::from(opcode(verb)) << 32 | u64::from(qp_num << 8) | u64::from(segments)).to_be()
 }
 
-/// What starts a send WQE of `segments` segments, at the block that `counter` counts to.
+/// What starts a send WQE, at the block that `counter` counts to.
 #[inline(always)]
-pub(super) fn control(
-    owner: u64,
-    counter: u16,
-    opcode: u8,
-    segments: u8,
-    flags: u8,
-    imm: u32,
-) -> Segment {
-    let first = u64::from(counter) << 40 | u64::from(opcode) << 32 | u64::from(segments);
-    [first.to_be() | owner, (u64::from(flags) << 32 | u64::from(imm)).to_be()]
+pub(super) fn control(heading: u64, counter: u16, flags: u8, imm: u32) -> Segment {
+    let counter = u64::from((u32::from(counter) << 8).swap_bytes());
+    [heading | counter, (u64::from(flags) << 32 | u64::from(imm)).to_be()]
 }
 
 /// The peer's memory.
@@ -69,5 +63,8 @@ pub(super) fn atomic(swap_or_add: u64, compare: u64) -> Segment {
 /// One piece of local memory. The device takes a length of 0 as 2 GiB.
 #[inline(always)]
 pub(super) fn data(piece: &Sge) -> Segment {
-    [(u64::from(piece.len()) << 32 | u64::from(piece.lkey())).to_be(), piece.address().to_be()]
+    // SAFETY: the type is a transparent `ibv_sge`: the address, then the length and the key.
+    let [address, len_and_key]: [u64; 2] = unsafe { std::mem::transmute(*piece) };
+    // Swapping all the bytes also swaps the two fields, and the rotation puts them back.
+    [len_and_key.swap_bytes().rotate_left(32), address.to_be()]
 }
