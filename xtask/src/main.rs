@@ -1,5 +1,6 @@
 //! The project's tasks: `cargo xtask --help` lists them.
 
+mod bench;
 mod bindgen;
 mod ci;
 mod demo;
@@ -31,6 +32,8 @@ enum Task {
     Demo,
     /// Run the test suite on each row of the matrix
     Test(matrix::Args),
+    /// Measure what a request costs the CPU, against C
+    Bench(bench::Args),
     /// Run a command with simulated RDMA devices
     Sim(sim::Args),
     /// Run a command in a Linux guest that has a software RDMA device
@@ -55,6 +58,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Demo => demo::run(),
         Task::Test(args) if args.list => matrix::list(&args).map(done),
         Task::Test(args) => Ok(conclude(matrix::run(&args)?.totals())),
+        Task::Bench(args) => bench::run(&args).map(done),
         Task::Sim(args) => sim::run(&args),
         Task::Guest(args) => guest::run(&args),
         Task::Setup => setup::everything().map(done),

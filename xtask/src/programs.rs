@@ -8,7 +8,8 @@ use std::{env, fs};
 use tempfile::TempDir;
 
 /// Every task builds the same packages with the same features, so that they share their work.
-pub const PRODUCT: &str = "--workspace --exclude xtask --exclude xtask-bindgen --all-features";
+pub const PRODUCT: &str =
+    "--workspace --exclude verbs-bench --exclude xtask --exclude xtask-bindgen --all-features";
 
 /// The least of [`PRODUCT`] that is built as for the tests. Without an example, cargo would leave
 /// out the features that dev-dependencies turn on, and compile the shared crates a second time.

@@ -33,6 +33,8 @@ enum Step {
     Test,
     /// The suite under valgrind
     Memcheck,
+    /// Instructions per request, as a ratio to C's, are within 5% of the recorded ones
+    Bench,
     /// `cargo xtask demo`
     Demo,
     /// rdma-core's and perftest's programs on the simulator, also without root
@@ -70,6 +72,7 @@ impl Step {
                 *totals += matrix::run(&args)?.totals();
                 Ok(())
             }
+            Self::Bench => crate::bench::check(),
             Self::Demo => xtask("demo")?.run(),
             Self::Stock => stock::run(totals),
             Self::Ssh => ssh::run(totals),
