@@ -54,9 +54,12 @@ impl Coverage {
         coverage
     }
 
-    /// Replaces the column of each row that ran, and keeps the others.
+    /// Replaces the column of each row that ran tests. One that was left out or could not be
+    /// reached disproves nothing, and keeps its marks.
     fn update(&mut self, outcomes: &[&Outcome]) {
-        for Outcome { row, records, .. } in outcomes.iter().filter(|o| o.not_run.is_none()) {
+        let ran =
+            |outcome: &&&Outcome| outcome.records.iter().any(|r| !r.name.starts_with("row::"));
+        for Outcome { row, records, .. } in outcomes.iter().filter(ran) {
             if !self.rows.contains(row) {
                 self.rows.push(row.clone());
             }
@@ -142,7 +145,8 @@ mod tests {
 
         let mut coverage = Coverage::parse(&coverage.render());
         let later = [("cq::a", skipped), ("qp::a", Verdict::Passed), ("qp::b", failed)];
-        coverage.update(&[&outcome("one", &later), &outcome("two", &[])]);
+        let unreachable = outcome("two", &[("row::runs", Verdict::Failed(String::new()))]);
+        coverage.update(&[&outcome("one", &later), &outcome("two", &[]), &unreachable]);
         assert!(coverage.render().contains("| `cq` | | ✓ |\n| `qp` | | ✓ |\n"), "{coverage:?}");
         assert_eq!(Coverage::parse(&coverage.render()), coverage);
     }
