@@ -77,7 +77,8 @@ fn a_refusal_fails_one_creation(env: &Env) -> Result {
     fails_one_creation(env, refuse, &["refused", "not today"])
 }
 
-test!(a_panic_fails_one_creation, Mlx5, Sim);
+// A panic's payload that panics when it is dropped leaves a second one, which is leaked.
+test!(a_panic_fails_one_creation, Mlx5, Sim; leaks());
 fn a_panic_fails_one_creation(env: &Env) -> Result {
     std::panic::set_hook(Box::new(|_| {}));
     let plain = fails_one_creation(env, |_| panic!("this is meant to panic"), &["panicked"]);
