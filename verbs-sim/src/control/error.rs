@@ -1,9 +1,9 @@
 //! Why a device could not be made.
 
-use std::io;
+use std::{fmt, io};
 
-/// Why a device could not be made.
-#[derive(Debug, thiserror::Error)]
+/// Why a device could not be made. `Debug` prints the message, since that is what a test shows.
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The options describe no device.
@@ -23,6 +23,12 @@ pub enum Error {
         /// The refusal.
         cause: io::Error,
     },
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {
