@@ -42,7 +42,8 @@ impl Arena {
         let len = in_whole(layout::checked(len, 1)?, page_size())?.size();
         let file = File::from(mapping::memfd()?);
         file.set_len(len as u64).map_err(|error| Error::from_io("ftruncate", &error))?;
-        Ok((Self::from_fd(&file)?, file.into()))
+        // SAFETY: the file is new, so nothing has mapped it.
+        Ok((unsafe { Self::from_fd(&file) }?, file.into()))
     }
 
     /// An arena over all of a memfd that was made with `MFD_ALLOW_SEALING`. It needs Linux 5.1.
@@ -50,7 +51,17 @@ impl Arena {
     /// The provider trusts what it reads in a ring, so this seals the file for good: nobody can
     /// resize it, write to it, map it for writing or make another arena of it. Anyone can still
     /// read it, and a process that has it mapped already can go on writing, to ring doorbells.
-    pub fn from_fd(memfd: impl AsFd) -> Result<Self> {
+    ///
+    /// # Safety
+    /// No seal stops a mapping that exists already, in this process or another. Nothing writes a
+    /// block's bytes through one, unless it drives that queue in the provider's place.
+    ///
+    /// ```compile_fail,E0133
+    /// fn trust(received: std::os::fd::OwnedFd) {
+    ///     let _ = verbs_alloc::Arena::from_fd(received);
+    /// }
+    /// ```
+    pub unsafe fn from_fd(memfd: impl AsFd) -> Result<Self> {
         let fd = memfd.as_fd();
         let unsealable = |error: Error| {
             error
@@ -62,8 +73,8 @@ impl Arena {
         layout::checked(file_len(fd)?, 1).map_err(|error| error.because("the file is empty"))?;
         mapping::seal(fd, libc::F_SEAL_SHRINK | libc::F_SEAL_GROW).map_err(unsealable)?;
         let len = file_len(fd)?;
-        // SAFETY: the file cannot shrink, and the next seals stop every new writer. They include
-        // the seal against more seals, so of two callers that get this far only one goes on.
+        // SAFETY: the file cannot shrink, the caller vouches for old writers, and the next seals stop
+        // new ones. They include the seal against more seals, so of two callers only one goes on.
         let mapping =
             unsafe { Mapping::shared(fd, 0, len) }.map_err(|error| match error.kind() {
                 ErrorKind::PermissionDenied => unsealable(error),

@@ -231,7 +231,7 @@ fn a_shared_arena_can_be_read_and_not_tampered_with() -> Result<()> {
     assert_eq!((&seen, arena.capacity()), (b"hello", MIB));
 
     assert!(file.write_at(b"x", offset).is_err() && file.set_len(0).is_err());
-    refused(Arena::from_fd(&file), ErrorKind::InvalidInput, "has an arena already");
+    refused(arena_over(&file), ErrorKind::InvalidInput, "has an arena already");
     Ok(())
 }
 
@@ -246,7 +246,7 @@ fn whoever_mapped_a_memfd_before_its_arena_can_still_write() -> Result<()> {
         (File::from_raw_fd(fd), earlier)
     };
     assert_ne!(earlier, libc::MAP_FAILED);
-    let block = Arena::from_fd(file)?.block(MIB)?;
+    let block = arena_over(file)?.block(MIB)?;
     // SAFETY: both mappings are live, and no provider has the block.
     unsafe {
         earlier.cast::<u8>().write_volatile(7);
@@ -259,9 +259,9 @@ fn whoever_mapped_a_memfd_before_its_arena_can_still_write() -> Result<()> {
 #[test]
 fn an_ordinary_file_needs_the_unchecked_constructor() -> Result<()> {
     let file = tempfile::tempfile().unwrap();
-    refused(Arena::from_fd(&file), ErrorKind::InvalidInput, "empty");
+    refused(arena_over(&file), ErrorKind::InvalidInput, "empty");
     file.set_len(3 * MIB as u64).unwrap();
-    refused(Arena::from_fd(&file), ErrorKind::InvalidInput, "from_fd_unchecked");
+    refused(arena_over(&file), ErrorKind::InvalidInput, "from_fd_unchecked");
 
     // SAFETY: the file has no name, and this test only reads it.
     let map = |offset: usize, len| unsafe { Arena::from_fd_unchecked(&file, offset as u64, len) };
@@ -311,4 +311,9 @@ fn each_cap_holds_exactly_and_frees_what_it_refuses() -> Result<()> {
     assert_eq!(counting.counts_by_type().into_keys().collect::<Vec<_>>(), [1, 2, 3, 9]);
     assert_eq!((counting.counts_of(3).peak_bytes, counting.counts_of(3).refused), (256, 2));
     take(768, 3).map(drop)
+}
+
+fn arena_over(file: impl std::os::fd::AsFd) -> verbs_core::Result<Arena> {
+    // SAFETY: no test writes through its own mapping while anything uses a block's bytes.
+    unsafe { Arena::from_fd(file) }
 }
