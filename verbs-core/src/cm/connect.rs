@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::id::{Channel, Event, Id};
-use super::target::{Target, agree, bring_up, offer};
+use super::target::{KEY, Target, agree, bring_up, offer};
 use super::{Connection, sys};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
@@ -113,7 +113,7 @@ impl Connector {
     fn request(self, target: &impl Target, private_data: &[u8]) -> Result<Connecting> {
         let Self { mut id, peer } = self;
         id.check_private_data(private_data, 56)?;
-        let qp = target.qp()?;
+        let qp = target.qp(KEY)?;
         let offer = offer(&id, qp, private_data)?;
         id.connect(&offer).map_err(|error| error.because(format_args!("connecting to {peer}")))?;
         let channel = Arc::clone(id.channel());
@@ -178,7 +178,7 @@ impl Connecting {
         target: &mut impl Target,
         timeout: Duration,
     ) -> Result<Connection, ConnectError> {
-        if target.qp()?.id() != self.qp {
+        if target.qp(KEY)?.id() != self.qp {
             let cause = "this is not the QP that the request was started with";
             return Err(Error::new(ErrorKind::InvalidInput, cause).into());
         }
@@ -188,12 +188,12 @@ impl Connecting {
         })
         .map_err(|error| late(error, peer, "answer"))?;
         match answer.kind {
-            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => target.connect_with(|qp| {
+            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => target.connect_with(KEY, |qp| {
                 bring_up(&mut id, qp, agree(qp.max_reads(), answer.reads))?;
                 id.establish()
             })?,
             // On iWARP the kernel has taken the queue pair to RTS.
-            sys::RDMA_CM_EVENT_ESTABLISHED => target.connect_with(|_| Ok(()))?,
+            sys::RDMA_CM_EVENT_ESTABLISHED => target.connect_with(KEY, |_| Ok(()))?,
             _ => {
                 let error = answer.failure(peer);
                 return Err(ConnectError { error, private_data: answer.private_data });

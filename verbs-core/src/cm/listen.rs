@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::id::Id;
-use super::target::{Target, agree, bring_up, offer};
+use super::target::{KEY, Target, agree, bring_up, offer};
 use super::{Connection, sys};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys::fd;
@@ -115,7 +115,7 @@ impl Request {
     pub fn accept(self, mut target: impl Target, private_data: &[u8]) -> Result<Connection> {
         let Self { mut id, private_data: theirs, reads } = self;
         id.check_private_data(private_data, 196)?;
-        target.connect_with(|qp| {
+        target.connect_with(KEY, |qp| {
             let mut offer = offer(&id, qp, private_data)?;
             offer.reads = agree(offer.reads, reads);
             bring_up(&mut id, qp, offer.reads)?;

@@ -4,32 +4,48 @@ use super::id::{Id, Offer};
 use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::qp::{Qp, QpState, Transport};
 use crate::worker::{QpId, Worker};
+use sealed::Key;
 
 /// An RC queue pair for the manager to connect: `(&mut Worker, QpId)`, or a raw `&Qp`.
 ///
 /// Of its spec, the depths, the access rights, the retries, their timers and `max_reads` apply. The
 /// port, the GID, the MTU and the rest of the path are the manager's choice.
+///
+/// A target lends its queue pair to the manager alone:
+///
+/// ```compile_fail,E0061
+/// fn reset(target: impl verbs_core::cm::Target) {
+///     let _ = target.qp().map(|qp| qp.modify(&verbs_core::QpAttr::to(verbs_core::QpState::RESET)));
+/// }
+/// ```
 pub trait Target: sealed::Queue {}
 
 pub(super) mod sealed {
     use super::{Qp, Result};
 
+    /// Generic code can call the methods of a trait that it cannot name, and must not get at a
+    /// worker's queue pair. It cannot make one of these.
+    #[derive(Debug)]
+    pub struct Key(pub(in crate::cm) ());
+
     pub trait Queue {
-        fn qp(&self) -> Result<&Qp>;
+        fn qp(&self, _: Key) -> Result<&Qp>;
 
         /// Runs `connect`, after which the queue pair may send.
-        fn connect_with(&mut self, connect: impl FnOnce(&Qp) -> Result<()>) -> Result<()>;
+        fn connect_with(&mut self, _: Key, connect: impl FnOnce(&Qp) -> Result<()>) -> Result<()>;
     }
 }
+
+pub(super) const KEY: Key = Key(());
 
 impl Target for &Qp {}
 
 impl sealed::Queue for &Qp {
-    fn qp(&self) -> Result<&Qp> {
+    fn qp(&self, _: Key) -> Result<&Qp> {
         Ok(self)
     }
 
-    fn connect_with(&mut self, connect: impl FnOnce(&Qp) -> Result<()>) -> Result<()> {
+    fn connect_with(&mut self, _: Key, connect: impl FnOnce(&Qp) -> Result<()>) -> Result<()> {
         connect(self)
     }
 }
@@ -37,11 +53,11 @@ impl sealed::Queue for &Qp {
 impl Target for (&mut Worker, QpId) {}
 
 impl sealed::Queue for (&mut Worker, QpId) {
-    fn qp(&self) -> Result<&Qp> {
+    fn qp(&self, _: Key) -> Result<&Qp> {
         self.0.qp(self.1)
     }
 
-    fn connect_with(&mut self, connect: impl FnOnce(&Qp) -> Result<()>) -> Result<()> {
+    fn connect_with(&mut self, _: Key, connect: impl FnOnce(&Qp) -> Result<()>) -> Result<()> {
         self.0.connect_with(self.1, connect)
     }
 }
