@@ -28,13 +28,17 @@ impl Family {
         }
     }
 
-    /// Refines the family once the device is open. Soft-RoCE has no PCI identity and takes any
-    /// name; it reports the vendor 0xffffff, or 0 before Linux 5.6.
+    /// Refines the family once the device is open. A software device takes any name, and on older
+    /// kernels shows the PCI identity of its network card, so its vendor overrules both. Soft-RoCE
+    /// reports 0xffffff, or 0 before Linux 5.6.
     pub(crate) fn refine(self, name: &str, vendor_id: u32) -> Self {
-        match self {
-            Self::Other if vendor_id == 0xff_ffff || name.starts_with("rxe") => Self::Rxe,
-            Self::Other if vendor_id == 0x1da3 => Self::Hbl,
-            known => known,
+        const SIW: u32 = 0x62_6d74;
+        match (self, vendor_id) {
+            (_, 0xff_ffff) => Self::Rxe,
+            (_, 0) if name.starts_with("rxe") => Self::Rxe,
+            (_, SIW) => Self::Other,
+            (Self::Other, 0x1da3) => Self::Hbl,
+            (known, _) => known,
         }
     }
 
@@ -103,6 +107,12 @@ impl Family {
             && entry_size.or_else(chosen) == Some(128)
     }
 
+    /// If the kernel is updating the clock just then, libmlx5 before rdma-core 65 loses a completion
+    /// that has a wall-clock stamp. Before 53 it also keeps the CQ's lock for ever.
+    pub(crate) fn wall_clock_is_broken(self, release: Option<u32>) -> bool {
+        self == Self::Mlx5 && release.is_none_or(|release| release < 65)
+    }
+
     /// Inline bytes that the provider grants at no cost in entry size. Verbs has no query for it.
     pub(crate) fn free_inline(self) -> u32 {
         match self {
@@ -123,5 +133,19 @@ mod tests {
         assert_eq!(Family::of("rdmap16s27", None, Some(0x1d0f)), Family::Efa);
         assert_eq!(Family::of("ibp5s0", Some("mlx4_core"), Some(0x15b3)), Family::Other);
         assert_eq!(Family::of("soft", None, None).refine("soft", 0xff_ffff), Family::Rxe);
+    }
+
+    #[test]
+    fn a_software_device_is_not_taken_for_its_namesake_or_its_network_card() {
+        for (name, driver, pci_vendor) in [
+            ("mlx5_0", None, None),
+            ("rxe0", None, None),
+            ("soft", Some("mlx5_core"), Some(0x15b3)),
+            ("soft", Some("ena"), Some(0x1d0f)),
+        ] {
+            let guess = Family::of(name, driver, pci_vendor);
+            assert_eq!(guess.refine(name, 0xff_ffff), Family::Rxe);
+            assert!(!guess.refine(name, 0x62_6d74).completes_in_order());
+        }
     }
 }

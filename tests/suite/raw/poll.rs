@@ -1,7 +1,7 @@
 //! Reading completions.
 
 use super::{Rig, Seen, Way};
-use crate::capability::Capability::Infiniband;
+use crate::capability::Capability::{Infiniband, RdmaCore65};
 use crate::fixture::*;
 use crate::harness::{Env, Result, eventually, test};
 use rdma_verbs::prelude::*;
@@ -75,14 +75,16 @@ fn a_poll_that_ends_early_loses_nothing_and_has_no_unasked_stamps(env: &Env) -> 
 
 test!(completions_are_stamped_on_both_clocks, Ud, Timestamps);
 fn completions_are_stamped_on_both_clocks(env: &Env) -> Result {
-    let rig = Rig::on(env, Ud::new(), CqOptions::new(16).timestamps().wall_clock())?;
+    let (options, has_wall_clock) = (CqOptions::new(16).timestamps(), env.has(RdmaCore65));
+    let rig = Rig::on(env, Ud::new(), if has_wall_clock { options.wall_clock() } else { options })?;
     let (before, now, slack) =
         (rig.pd.context().read_clock()?, SystemTime::now(), Duration::from_secs(60));
     rig.post(Way::Classic, &mut [SendWr::send(1, &[rig.receive_one()?])])?;
     for _ in 0..2 {
         let (ticks, time) = peek(&rig, |poll| (poll.timestamp(), poll.wall_clock()));
         assert!((before..=rig.pd.context().read_clock()?).contains(&ticks.unwrap()));
-        assert!((now - slack..now + slack).contains(&time.unwrap()), "{time:?}");
+        let is_now = time.map(|time| (now - slack..now + slack).contains(&time));
+        assert_eq!(is_now, has_wall_clock.then_some(true), "{time:?}");
     }
     Ok(())
 }

@@ -77,6 +77,11 @@ fn a_worker_refuses_a_cq_that_another_queue_uses(env: &Env) -> Result {
     refused(Worker::new(&pd, sends), ErrorKind::Busy, &["another QP"]);
     refused(Worker::new(&pd, receives), ErrorKind::Busy, &["another QP"]);
 
+    // Its completions may outlive it.
+    let cq = ctx.create_cq(16)?;
+    Qp::builder(&pd, spec.clone(), &cq).build()?.close()?;
+    refused(Worker::new(&pd, cq), ErrorKind::Busy, &["another QP", "has used"]);
+
     // A builder could make its queue pair later.
     let cq = ctx.create_cq(16)?;
     let _builder = Qp::builder(&pd, spec, &cq);
@@ -113,7 +118,14 @@ fn reports_carry_the_devices_clock(env: &Env) -> Result {
     Ok(())
 }
 
-test!(reports_carry_the_time_of_day, Reliable, Timestamps, !Direct);
+test!(a_wall_clock_that_would_lose_completions_is_refused, Mlx5, Timestamps, !RdmaCore65);
+fn a_wall_clock_that_would_lose_completions_is_refused(env: &Env) -> Result {
+    let created = env.open()?.create_cq(CqOptions::new(16).wall_clock());
+    refused(created, ErrorKind::Unsupported, &["rdma-core 65", "wall clock", "timestamps"]);
+    Ok(())
+}
+
+test!(reports_carry_the_time_of_day, Reliable, Timestamps, RdmaCore65, !Direct);
 fn reports_carry_the_time_of_day(env: &Env) -> Result {
     let pd = env.open()?.alloc_pd()?;
     let worker = worker_on(env, &pd, CqOptions::new(16).wall_clock())?;

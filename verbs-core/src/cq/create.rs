@@ -83,7 +83,7 @@ impl CqOptions {
         Self { timestamps: true, ..self }
     }
 
-    /// Stamps completions with the time of day.
+    /// Stamps completions with the time of day. On mlx5 that needs rdma-core 65.
     pub fn wall_clock(self) -> Self {
         Self { wall_clock: true, ..self }
     }
@@ -118,6 +118,12 @@ impl CqOptions {
         }
         if (self.timestamps || self.wall_clock) && context.attr().timestamp_mask == 0 {
             return refuse(ErrorKind::Unsupported, "the device has no completion timestamps");
+        }
+        let release = context.device().library().release();
+        if self.wall_clock && context.family().wall_clock_is_broken(release) {
+            let cause = "libmlx5 before rdma-core 65 loses completions of a CQ with a wall clock";
+            let error = context.error(ErrorKind::Unsupported, cause);
+            return Err(error.with_remedy("use `timestamps`"));
         }
         if let Events::Given(channel) = &self.channel {
             context.require_same(channel.context(), "completion channel")?;
@@ -297,7 +303,7 @@ pub unsafe fn create_cq_with(
         timestamps: options.timestamps,
         wall_clock: options.wall_clock,
         vendor,
-        core: Arc::new(CqCore { handle, id, lock_free, garbles_reads }),
+        core: Arc::new(CqCore { handle, id, lock_free, garbles_reads, used: false.into() }),
     })
 }
 

@@ -7,6 +7,7 @@ mod wc;
 
 use std::ffi::{c_int, c_void};
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 pub use channel::CompChannel;
@@ -144,6 +145,8 @@ pub(crate) struct CqCore {
     pub(crate) lock_free: bool,
     /// The library cannot copy a read's result out of its entries.
     pub(crate) garbles_reads: bool,
+    /// It has had a QP, whose completions rxe, siw and libefa keep when that is destroyed.
+    pub(crate) used: AtomicBool,
 }
 
 struct Parents {

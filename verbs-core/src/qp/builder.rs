@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::{Abilities, Parents, Qp, QpCaps, QpSpec, SendOps, Settings, Transport, post};
@@ -135,6 +136,9 @@ impl QpBuilder {
         }
         let raw = created.map_err(|error| error.because(Asked(settings.transport, wanted.cap)))?;
 
+        for cq in [&self.send_cq, &self.recv_cq] {
+            cq.used.store(true, Ordering::Relaxed);
+        }
         let parents = Parents {
             attached: Mutex::default(),
             _srq: self.srq.clone(),

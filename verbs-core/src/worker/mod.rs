@@ -96,7 +96,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// A worker on `pd` that takes over `cq`, which no queue pair may be using.
+    /// A worker on `pd` that takes over `cq`, which must never have had a queue pair.
     ///
     /// The CQ's capacity bounds the requests that are outstanding on all queues together, so it
     /// cannot overrun. A [`ParentDomain`](crate::ParentDomain) with a thread domain and a
@@ -107,8 +107,9 @@ impl Worker {
         context.require_data_path("a Worker")?;
         context.require_same(cq.context(), "completion queue")?;
         cq.require_pollable()?;
-        if Arc::get_mut(&mut cq.core).is_none() {
-            let error = context.error(ErrorKind::Busy, "another QP uses the completion queue");
+        // What an earlier queue pair has left in it could pass for completions of the worker's.
+        if Arc::get_mut(&mut cq.core).is_none_or(|core| *core.used.get_mut()) {
+            let error = context.error(ErrorKind::Busy, "another QP uses or has used the CQ");
             return Err(error.with_remedy("give the Worker a CQ of its own"));
         }
         let mut ledger = Ledger::new(pd.core(), &cq)?;
