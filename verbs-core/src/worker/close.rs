@@ -9,7 +9,7 @@ use super::lane::Queue;
 use super::ledger::Ledger;
 use super::slot::{Flags, Run, SlotRef};
 use crate::cq::WcStatus;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::memory::Region;
 use crate::qp::{Qp, QpAttr, QpState, Ud};
 use crate::sys::fd::{Deadline, Naps};
@@ -78,13 +78,12 @@ impl Worker {
         // An idle queue pair on an SRQ can take a receive at any moment, so it is stopped too.
         let busy =
             lane.sends_outstanding() + lane.recvs_outstanding() > 0 || lane.details.srq.is_some();
-        if busy {
-            if qp.modify(&QpAttr::to(QpState::ERROR)).is_ok() {
-                self.await_flush(id);
-            }
-            // libmlx5 discards the completions of a queue pair that it destroys.
-            self.empty_cq();
+        if busy && qp.modify(&QpAttr::to(QpState::ERROR)).is_ok() {
+            self.await_flush(id);
         }
+        // libmlx5 discards the completions of a queue pair that it destroys, and libefa cannot read
+        // them. Even an idle one may have some, from unsolicited writes.
+        self.empty_cq();
         let mut parents = None;
         if self.context().family().keeps_orphaned_completions() {
             self.destroy_and_drain(id, |kept| parents = Some(kept));
@@ -101,12 +100,19 @@ impl Worker {
     /// create another of the same number.
     fn destroy_and_drain(&mut self, id: Id, keep: impl FnOnce(Box<dyn Send>)) {
         // If more completions may come, another queue pair keeps the CQ readable meanwhile.
-        let _placeholder = (self.outstanding(id) > 0).then(|| {
+        let placeholder = (self.outstanding(id) > 0).then(|| {
             let builder = Qp::builder(&self.pd, Ud::new().send_depth(1).recv_depth(1), &self.cq);
             // SAFETY: it is dropped before this returns, and the worker's thread alone has it.
             unsafe { builder.in_worker().build_unchecked() }
         });
         let context = self.context().clone();
+        if let Some(Err(error)) = &placeholder
+            && context.device().library().release().is_none_or(|release| release < 65)
+            && self.ledger.lanes.iter().all(|(other, lane)| other == id || lane.qp().is_none())
+        {
+            let error = error.clone().because("so a closed QP's completions are still in the CQ");
+            self.no_more_qps = Some(error.with_remedy("create a new Worker"));
+        }
         let _numbers = context.lock_qp_numbers();
         self.cq.set_restarts(true);
         self.ledger.destroy(id, keep);

@@ -90,6 +90,8 @@ pub struct Worker {
     qp_domain: Pd,
     /// An EFA queue pair could not be destroyed, so the CQ may give an error for its completions.
     has_orphans: bool,
+    /// Why a new queue pair could be given the completions of an old one.
+    no_more_qps: Option<crate::Error>,
     #[cfg(feature = "tokio")]
     pub(crate) registration: Option<crate::reactor::Registration>,
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
@@ -128,6 +130,7 @@ impl Worker {
             ledger,
             qp_domain,
             has_orphans: false,
+            no_more_qps: None,
             peers: peer::Peers::default(),
             cq,
             pd,

@@ -19,6 +19,9 @@ impl Worker {
     /// provider's spec. It takes receives at once. RC and UC send once they are
     /// [connected](Self::connect); the others can send to any [peer](Self::add_peer).
     pub fn create_qp(&mut self, spec: impl Into<QpSpec>) -> Result<QpId> {
+        if let Some(error) = &self.no_more_qps {
+            return Err(error.clone());
+        }
         let spec = spec.into();
         let (is_ud, srq) = (spec.transport() == Transport::Ud, spec.0.srq.map(|srq| srq.0));
         if is_ud {

@@ -239,7 +239,8 @@ impl Slots {
         for index in self.all.len()..=count.min(self.limit) {
             self.all.push(Slot {
                 next: None,
-                id: std::array::from_fn(|half| if half == INDEX { index as u32 } else { 0 }),
+                // Slot 0 gets an id that does not lead to it.
+                id: std::array::from_fn(|half| if half == INDEX { index.max(1) as u32 } else { 0 }),
                 tag: 0,
                 owner: Id::NONE,
                 head: Head::default(),

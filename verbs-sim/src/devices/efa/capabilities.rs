@@ -105,6 +105,7 @@ impl Profile {
             access_flags: LOCAL_WRITE | access(READ, REMOTE_READ) | access(WRITE, REMOTE_WRITE),
             qp_numbers: 0..MAX_QPS,
             reuses_qp_numbers: true,
+            flushes_at_destroy: true,
             unmodifiable: !(common | CURRENT_STATE | NOTIFY_DRAINED),
             unqueryable: !(common | CAPACITY),
             ..Spec::default()
