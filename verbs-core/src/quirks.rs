@@ -3,6 +3,7 @@
 //! The core loads no vendor's library, but a plain open reaches every vendor's device.
 
 use crate::error::{Error, ErrorExt, ErrorKind};
+use crate::qp::SendOps;
 
 /// The provider behind a device, as far as the core must know.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +112,22 @@ impl Family {
     /// that has a wall-clock stamp. Before 53 it also keeps the CQ's lock for ever.
     pub(crate) fn wall_clock_is_broken(self, release: Option<u32>) -> bool {
         self == Self::Mlx5 && release.is_none_or(|release| release < 65)
+    }
+
+    /// What a queue pair would need to have the operations that it is `lacking`, as the tail
+    /// of a message.
+    pub(crate) fn why_lacking(self, release: Option<u32>, lacking: SendOps) -> &'static str {
+        let writes = lacking.intersects(SendOps::WRITE | SendOps::WRITE_WITH_IMM);
+        match self {
+            Self::Efa if writes && release.is_some_and(|release| release < 46) => {
+                "; on EFA that needs rdma-core 46 or later"
+            }
+            Self::Efa if writes => "; on EFA that takes SRD, and the capability RDMA_WRITE",
+            Self::Efa if lacking.contains(SendOps::READ) => {
+                "; on EFA that takes SRD, and the capability RDMA_READ"
+            }
+            _ => "",
+        }
     }
 
     /// Inline bytes that the provider grants at no cost in entry size. Verbs has no query for it.

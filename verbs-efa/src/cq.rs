@@ -114,7 +114,11 @@ impl EfaCq {
             efa.require(EfaFlags::UNSOLICITED_WRITE_RECV, "unsolicited writes", 52)?;
             own.wc_flags |= u64::from(sys::EFADV_WC_EX_WITH_IS_UNSOLICITED);
         }
-        let vendor = CqVendor { read_extra: fields.reader(), ..CqVendor::default() };
+        let vendor = CqVendor {
+            read_extra: fields.reader(),
+            address_number: Some(|ah| crate::query::address_number(ah).ok()),
+            ..CqVendor::default()
+        };
         let inlen = sys::inlen(&own);
         // SAFETY: the function makes an extended queue of this context from the attributes as they
         // are, with the fields that `vendor` reads. `own` is a local of that length.

@@ -185,6 +185,8 @@ pub struct CqVendor {
     pub refusal: Option<&'static str>,
     /// Reads the vendor's fields of the current completion, which is a receive or has no request.
     pub read_extra: Option<unsafe fn(*mut sys::ibv_cq_ex) -> CqExtra>,
+    /// The number by which its completions name senders that have this address handle.
+    pub address_number: Option<fn(&crate::Ah) -> Option<u16>>,
     /// Makes what a `Worker` on this queue posts and polls with, in place of the library.
     pub data_path: Option<crate::worker::OpenDataPath>,
     /// Dropped once the queue is destroyed.

@@ -61,6 +61,9 @@ impl WcStatus {
                 "the peer is gone, not connected, or out of reach"
             }
             Self::RNR_RETRY_EXC_ERR => "the peer posted no receive in time",
+            Self::REM_OP_ERR => {
+                "the peer's receive is faulty or, on EFA, it has no address handle for this side"
+            }
             Self::REM_INV_RD_REQ_ERR => "the peer has no such QP",
             _ => return None,
         })

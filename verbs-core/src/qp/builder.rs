@@ -209,11 +209,17 @@ impl QpBuilder {
         if let Some(vendor) = &settings.vendor {
             vendor.describe(context, settings, &mut abilities)?;
         }
+        // libefa's `ibv_post_send` takes only sends.
+        if efa && self.classic {
+            abilities.ops &= sends;
+        }
         if let Some(ops) = self.send_ops {
             // Bits that we have no name for are the provider's to judge.
             let lacking = (ops - abilities.ops) & SendOps::all();
             if !lacking.is_empty() {
-                let cause = format!("{} on this device has no {lacking}", settings.transport);
+                let why =
+                    context.family().why_lacking(context.device().library().release(), lacking);
+                let cause = format!("{} on this device has no {lacking}{why}", settings.transport);
                 return Err(context.error(ErrorKind::Unsupported, cause));
             }
             abilities.ops = ops;

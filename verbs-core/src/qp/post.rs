@@ -239,9 +239,49 @@ impl Qp {
     #[doc(alias = "ibv_post_recv")]
     #[inline]
     pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
-        if self.posting.screened && requests.iter().any(|wr| wr.raw.num_sge == 0) {
-            screen(self.context().family() != Family::Efa, &NO_PIECES)?;
+        let awkward = |wr: &RecvWr<'_>| {
+            wr.pieces() == 0 || wr.local().iter().any(|piece| piece.len() > LONGEST_EFA_PIECE)
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.posting.screened
+                && requests.iter().any(awkward)
+                && self.context().family() == Family::Efa
+            {
+                return self.post_recv_shortened(requests);
+            }
+            self.post_recv_as_given(requests)
         }
+    }
+
+    /// Cuts each piece to what an EFA descriptor holds, which is more than any message. libefa 65
+    /// does so itself, and 44 drops the upper bits of the length instead.
+    ///
+    /// # Safety
+    /// As for [`post_recv`](Self::post_recv).
+    #[inline(never)]
+    unsafe fn post_recv_shortened(&self, requests: &[RecvWr<'_>]) -> Result<(), PostError> {
+        screen(requests.iter().all(|wr| wr.pieces() > 0), &NO_PIECES)?;
+        for (index, wr) in requests.iter().enumerate() {
+            let mut room = [Sge::default(); 16];
+            for (short, piece) in room.iter_mut().zip(wr.local()) {
+                *short =
+                    Sge::new(piece.address(), piece.len().min(LONGEST_EFA_PIECE), piece.lkey());
+            }
+            // No EFA takes a list that is too long for the room, so libefa refuses that.
+            let pieces = room.get(..wr.pieces()).unwrap_or(wr.local());
+            // SAFETY: the caller vouches for the pieces, and these lie within them.
+            unsafe { self.post_recv_as_given(&mut [RecvWr::new(wr.raw.wr_id, pieces)]) }.map_err(
+                |failure| PostError { posted: failure.posted.map(|_| index), ..failure },
+            )?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`post_recv`](Self::post_recv).
+    #[inline(always)]
+    unsafe fn post_recv_as_given(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
         let excess = |wr: &RecvWr<'_>| match self.caps.recv_depth {
             0 => Some(Excess::NoReceiveQueue),
             _ => Excess::of_pieces(wr.pieces(), self.caps.recv_sge),
@@ -252,6 +292,8 @@ impl Qp {
         })
     }
 }
+
+const LONGEST_EFA_PIECE: u32 = u16::MAX as u32;
 
 static NO_DESTINATION: Details =
     Details::fixed(ErrorKind::NoDestination, "a request on UD or SRD must be addressed with `to`");

@@ -270,6 +270,12 @@ impl<'a> RecvWr<'a> {
         Self { raw, borrows: PhantomData }
     }
 
+    #[inline]
+    pub(super) fn local(&self) -> &'a [Sge] {
+        // SAFETY: these are the parts of a slice that is borrowed for `'a`.
+        unsafe { std::slice::from_raw_parts(self.raw.sg_list.cast(), self.pieces()) }
+    }
+
     pub(crate) fn pieces(&self) -> usize {
         self.raw.num_sge as usize
     }

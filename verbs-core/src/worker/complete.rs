@@ -182,7 +182,11 @@ impl Ledger {
                 self.suspects.push(Suspect { qp, failure });
             }
             if fatal {
-                lane.fail(Some(status), || failure.into());
+                // A flush shows that the failure before it, which SRD might have survived, was fatal.
+                let real = |s: &&Suspect| s.qp == qp && !s.failure.is_flushed();
+                let before = self.suspects.iter().rfind(real).filter(|_| failure.is_flushed());
+                let failure = before.map_or(failure, |suspect| suspect.failure);
+                lane.fail(Some(failure.status), || failure.into());
             }
         }
         self.mark_failed(at, status, vendor_err);

@@ -131,6 +131,7 @@ impl Worker {
         let ah = self.pd.create_ah(&path)?;
         let gid = path.grh.map(|route| route.dgid);
         let number = qp.spec().0.vendor.as_ref().and_then(|vendor| vendor.address_number(&ah));
+        let number = number.or_else(|| self.cq.vendor.address_number?(&ah));
         if let Some((number, gid)) = number.zip(gid) {
             self.context().address_numbers().insert(number, gid);
         }
@@ -149,7 +150,7 @@ impl Worker {
         self.context().address_numbers().get(&number).copied().ok_or_else(|| {
             self.context()
                 .error(ErrorKind::NoDestination, "the completion does not give the sender's GID")
-                .with_remedy("use SRD on an EfaCq with source GIDs")
+                .with_remedy("use an EfaCq with source GIDs")
         })
     }
 }

@@ -106,7 +106,7 @@ impl Worker {
                 let error = self.context().error(Kind::OutOfMemory, cause);
                 return error.with_remedy("give the Worker a larger CQ");
             }
-            Why::Denied(needs) => denial(lane, needs & lane.denied()),
+            Why::Denied(needs) => denial(self.context(), lane, needs & lane.denied()),
             Why::WrongDomain => {
                 (Kind::WrongDomain, "the memory belongs to another protection domain".into())
             }
@@ -141,7 +141,7 @@ impl Worker {
 }
 
 /// Which of the `unmet` needs to blame.
-fn denial(lane: &Lane, unmet: u32) -> (ErrorKind, String) {
+fn denial(context: &crate::Context, lane: &Lane, unmet: u32) -> (ErrorKind, String) {
     use ErrorKind as Kind;
     if let Some(error) = &lane.details.error {
         return (Kind::QpFailed, format!("the queue has failed: {error}"));
@@ -161,7 +161,8 @@ fn denial(lane: &Lane, unmet: u32) -> (ErrorKind, String) {
     } else if has(needs::STRAY_IMM) {
         (Kind::InvalidInput, "only sends and writes carry an immediate value".into())
     } else if !lacking.is_empty() {
-        (Kind::Unsupported, format!("this {transport} QP has no {lacking}, only {}", caps.ops))
+        let why = context.family().why_lacking(context.device().library().release(), lacking);
+        (Kind::Unsupported, format!("this {transport} QP has no {lacking}, only {}{why}", caps.ops))
     } else if has(needs::NAMED_PEER) {
         (Kind::InvalidInput, format!("{transport} has one peer, so a request cannot name another"))
     } else if has(needs::OWN_PEER) && transport.is_connected() {
