@@ -20,6 +20,8 @@ mod device;
 #[cfg(all(feature = "mlx5", target_arch = "x86_64"))]
 mod direct;
 mod domain;
+#[cfg(feature = "efa")]
+mod efa;
 mod faults;
 #[cfg(feature = "hbl")]
 mod hbl;
