@@ -88,8 +88,8 @@ fn a_long_write_reports_all_of_its_length(env: &Env) -> Result {
     Ok(())
 }
 
-test!(a_service_level_reaches_the_device, Efa, Sim, RdmaCore65);
-fn a_service_level_reaches_the_device(env: &Env) -> Result {
+test!(a_service_level_of_up_to_15_is_accepted, Efa, Sim, RdmaCore65);
+fn a_service_level_of_up_to_15_is_accepted(env: &Env) -> Result {
     let Pair { mut worker, a, b, .. } = Pair::of(env, Srd::new().service_level(8))?;
     ping(&mut worker, a, b)?;
     refused(worker.create_qp(Srd::new().service_level(16)), ErrorKind::InvalidInput, &["level"]);
