@@ -38,8 +38,10 @@ fn install() -> Result<PathBuf> {
     let prefix = cached(&format!("{TOOL}-for-{release}"), |prefix| {
         eprintln!("xtask: compiling {TOOL} into {}, which takes minutes", prefix.display());
         // Optimising it would take longer than all the runs that it will have.
-        let mut install = cargo(&format!("install --quiet --debug --locked {TOOL} --root"));
-        install.env("CARGO_PROFILE_DEV_DEBUG", "false").env("CARGO_INCREMENTAL", "0");
+        let mut install = cargo(&format!("install --quiet --locked {TOOL} --root"));
+        for (key, value) in [("OPT_LEVEL", "0"), ("LTO", "off"), ("CODEGEN_UNITS", "16")] {
+            install.env(format!("CARGO_PROFILE_RELEASE_{key}"), value);
+        }
         install.arg(prefix).run()
     })?;
     Ok(prefix.join("bin").join(TOOL))
