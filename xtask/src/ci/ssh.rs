@@ -41,6 +41,8 @@ pub fn run(totals: &mut Totals) -> Result<()> {
         simulate = "mlx5"
         capabilities = ["sim", "stock-programs"]
         peer.launcher = {open}
+        # What uses the second host, our programs or the stock ones. The matrix has run the rest.
+        topics = ["worker::processes", "faults::processes", "cli::bulk_write", "cli::info", "stock"]
         "#
     );
     fs::write(work.join("hosts.toml"), format!("\u{feff}{}", hosts.replace('\n', "\r\n")))?;
