@@ -144,8 +144,8 @@ impl Case {
     fn check(&self, sum: u64) -> Result<()> {
         ensure!(sum == self.sum, "the poll gave {sum:#x}, not {:#x}", self.sum);
         let (mut sent, mut arrived) = (self.places(self.plan.from), self.places(self.plan.to));
-        // EFA delivers sends in any order.
-        if self.job.work == SEND {
+        // EFA completes requests in any order, so buffers change places.
+        if self.rig.device.model() == Model::Efa {
             sent.sort_unstable();
             arrived.sort_unstable();
         }

@@ -19,6 +19,8 @@ struct Rig {
     turns: &'static [&'static (Qp, u32)],
     cq: Cq,
     near: Sge,
+    /// The job's local memory.
+    pieces: [Sge; MOST],
     far: (u64, RemoteKey),
     /// On EFA only.
     peer: Option<Ah>,
@@ -49,6 +51,7 @@ pub unsafe extern "C" fn open(device: *const c_char, efa: bool, count: u32) -> *
             turns: turns(&qps.leak().iter().collect::<Vec<_>>()),
             cq,
             near: near.slice(..)?.sge()?,
+            pieces: [Sge::default(); MOST],
             far: (far.remote().address(), far.remote().key()),
             peer,
             recvs: std::array::from_fn(|n| RecvWr::new((MOST + n + 1) as u64, &pages[n..=n])),
@@ -70,6 +73,10 @@ pub unsafe extern "C" fn select(rig: *mut c_void, job: &Job, plan: &mut Plan) ->
         return rig.counter.as_ref().is_some_and(|counter| counter.set(COUNT).is_ok());
     }
     plan.between(job, rig.near.address(), rig.far.0);
+    let len = if job.work == READ { PAGE } else { SMALL } as u32;
+    rig.pieces = std::array::from_fn(|n| {
+        Sge::new(rig.near.address() + (n * PAGE) as u64, len, rig.near.lkey())
+    });
     plan.run = match (rig.peer.is_some(), job.classic_poll) {
         (false, false) => specialise!(job, run, false, false),
         (false, true) => specialise!(job, run, false, true),
@@ -126,12 +133,11 @@ impl Rig {
             }
             let mut batch = qp.batch().ok()?;
             for index in 0..BATCH as u64 {
-                let (offset, len) = (index * PAGE as u64, if WORK == READ { PAGE } else { SMALL });
-                let local = [Sge::new(self.near.address() + offset, len as u32, self.near.lkey())];
+                let (local, offset) = (&self.pieces[index as usize..][..1], index * PAGE as u64);
                 let mut request = match WORK {
-                    WRITE => SendWr::write(index + 1, &local, self.far.0 + offset, self.far.1),
-                    READ => SendWr::read(index + 1, &local, self.far.0 + offset, self.far.1),
-                    _ => SendWr::send(index + 1, &local)
+                    WRITE => SendWr::write(index + 1, local, self.far.0 + offset, self.far.1),
+                    READ => SendWr::read(index + 1, local, self.far.0 + offset, self.far.1),
+                    _ => SendWr::send(index + 1, local)
                         .flags(SendFlags::SIGNALED | SendFlags::INLINE),
                 };
                 if EFA {

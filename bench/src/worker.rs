@@ -15,8 +15,9 @@ use crate::setup::{self, Setup};
 struct Rig {
     worker: Worker,
     turns: &'static [QpId],
-    /// By tag. The length is a power of two, so that a remainder costs what a bounds check does.
-    bufs: [Option<Buf>; 4 * MOST],
+    /// For writes and reads, and for receives.
+    bufs: [Option<Buf>; MOST],
+    receives: [Option<Buf>; MOST],
     messages: [[u8; SMALL]; MOST],
     pages: [RemoteRegion; MOST],
     _far: Region,
@@ -41,15 +42,16 @@ pub unsafe extern "C" fn open<const DIRECT: bool>(
             worker.connect(qp, &worker.endpoint(qp)?)?;
             qps.push(qp);
         }
-        let (mut bufs, mut pages) = ([const { None }; 4 * MOST], [far.remote(); MOST]);
-        for buf in &mut bufs[1..=2 * MOST] {
+        let (mut bufs, mut receives) = ([const { None }; MOST], [const { None }; MOST]);
+        let mut pages = [far.remote(); MOST];
+        for buf in bufs.iter_mut().chain(&mut receives) {
             *buf = Some(pd.alloc_buf(PAGE)?);
         }
         for (index, page) in pages.iter_mut().enumerate() {
             *page = page.slice(index * PAGE..(index + 1) * PAGE)?;
         }
         let messages = [[0; SMALL]; MOST];
-        Ok(Rig { worker, turns: turns(&qps), bufs, messages, pages, _far: far })
+        Ok(Rig { worker, turns: turns(&qps), bufs, receives, messages, pages, _far: far })
     };
     // SAFETY: the driver passes a C string.
     unsafe { setup::open(device, rig) }
@@ -59,9 +61,7 @@ pub unsafe extern "C" fn select(rig: *mut c_void, job: &Job, plan: &mut Plan) ->
     // SAFETY: the driver passes what `open` returned.
     let rig = unsafe { &mut *rig.cast::<Rig>() };
     for index in 0..MOST {
-        let Ok([Some(own), Some(receive)]) =
-            rig.bufs.get_disjoint_mut([index + 1, MOST + index + 1])
-        else {
+        let (Some(own), Some(receive)) = (&mut rig.bufs[index], &rig.receives[index]) else {
             return false;
         };
         if own.set_len(if job.work == READ { PAGE } else { SMALL }).is_err() {
@@ -102,10 +102,10 @@ impl Rig {
         for index in 0..BATCH {
             let (tag, far) = (index + 1, self.pages[index]);
             match WORK {
-                WRITE => worker.post(qp, Op::write(self.bufs[tag].take()?, far), tag as u64),
-                READ => worker.post(qp, Op::read(self.bufs[tag].take()?, far), tag as u64),
+                WRITE => worker.post(qp, Op::write(self.bufs[index].take()?, far), tag as u64),
+                READ => worker.post(qp, Op::read(self.bufs[index].take()?, far), tag as u64),
                 _ => {
-                    worker.recv(qp, self.bufs[MOST + tag].take()?, (MOST + tag) as u64).ok()?;
+                    worker.recv(qp, self.receives[index].take()?, (MOST + tag) as u64).ok()?;
                     worker.post(qp, Op::send_inline(&self.messages[index]), tag as u64)
                 }
             }
@@ -118,15 +118,18 @@ impl Rig {
     #[inline(always)]
     fn poll<const WORK: u32, const BATCH: usize>(&mut self) -> Option<u64> {
         let mut sum = 0;
-        for _ in 0..if WORK == SEND { 2 * BATCH } else { BATCH } {
+        for index in 0..if WORK == SEND { 2 * BATCH } else { BATCH } {
             let done = self.worker.poll().ok()??.into_done()?;
             let tag = done.tag();
             if !done.is_ok() || WORK == SEND && done.len() != SMALL {
                 return None;
             }
             sum += tag;
-            if WORK != SEND || tag > MOST as u64 {
-                self.bufs[tag as usize % (4 * MOST)] = done.into_buf();
+            if WORK != SEND {
+                self.bufs[index] = done.into_buf();
+            } else if let Some(place) = self.receives.get_mut((tag as usize).wrapping_sub(MOST + 1))
+            {
+                *place = done.into_buf();
             }
         }
         Some(sum)

@@ -235,7 +235,12 @@ impl Bufs {
         let mut link = &mut self.0;
         while let Some(buf) = link {
             let len = buf.fill_to(bytes.len() as u32) as usize;
-            buf.copy_from_slice(&bytes[..len]);
+            // SAFETY: the length is within both, and `bytes` cannot be of a buffer that is borrowed
+            // exclusively.
+            unsafe { buf.start().copy_from_nonoverlapping(bytes.as_ptr(), len) };
+            if len == bytes.len() && buf.0.next.is_none() {
+                return true;
+            }
             (bytes, link) = (&bytes[len..], &mut buf.0.next);
         }
         bytes.is_empty()

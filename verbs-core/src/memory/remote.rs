@@ -55,8 +55,7 @@ impl RemoteRegion {
         }
     }
 
-    #[inline]
-    pub(crate) fn of_region(address: u64, len: usize, key: RemoteKey) -> Self {
+    pub(super) fn of_region(address: u64, len: usize, key: RemoteKey) -> Self {
         Self { address, len, key }
     }
 

@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 
 use super::post::{Excess, post_failed};
-use super::{Destination, Qp, SendFlags, SendWr, SetAddress, Sge};
+use super::{Destination, Qp, SendFlags, SendWr, Sge};
 use crate::device::Context;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys;
@@ -212,7 +212,7 @@ impl Batch<'_> {
             if !request.to.ah.is_null() {
                 let to = request.to;
                 match self.qp.posting.set_address {
-                    Some(setter) => set_vendor_address(setter, to.ah, to.qp_num, to.key),
+                    Some(_) => set_vendor_address(self.qp, to.ah, to.qp_num, to.key),
                     None => wr!(qp, wr_set_ud_addr, to.ah, to.qp_num, to.key as u32),
                 }
             }
@@ -264,16 +264,13 @@ impl Drop for Batch<'_> {
 /// It takes the destination in parts, so that callers need not keep that in memory.
 ///
 /// # Safety
-/// A request is being built on the setter's queue pair, and the handle is alive.
+/// A request is being built on `qp`, and the handle is alive.
 #[inline(never)]
-unsafe fn set_vendor_address(
-    (set, vendor): (SetAddress, *mut c_void),
-    ah: *mut sys::ibv_ah,
-    qp_num: u32,
-    key: u64,
-) {
-    // SAFETY: the caller's promise.
-    unsafe { set(vendor, Destination { ah, qp_num, key }) }
+unsafe fn set_vendor_address(qp: &Qp, ah: *mut sys::ibv_ah, qp_num: u32, key: u64) {
+    if let Some((set, vendor)) = qp.posting.set_address {
+        // SAFETY: the caller's promise.
+        unsafe { set(vendor, Destination { ah, qp_num, key }) }
+    }
 }
 
 #[inline(always)]

@@ -237,7 +237,7 @@ impl Qp {
     /// As for [`post_send`](Self::post_send). The pieces are host memory, since libmlx5 copies
     /// small messages into them with the CPU while polling.
     #[doc(alias = "ibv_post_recv")]
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
         let awkward = |wr: &RecvWr<'_>| {
             wr.pieces() == 0 || wr.local().iter().any(|piece| piece.len() > LONGEST_EFA_PIECE)

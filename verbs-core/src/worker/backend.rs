@@ -10,11 +10,11 @@ use super::Worker;
 use super::complete::Entry;
 use super::doorbell::Doorbell;
 use super::lanes::LaneRef;
-use super::ledger::POLL_BATCH;
+use super::ledger::{Ledger, POLL_BATCH};
 use super::slot::SlotRef;
 use crate::cq::Cq;
 use crate::error::{Error, Result};
-use crate::qp::{Qp, Sge};
+use crate::qp::{PostError, Qp, Sge};
 use crate::srq::Srq;
 
 /// Names a queue to its back end, which may use the address as it likes.
@@ -63,8 +63,14 @@ pub unsafe trait DataPath: Send + 'static {
         Self: Sized;
 
     /// Takes the next completion if that is a successful send's, and returns its `wr_id`. It may
-    /// always return `None`, and is not called on a CQ with stamps.
+    /// always return `None`.
     fn take_sent(&mut self) -> Option<u64>
+    where
+        Self: Sized;
+
+    /// Takes the next completion if that is a successful receive's, without an immediate value. It
+    /// may always return `None`.
+    fn take_received(&mut self) -> Option<impl Entry>
     where
         Self: Sized;
 
@@ -92,6 +98,7 @@ impl Direct {
         let backend = Backend {
             ring_connected: Ring(ring::<P, true>),
             ring_addressed: Ring(ring::<P, false>),
+            recv_one: recv_one::<P>,
             refill: refill::<P>,
             take: take::<P>,
         };
@@ -115,6 +122,8 @@ pub(super) struct Backend {
     /// For lanes that it has a `handle` for, by their transport.
     pub(super) ring_connected: Ring,
     pub(super) ring_addressed: Ring,
+    /// Posts the receive that has just been opened in a slot, whose `sge` is its one piece.
+    pub(super) recv_one: unsafe fn(&mut Ledger, LaneRef, SlotRef) -> Option<Box<PostError>>,
     /// [`Worker::refill`], with a shorter way for a successful send. Nothing is ready, and the result
     /// must be reported at once.
     pub(super) refill: unsafe fn(&mut Worker) -> Option<SlotRef>,
@@ -173,44 +182,72 @@ impl Worker {
 }
 
 /// # Safety
-/// The worker's data path is a `P`, and nothing else reaches it while the result is in use.
+/// The ledger's data path is a `P`, and nothing else reaches it while the result is in use.
 #[inline(always)]
-unsafe fn path<'a, P>(worker: &mut Worker) -> &'a mut P {
-    // SAFETY: the caller's promise. The path is in a box, apart from the rest of the worker.
-    unsafe { &mut *(&raw mut **worker.ledger.direct.as_mut().unwrap_unchecked()).cast::<P>() }
+unsafe fn path<'a, P>(ledger: &mut Ledger) -> &'a mut P {
+    // SAFETY: the caller's promise. The path is in a box, apart from the rest of the ledger.
+    unsafe { &mut *(&raw mut **ledger.direct.as_mut().unwrap_unchecked()).cast::<P>() }
 }
 
 unsafe fn ring<P: DataPath, const CONNECTED: bool>(worker: &mut Worker, at: LaneRef) {
+    let ledger = &mut worker.ledger;
     // SAFETY: `Direct::new` paired this function with a `P`. The lane is the next to have staged
     // sends, and a queue pair is destroyed only when nothing is staged.
     unsafe {
-        let (path, ledger) = (path::<P>(worker), &mut worker.ledger);
         let run = ledger.lanes.commit(at, true);
-        path.send::<CONNECTED>(ledger.lanes[at].handle, ledger.doorbell(run));
+        path::<P>(ledger).send::<CONNECTED>(ledger.lanes[at].handle, ledger.doorbell(run));
     }
 }
 
+unsafe fn recv_one<P: DataPath>(
+    ledger: &mut Ledger,
+    owner: LaneRef,
+    at: SlotRef,
+) -> Option<Box<PostError>> {
+    // SAFETY: `Direct::new` paired this function with a `P`, and the receive has just been opened.
+    unsafe {
+        let (path, slot) = (path::<P>(ledger), &ledger.slots[at]);
+        path.recv(ledger.lanes[owner].handle, slot.wr_id(), std::slice::from_ref(&slot.sge));
+    }
+    None
+}
+
 unsafe fn refill<P: DataPath>(worker: &mut Worker) -> Option<SlotRef> {
-    if !worker.ledger.has_staged()
+    let ledger = &mut worker.ledger;
+    if !ledger.has_staged()
         // SAFETY: `Direct::new` paired this function with a `P`.
-        && let Some(wr_id) = unsafe { path::<P>(worker) }.take_sent()
-        && let Some(run) = worker.ledger.sent(wr_id, true)
+        && let Some(wr_id) = unsafe { path::<P>(ledger) }.take_sent()
+        && let Some(run) = ledger.sent(wr_id, true)
     {
-        return Some(worker.ledger.finish_for_report(run));
+        return Some(ledger.finish_for_report(run));
     }
     worker.refill()
 }
 
 unsafe fn take<P: DataPath>(worker: &mut Worker) -> Result<bool> {
-    // SAFETY: `Direct::new` paired this function with a `P`, and `complete` leaves the path alone.
-    let path = unsafe { path::<P>(worker) };
-    let mut taken = 0;
-    while let Some(entry) = path.take() {
-        worker.ledger.complete(&entry, true);
+    let (ledger, mut taken) = (&mut worker.ledger, 0);
+    // SAFETY: `Direct::new` paired this function with a `P`, and completing leaves the path alone.
+    let path = unsafe { path::<P>(ledger) };
+    while taken < POLL_BATCH || !ledger.has_events() {
         taken += 1;
-        if taken >= POLL_BATCH && worker.ledger.has_events() {
-            break;
+        if let Some(entry) = path.take_received() {
+            ledger.complete(&entry, true);
+        } else if !ledger.stamped
+            && let Some(wr_id) = path.take_sent()
+        {
+            if let Some(run) = ledger.sent(wr_id, true) {
+                ledger.finish(run);
+            }
+        } else if let Some(entry) = path.take() {
+            complete(ledger, &entry);
+        } else {
+            return Ok(taken > 1);
         }
     }
-    Ok(taken > 0)
+    Ok(true)
+}
+
+#[inline(never)]
+fn complete(ledger: &mut Ledger, entry: &impl Entry) {
+    ledger.complete(entry, true);
 }

@@ -30,13 +30,26 @@ impl<'a> Doorbell<'a> {
         ptr::eq(self.first.0, self.last.0)
     }
 
+    /// The first request.
+    #[inline(always)]
+    pub fn first(self) -> Staged<'a> {
+        self.first
+    }
+
+    /// The requests after the first, if there are any.
+    #[inline(always)]
+    pub fn rest(self) -> Option<Self> {
+        // SAFETY: each slot of a run but its last is linked to the next, in the same ledger.
+        let next = || Staged(unsafe { self.first.0.next.unwrap_unchecked().get() });
+        (!self.is_single()).then(|| Self { first: next(), ..self })
+    }
+
     /// Visits the requests before the last, in order.
     #[inline(always)]
-    pub fn each_but_last(mut self, mut visit: impl FnMut(Staged<'a>)) {
+    pub(super) fn each_but_last(mut self, mut visit: impl FnMut(Staged<'a>)) {
         while !self.is_single() {
             visit(self.first);
-            // SAFETY: each slot of a run but its last is linked to the next, in the same ledger.
-            self.first = Staged(unsafe { self.first.0.next.unwrap_unchecked().get() });
+            self = self.rest().unwrap_or(self);
         }
     }
 
@@ -77,10 +90,12 @@ impl<'a> Staged<'a> {
         self.0.head.opcode.into()
     }
 
-    /// Its piece, if it has that opcode, one piece that is not empty, no fence, and names no peer.
+    /// Its piece, if it has one of these opcodes, one piece that is not empty, no fence, and names no
+    /// peer.
     #[inline(always)]
-    pub fn plain(self, opcode: u32) -> Option<&'a Sge> {
-        (self.0.head.plain & plain::of(opcode as u8) != 0).then_some(&self.0.sge)
+    pub fn plain<const N: usize>(self, opcodes: &[u32; N]) -> Option<&'a Sge> {
+        let any = opcodes.iter().fold(0, |any, &opcode| any | plain::of(opcode as u8));
+        (self.0.head.plain & any != 0).then_some(&self.0.sge)
     }
 
     /// Its bytes, if it is an inline send that has no immediate value or fence, and names no peer.

@@ -63,6 +63,8 @@ pub struct Done {
     pub(super) tag: u64,
     pub(super) qp: Id,
     pub(super) head: Head,
+    /// [`Flags::FAILED`] again. Where the compiler knows it, a caller's test for success is free.
+    pub(super) failed: bool,
     pub(super) len: u32,
     pub(super) bufs: Bufs,
     pub(super) outcome: Outcome,
@@ -99,13 +101,13 @@ impl Done {
     /// Whether the request succeeded.
     #[inline]
     pub fn is_ok(&self) -> bool {
-        !self.head.flags.contains(Flags::FAILED)
+        !self.failed
     }
 
     /// How the request ended.
     #[inline]
     pub fn result(&self) -> Result<(), Failure> {
-        self.outcome.result(self.head.flags)
+        self.outcome.result(self.failed)
     }
 
     /// How many bytes were moved; 0 after a failure.
@@ -204,7 +206,7 @@ impl Unsolicited {
 
     /// Whether the write arrived well.
     pub fn result(&self) -> Result<(), Failure> {
-        self.outcome.result(self.flags)
+        self.outcome.result(self.flags.contains(Flags::FAILED))
     }
 
     /// How many bytes the peer wrote; 0 after a failure.
@@ -268,13 +270,9 @@ impl Sender {
 
 impl Outcome {
     #[inline]
-    fn result(&self, flags: Flags) -> Result<(), Failure> {
+    fn result(&self, failed: bool) -> Result<(), Failure> {
         let Self { status, vendor_err, cause, .. } = *self;
-        if flags.contains(Flags::FAILED) {
-            Err(Failure { status, vendor_err, cause })
-        } else {
-            Ok(())
-        }
+        if failed { Err(Failure { status, vendor_err, cause }) } else { Ok(()) }
     }
 
     #[inline]

@@ -18,6 +18,10 @@ pub(super) struct LaneRef(NonNull<Entry>);
 unsafe impl Send for LaneRef {}
 
 impl LaneRef {
+    fn vacant() -> Self {
+        Self(NonNull::from(Box::leak(Box::default())))
+    }
+
     /// # Safety
     /// Its [`Lanes`] are borrowed for `'a`.
     #[inline(always)]
@@ -47,20 +51,28 @@ struct Entry {
 
 /// Lanes by [`Id`]. An entry's sequence numbers go on from one lane to the next, so every send of
 /// an earlier lane counts as completed.
-#[derive(Default)]
 pub(super) struct Lanes {
     /// Each is a box that only `drop` frees.
     entries: Vec<LaneRef>,
     vacant: Vec<usize>,
     /// The first lane that has staged sends.
     staged: Option<LaneRef>,
+    /// Where the latest request went, as the next one often does.
+    recent: LaneRef,
+}
+
+impl Default for Lanes {
+    fn default() -> Self {
+        let recent = LaneRef::vacant();
+        Self { entries: vec![recent], vacant: vec![0], staged: None, recent }
+    }
 }
 
 impl Lanes {
     pub(super) fn insert(&mut self, lane: Lane) -> Result<Id> {
         let id = Id::new(self.vacant.pop().unwrap_or(self.entries.len()))?;
         if id.index() == self.entries.len() {
-            self.entries.push(LaneRef(NonNull::from(Box::leak(Box::<Entry>::default()))));
+            self.entries.push(LaneRef::vacant());
         }
         self.replace(self.entries[id.index()], id, lane);
         Ok(id)
@@ -152,6 +164,17 @@ impl Lanes {
         self.entries.get(id.index()).copied().filter(|&at| self.id(at) == id)
     }
 
+    /// [`Self::find`], for a request. [`Id::NONE`] may find a vacant entry, which has room for none.
+    #[inline(always)]
+    pub(super) fn find_for_request(&mut self, id: Id) -> Option<LaneRef> {
+        let mut at = self.recent;
+        if self.id(at) != id {
+            at = self.find(id)?;
+            self.recent = at;
+        }
+        Some(at)
+    }
+
     #[inline]
     pub(super) fn id(&self, at: LaneRef) -> Id {
         self.entry(at).id
@@ -203,7 +226,7 @@ impl IndexMut<LaneRef> for Lanes {
 impl Drop for Lanes {
     fn drop(&mut self) {
         for at in self.entries.drain(..) {
-            // SAFETY: `insert` leaked this box, and nothing follows a reference once `self` is gone.
+            // SAFETY: `vacant` leaked this box, and nothing follows a reference once `self` is gone.
             drop(unsafe { Box::from_raw(at.0.as_ptr()) });
         }
     }

@@ -178,10 +178,11 @@ impl Ledger {
     pub(super) unsafe fn report(&mut self, at: SlotRef) -> Done {
         let slot = &mut self.slots[at];
         self.ready = slot.next;
-        let done = Done {
+        let mut done = Done {
             tag: slot.tag,
             qp: slot.owner,
             head: slot.head,
+            failed: false,
             len: slot.sge.len(),
             // SAFETY: a request is on the ready list once, and has just left it.
             bufs: unsafe { slot.take_bufs() },
@@ -189,27 +190,27 @@ impl Ledger {
         };
         // The books are straight before anything is unpinned, since that can run a user's `Drop`.
         self.slots.release(at);
-        // With `FAILED` among these, a caller's test for success can share the branch.
         if done
             .head
             .flags
             .intersects(Flags::PINNED | Flags::LIST | Flags::ADDRESSED | Flags::FAILED)
         {
-            self.unpin(at);
+            done.failed = self.unpin(at);
         }
         done
     }
 
+    /// Returns whether the request failed.
     #[inline(never)]
-    fn unpin(&mut self, at: SlotRef) {
+    fn unpin(&mut self, at: SlotRef) -> bool {
         let slot = &mut self.slots[at];
-        let pin = slot.pin.take();
-        if slot.head.flags.intersects(Flags::LIST | Flags::ADDRESSED) {
-            return self.unpin_all(at, pin);
-        }
-        if let Some(pin) = pin {
+        let (pin, flags) = (slot.pin.take(), slot.head.flags);
+        if flags.intersects(Flags::LIST | Flags::ADDRESSED) {
+            self.unpin_all(at, pin);
+        } else if let Some(pin) = pin {
             self.keeper.unpin(pin);
         }
+        flags.contains(Flags::FAILED)
     }
 
     #[inline(never)]

@@ -9,14 +9,14 @@ use super::Worker;
 use super::backend::{Backend, Ring};
 use super::complete::Entry;
 use super::doorbell::{Doorbell, Payload, Staged};
-use super::lane::Lane;
+use super::lane::{Lane, Queue};
 use super::lanes::LaneRef;
 use super::ledger::{Ledger, POLL_BATCH};
 use super::slot::SlotRef;
 use crate::cq::{CompletionQueue, Cq, CqExtra, Poll, Wc, WcFlags, WcOpcode, WcStatus};
 use crate::error::{Error, Result};
 use crate::memory::RemoteKey;
-use crate::qp::{Builder, Qp, SendFlags, SendWr, Sge};
+use crate::qp::{Builder, PostError, Qp, RecvWr, SendFlags, SendWr, Sge};
 use crate::sys::{self, IBV_WR_RDMA_READ as READ, IBV_WR_RDMA_WRITE as WRITE, IBV_WR_SEND as SEND};
 
 impl Backend {
@@ -33,6 +33,7 @@ impl Backend {
         Self {
             ring_connected: Ring(ring::<ORDERED, true>),
             ring_addressed: Ring(ring::<ORDERED, false>),
+            recv_one,
             refill: refill::<ORDERED>,
             take: take::<ORDERED>,
         }
@@ -107,13 +108,13 @@ unsafe fn push<const CONNECTED: bool>(
                 builder.set_ud_address(&lane.own_peer);
             }
         };
-        let piece = if let Some(piece) = request.plain(WRITE) {
+        let piece = if let Some(piece) = request.plain(&[WRITE]) {
             builder.write(request.remote());
             piece
-        } else if let Some(piece) = request.plain(READ) {
+        } else if let Some(piece) = request.plain(&[READ]) {
             builder.read(request.remote());
             piece
-        } else if let Some(piece) = request.plain(SEND) {
+        } else if let Some(piece) = request.plain(&[SEND]) {
             builder.send();
             piece
         } else if let Some(bytes) = request.plain_inline_send() {
@@ -219,6 +220,33 @@ fn to_wr<'a>(request: Staged<'a>, mut flags: SendFlags, inline: &'a mut Sge) -> 
         _ => wr.atomic(address, key, operand, swap),
     };
     wr.to_destination(*request.destination())
+}
+
+/// # Safety
+/// The receive has just been opened on that lane, with that id and those pieces.
+#[inline(always)]
+pub(super) unsafe fn recv(
+    ledger: &mut Ledger,
+    owner: LaneRef,
+    wr_id: u64,
+    pieces: &[Sge],
+) -> Result<(), PostError> {
+    ledger.expected += 1;
+    let request = &mut [RecvWr::new(wr_id, pieces)];
+    // SAFETY: the caller's promise, and the worker is the queue's only user.
+    unsafe {
+        match &ledger.lanes[owner].queue {
+            Queue::Qp(qp) => qp.post_recv(request),
+            Queue::Srq(srq) => srq.post_recv(request),
+            Queue::Gone | Queue::Leaked(_) => Ok(()),
+        }
+    }
+}
+
+unsafe fn recv_one(ledger: &mut Ledger, owner: LaneRef, at: SlotRef) -> Option<Box<PostError>> {
+    let (wr_id, piece) = (ledger.slots[at].wr_id(), ledger.slots[at].sge);
+    // SAFETY: the caller's promise.
+    unsafe { recv(ledger, owner, wr_id, &[piece]) }.err().map(Box::new)
 }
 
 fn refill<const ORDERED: bool>(worker: &mut Worker) -> Option<SlotRef> {

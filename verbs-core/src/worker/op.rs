@@ -175,11 +175,19 @@ pub struct Op<L> {
 pub(super) struct Request {
     pub(super) opcode: u8,
     /// `None` for a send.
-    pub(super) remote: Option<RemoteRegion>,
+    pub(super) remote: Option<Remote>,
     pub(super) imm: Option<u32>,
     pub(super) operands: Option<[u64; 2]>,
     pub(super) peer: Option<PeerId>,
     pub(super) fence: bool,
+}
+
+/// A [`RemoteRegion`] without padding, which the compiler would copy about.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Remote {
+    pub(super) address: u64,
+    pub(super) len: usize,
+    pub(super) key: u64,
 }
 
 impl Request {
@@ -187,8 +195,7 @@ impl Request {
     /// would keep it in memory, even where that call is not reached.
     #[inline(always)]
     pub(super) fn rebuilt(self) -> Self {
-        let remote =
-            self.remote.map(|far| RemoteRegion::of_region(far.address(), far.len(), far.key()));
+        let remote = self.remote.map(|Remote { address, len, key }| Remote { address, len, key });
         Self { remote, ..self }
     }
 
@@ -211,6 +218,11 @@ impl Request {
 impl<L> Op<L> {
     #[inline(always)]
     fn new(opcode: u8, local: L, remote: Option<RemoteRegion>, operands: Option<[u64; 2]>) -> Self {
+        let remote = remote.map(|far| Remote {
+            address: far.address(),
+            len: far.len(),
+            key: far.key().raw().into(),
+        });
         Self {
             local,
             request: Request { opcode, remote, imm: None, operands, peer: None, fence: false },

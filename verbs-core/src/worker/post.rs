@@ -94,7 +94,7 @@ impl Worker {
         }
 
         let ledger = &mut self.ledger;
-        let owner = ledger.lanes.find(qp.0).ok_or(Why::UnknownQueue)?;
+        let owner = ledger.lanes.find_for_request(qp.0).ok_or(Why::UnknownQueue)?;
         let lane = &mut ledger.lanes[owner];
         let needs = request.needs(matches!(shape, Shape::Inline(_)));
         let merged = QUICK && request.peer.is_none();
@@ -119,10 +119,13 @@ impl Worker {
             }
         };
         let most = if request.remote.is_some() { lane.max_rdma_len } else { lane.max_send_len };
-        if if merged { !lane.takes(request.opcode, len) } else { len > most as usize } {
+        if !merged && len > most as usize {
             return Err(Why::TooLong(len, most));
         }
         check_remote(len, &request)?;
+        if merged && !lane.takes(request.opcode, len) {
+            return Err(Why::TooLong(len, most));
+        }
         let len = len as u32;
         let peer = match request.peer {
             Some(peer) => Some(self.peers.get(peer).ok_or(Why::UnknownPeer)?),
@@ -164,7 +167,7 @@ impl Worker {
             slot.pin = Some(tally.pin());
         }
         if let Some(remote) = request.remote {
-            (slot.remote_address, slot.rkey) = (remote.address(), remote.key().raw());
+            (slot.remote_address, slot.rkey) = (remote.address, remote.key as u32);
         }
         if let Some(imm) = request.imm {
             slot.outcome.imm = imm;
@@ -262,11 +265,11 @@ fn check_list(
 #[inline(always)]
 fn check_remote(len: usize, request: &Request) -> Result<(), Why> {
     if let Some(remote) = request.remote {
-        if request.operands.is_some() && (len != 8 || remote.address() % 8 != 0) {
-            return Err(Why::BadAtomic(len, remote.address()));
+        if request.operands.is_some() && (len != 8 || remote.address % 8 != 0) {
+            return Err(Why::BadAtomic(len, remote.address));
         }
-        if len > remote.len() {
-            return Err(Why::RemoteTooShort(len, remote.len()));
+        if len > remote.len {
+            return Err(Why::RemoteTooShort(len, remote.len));
         }
     }
     Ok(())

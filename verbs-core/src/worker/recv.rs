@@ -4,13 +4,14 @@ use std::mem::MaybeUninit;
 
 use super::Worker;
 use super::id::{Id, RecvQueue};
-use super::lane::{MAX_PIECES, Queue, needs};
+use super::lane::{MAX_PIECES, needs};
 use super::lanes::LaneRef;
 use super::ledger::Ledger;
+use super::library;
 use super::refusal::{Refused, Why};
 use super::slot::{Flags, Head, SlotRef, opcode};
 use crate::memory::{Buf, Bufs};
-use crate::qp::{PostError, RecvWr, Sge};
+use crate::qp::{PostError, Sge};
 
 /// The bytes that come before a UD message.
 pub(super) const HEADER: usize = 40;
@@ -23,35 +24,56 @@ impl Worker {
     /// capacity, and their lengths are set to what arrived. On UD that is the payload alone.
     ///
     /// A queue pair takes receives from its creation on. Post them before the peer sends.
-    #[inline]
+    #[inline(always)]
     pub fn recv(
         &mut self,
         queue: impl RecvQueue,
         into: impl Into<Bufs>,
         tag: u64,
     ) -> Result<(), Refused> {
-        self.post_recv(queue.id(), into.into(), tag)
+        let (id, bufs, ledger) = (queue.id(), into.into(), &mut self.ledger);
+        if let Some(buf) = bufs.only()
+            && let Ok((owner, at)) = ledger.check_recv(id, [buf].into_iter())
+            && !ledger.lanes[owner].recv_header
+        {
+            ledger.slots[at].sge = buf.whole();
+            ledger.open_recv(owner, at, bufs, tag);
+            // SAFETY: the back end is this worker's, and the receive has just been opened.
+            let failure = unsafe { (ledger.backend.recv_one)(ledger, owner, at) };
+            return failure.map_or(Ok(()), |failure| self.recv_failed(owner, at, *failure));
+        }
+        self.recv_any(id, bufs, tag)
     }
 
-    fn post_recv(&mut self, id: Id, bufs: Bufs, tag: u64) -> Result<(), Refused> {
-        let (owner, at) = match self.ledger.check_recv(id, &bufs) {
+    /// Takes several buffers and a datagram's header too, and finds the reason for a refusal.
+    #[inline(never)]
+    fn recv_any(&mut self, id: Id, bufs: Bufs, tag: u64) -> Result<(), Refused> {
+        let ledger = &mut self.ledger;
+        let (owner, at) = match ledger.check_recv(id, bufs.iter()) {
             Ok(found) => found,
             Err(why) => return Err(Refused { error: self.explain(id, why), bufs }),
         };
-        let ledger = &mut self.ledger;
-        let (lane, slot) = (&mut ledger.lanes[owner], ledger.slots.take(at));
-        let only = bufs.only().filter(|_| !lane.recv_header).map(Buf::whole);
-        (slot.tag, slot.owner, slot.lane) = (tag, id, Some(owner));
-        slot.head = Head { opcode: opcode::RECV, plain: 0, flags: Flags::RECEIVING };
-        slot.hold(bufs);
-        lane.recv_room -= 1;
-        ledger.receives += 1;
-        ledger.expected += 1;
-        let posted = match only {
-            Some(piece) => ledger.submit(owner, at, &[piece]),
-            None => ledger.submit_list(owner, at),
-        };
-        posted.or_else(|failure| self.recv_failed(owner, at, failure))
+        let start = ledger.slots[at].index() * HEADER;
+        let all = ledger.headers.as_ref().filter(|_| ledger.lanes[owner].recv_header);
+        let header = all.and_then(|all| all.slice(start..start + HEADER).ok()?.sge().ok());
+        let (mut pieces, mut count) = ([MaybeUninit::<Sge>::uninit(); 1 + MAX_PIECES], 0);
+        for piece in header.into_iter().chain(bufs.iter().map(Buf::whole)) {
+            pieces[count].write(piece);
+            count += 1;
+        }
+        ledger.open_recv(owner, at, bufs, tag);
+        // SAFETY: exactly these pieces were written, and they are those of the receive that has just
+        // been opened.
+        unsafe {
+            let pieces = std::slice::from_raw_parts(pieces.as_ptr().cast(), count);
+            let (lane, wr_id) = (&ledger.lanes[owner], ledger.slots[at].wr_id());
+            let Some(path) = &mut ledger.direct else {
+                let posted = library::recv(ledger, owner, wr_id, pieces);
+                return posted.or_else(|failure| self.recv_failed(owner, at, failure));
+            };
+            path.recv(lane.handle, wr_id, pieces);
+        }
+        Ok(())
     }
 
     #[cold]
@@ -69,7 +91,6 @@ impl Worker {
         }
         ledger.lanes[owner].recv_room += 1;
         ledger.receives -= 1;
-        ledger.expected -= 1;
         ledger.slots[at].head.flags = Flags::empty();
         // SAFETY: the receive was not posted, so the refusal is its only report.
         let bufs = unsafe { ledger.slots[at].take_bufs() };
@@ -81,22 +102,28 @@ impl Worker {
 impl Ledger {
     /// Finds the lane, and a free slot.
     #[inline(always)]
-    fn check_recv(&self, id: Id, bufs: &Bufs) -> Result<(LaneRef, SlotRef), Why> {
-        let owner = self.lanes.find(id).ok_or(Why::UnknownQueue)?;
+    fn check_recv<'a>(
+        &mut self,
+        id: Id,
+        bufs: impl Iterator<Item = &'a Buf>,
+    ) -> Result<(LaneRef, SlotRef), Why> {
+        let owner = self.lanes.find_for_request(id).ok_or(Why::UnknownQueue)?;
         let lane = &self.lanes[owner];
         if lane.denied() & needs::RECV != 0 {
             return Err(Why::Denied(needs::RECV));
         }
-        if bufs.is_empty() {
-            return Err(Why::NoBuffer);
-        }
-        for (index, buf) in bufs.iter().enumerate() {
+        let mut count = 0;
+        for buf in bufs {
             if buf.keys() != self.keeper.keys {
                 return Err(Why::WrongDomain);
             }
-            if index >= lane.recv_sge as usize {
-                return Err(Why::TooManyPieces(bufs.iter().count(), lane.recv_sge));
-            }
+            count += 1;
+        }
+        if count == 0 {
+            return Err(Why::NoBuffer);
+        }
+        if count > lane.recv_sge as usize {
+            return Err(Why::TooManyPieces(count, lane.recv_sge));
         }
         if lane.recv_room == 0 {
             return Err(Why::RecvQueueFull);
@@ -104,39 +131,16 @@ impl Ledger {
         Ok((owner, self.slots.next_free().ok_or(Why::CqFull)?))
     }
 
-    /// Submits a receive that has several buffers, or a datagram's header before them.
-    #[inline(never)]
-    fn submit_list(&mut self, owner: LaneRef, at: SlotRef) -> Result<(), PostError> {
-        let start = self.slots[at].index() * HEADER;
-        let all = self.headers.as_ref().filter(|_| self.lanes[owner].recv_header);
-        let header = all.and_then(|all| all.slice(start..start + HEADER).ok()?.sge().ok());
-        let (mut pieces, mut count) = ([MaybeUninit::<Sge>::uninit(); 1 + MAX_PIECES], 0);
-        // SAFETY: the receive has just been given its buffers.
-        for piece in
-            header.into_iter().chain(unsafe { self.slots[at].bufs() }.iter().map(Buf::whole))
-        {
-            pieces[count].write(piece);
-            count += 1;
-        }
-        // SAFETY: exactly these pieces were written.
-        self.submit(owner, at, unsafe { std::slice::from_raw_parts(pieces.as_ptr().cast(), count) })
-    }
-
-    /// Gives the receive in `at`, which has passed [`Self::check_recv`], to the back end.
+    /// Enters a receive that has passed [`Self::check_recv`]. It is then safe to post: its pieces are
+    /// host memory of this domain, which the slot holds until the completion or the queue's
+    /// destruction; the queue has room, and is alive, since it denies receives before it is destroyed.
     #[inline(always)]
-    fn submit(&mut self, owner: LaneRef, at: SlotRef, pieces: &[Sge]) -> Result<(), PostError> {
-        let (lane, wr_id) = (&self.lanes[owner], self.slots[at].wr_id());
-        // SAFETY: the pieces are host memory of this domain, which the slot holds until the completion
-        // or the queue's destruction. The queue has room, and the worker is its only user. A queue
-        // denies receives before it is destroyed.
-        unsafe {
-            match (&mut self.direct, &lane.queue) {
-                (Some(path), _) => path.recv(lane.handle, wr_id, pieces),
-                (None, Queue::Qp(qp)) => qp.post_recv(&mut [RecvWr::new(wr_id, pieces)])?,
-                (None, Queue::Srq(srq)) => srq.post_recv(&mut [RecvWr::new(wr_id, pieces)])?,
-                (None, Queue::Gone | Queue::Leaked(_)) => {}
-            }
-        }
-        Ok(())
+    fn open_recv(&mut self, owner: LaneRef, at: SlotRef, bufs: Bufs, tag: u64) {
+        self.lanes[owner].recv_room -= 1;
+        self.receives += 1;
+        let slot = self.slots.take(at);
+        (slot.tag, slot.owner, slot.lane) = (tag, self.lanes.id(owner), Some(owner));
+        slot.head = Head { opcode: opcode::RECV, plain: 0, flags: Flags::RECEIVING };
+        slot.hold(bufs);
     }
 }

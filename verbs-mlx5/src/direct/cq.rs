@@ -32,6 +32,7 @@ const MESSAGE_IN_FIRST_HALF: u8 = 8;
 // Its opcodes.
 const SENT: u8 = 0;
 const WRITE_WITH_IMM: u8 = 1;
+const SEND: u8 = 2;
 const SEND_WITH_IMM: u8 = 3;
 const SEND_WITH_INVALIDATE: u8 = 4;
 const SEND_FAILED: u8 = 13;
@@ -110,8 +111,8 @@ impl CqReader {
 
     /// See [`DataPath::take_sent`](verbs_core::provider::DataPath::take_sent).
     #[inline(always)]
-    pub(super) fn take_sent(&mut self, queues: &Queues) -> Option<u64> {
-        if self.last_byte() & !SOLICITED != SENT << 4 | self.owner {
+    pub(super) fn take_sent(&mut self, queues: &mut Queues) -> Option<u64> {
+        if self.last_byte() != SENT << 4 | self.owner {
             return None;
         }
         barrier::from_device();
@@ -121,8 +122,23 @@ impl CqReader {
         Some(wr_id)
     }
 
+    /// See [`DataPath::take_received`](verbs_core::provider::DataPath::take_received).
     #[inline(always)]
-    pub(super) fn take(&mut self, queues: &mut Queues) -> Option<Completion<'_>> {
+    pub(super) fn take_received(&mut self, queues: &mut Queues) -> Option<Completion<'_, true>> {
+        let last = self.last_byte();
+        if last & !(SOLICITED | MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) != SEND << 4 | self.owner
+        {
+            return None;
+        }
+        barrier::from_device();
+        let cqe = Cqe(self.next);
+        // SAFETY: as in `take`.
+        let wr_id = unsafe { queues.recv_ring(cqe.qp_num())?.complete(cqe.u16(WQE_COUNTER)) };
+        Some(Completion { reader: self, cqe, last, wr_id })
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self, queues: &mut Queues) -> Option<Completion<'_, false>> {
         let last = self.last_byte();
         if last & OWNER != self.owner || last >> 4 == UNWRITTEN {
             return None;
@@ -193,22 +209,29 @@ impl Cqe {
     }
 }
 
-/// A CQE, which goes back to the device when this is dropped.
-pub(super) struct Completion<'a> {
+/// A CQE, which goes back to the device when this is dropped. A `PLAIN` one has the opcode [`SEND`].
+pub(super) struct Completion<'a, const PLAIN: bool> {
     reader: &'a mut CqReader,
     cqe: Cqe,
     last: u8,
     wr_id: u64,
 }
 
-impl Drop for Completion<'_> {
+impl<const PLAIN: bool> Completion<'_, PLAIN> {
+    #[inline(always)]
+    fn opcode(&self) -> u8 {
+        if PLAIN { SEND } else { self.last >> 4 }
+    }
+}
+
+impl<const PLAIN: bool> Drop for Completion<'_, PLAIN> {
     #[inline(always)]
     fn drop(&mut self) {
         self.reader.advance();
     }
 }
 
-impl Entry for Completion<'_> {
+impl<const PLAIN: bool> Entry for Completion<'_, PLAIN> {
     #[inline(always)]
     fn wr_id(&self) -> u64 {
         self.wr_id
@@ -216,7 +239,7 @@ impl Entry for Completion<'_> {
 
     #[inline(always)]
     fn status(&self) -> WcStatus {
-        match self.last >> 4 {
+        match self.opcode() {
             SEND_FAILED | RECEIVE_FAILED => status(self.cqe.bytes::<1>(SYNDROME)[0]),
             // A worker's queue pairs do not ask for the results of reads in their CQEs, because the
             // CPU may be unable to reach the memory that they are for.
@@ -228,7 +251,7 @@ impl Entry for Completion<'_> {
     }
 
     fn vendor_err(&self) -> u32 {
-        let failed = matches!(self.last >> 4, SEND_FAILED | RECEIVE_FAILED);
+        let failed = matches!(self.opcode(), SEND_FAILED | RECEIVE_FAILED);
         if failed { self.cqe.bytes::<1>(VENDOR_SYNDROME)[0].into() } else { 0 }
     }
 
@@ -245,7 +268,7 @@ impl Entry for Completion<'_> {
     #[inline(always)]
     fn flags(&self) -> WcFlags {
         let mut flags = WcFlags::empty();
-        flags.set(WcFlags::WITH_IMM, matches!(self.last >> 4, WRITE_WITH_IMM | SEND_WITH_IMM));
+        flags.set(WcFlags::WITH_IMM, matches!(self.opcode(), WRITE_WITH_IMM | SEND_WITH_IMM));
         // A message lies over the field.
         let has_route = self.cqe.u32(FLAGS_AND_SOURCE_QP) >> 28 & 3 != 0;
         flags.set(WcFlags::GRH, has_route && self.last & MESSAGE_IN_FIELDS == 0);
@@ -259,7 +282,7 @@ impl Entry for Completion<'_> {
 
     #[inline(always)]
     fn is_write(&self) -> bool {
-        self.last >> 4 == WRITE_WITH_IMM
+        self.opcode() == WRITE_WITH_IMM
     }
 
     #[inline(always)]

@@ -3,8 +3,10 @@
 //! libmlx5 still creates, connects and destroys every queue. It never learns of a request, so its
 //! own counters stay at zero, and the worker never lets it post, poll or arm.
 
+mod address;
 mod barrier;
 mod cq;
+mod cursor;
 mod queues;
 mod recv;
 mod register;
@@ -90,7 +92,7 @@ unsafe impl DataPath for Path {
         self.queues.remove(queue.0.cast());
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn recv(&mut self, queue: QueueRef, wr_id: u64, pieces: &[Sge]) {
         // SAFETY: the caller's promise.
         unsafe { as_queue(queue).as_mut().recv.post(wr_id, pieces) }
@@ -108,7 +110,12 @@ unsafe impl DataPath for Path {
 
     #[inline(always)]
     fn take_sent(&mut self) -> Option<u64> {
-        self.cq.take_sent(&self.queues)
+        self.cq.take_sent(&mut self.queues)
+    }
+
+    #[inline(always)]
+    fn take_received(&mut self) -> Option<impl Entry> {
+        self.cq.take_received(&mut self.queues)
     }
 
     #[inline(always)]

@@ -37,11 +37,15 @@ pub(super) struct Queues {
     buckets: Vec<Option<NonNull<Queue>>>,
     mask: usize,
     len: usize,
+    /// The queue that the latest CQE was for, as the next one often is, or else `nobody`.
+    recent: NonNull<Queue>,
+    nobody: NonNull<Queue>,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        Self { buckets: vec![None; 64], mask: 63, len: 0 }
+        let nobody = NonNull::from(Box::leak(Box::new(Queue::new(Queue::NO_NUMBER, None))));
+        Self { buckets: vec![None; 64], mask: 63, len: 0, recent: nobody, nobody }
     }
 }
 
@@ -55,7 +59,7 @@ impl Queues {
         }
         let queue = NonNull::from(Box::leak(Box::new(queue)));
         self.link(queue);
-        self.len += 1;
+        (self.len, self.recent) = (self.len + 1, self.nobody);
         queue
     }
 
@@ -73,7 +77,7 @@ impl Queues {
             while let Some(other) = *link {
                 if other == queue {
                     *link = Box::from_raw(queue.as_ptr()).next;
-                    self.len -= 1;
+                    (self.len, self.recent) = (self.len - 1, self.nobody);
                     return;
                 }
                 link = &raw mut (*other.as_ptr()).next;
@@ -89,19 +93,23 @@ impl Queues {
     }
 
     #[inline(always)]
-    fn find(&self, number: u32) -> Option<NonNull<Queue>> {
+    fn find(&mut self, number: u32) -> Option<NonNull<Queue>> {
         // SAFETY: the mask is the number of buckets less one, and the table owns its queues.
         unsafe {
+            if self.recent.as_ref().number == number {
+                return Some(self.recent);
+            }
             let mut queue = (*self.buckets.get_unchecked(number as usize & self.mask))?;
             while queue.as_ref().number != number {
                 queue = queue.as_ref().next?;
             }
+            self.recent = queue;
             Some(queue)
         }
     }
 
     #[inline(always)]
-    pub(super) fn send_ring(&self, number: u32) -> Option<&SendRing> {
+    pub(super) fn send_ring(&mut self, number: u32) -> Option<&SendRing> {
         // SAFETY: the table owns its queues.
         self.find(number).map(|queue| unsafe { &queue.as_ref().send })
     }
@@ -117,8 +125,8 @@ impl Queues {
 
 impl Drop for Queues {
     fn drop(&mut self) {
-        for queue in self.all() {
-            // SAFETY: `insert` leaked this box, and it is in the table once.
+        for queue in self.all().into_iter().chain([self.nobody]) {
+            // SAFETY: the table leaked this box, and has it once.
             drop(unsafe { Box::from_raw(queue.as_ptr()) });
         }
     }

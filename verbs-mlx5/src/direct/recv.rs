@@ -47,13 +47,20 @@ impl RecvRing {
         Self { free, ..Self::new(ring.start, ring.stride, ring.tail + 1, ring.doorbell_record) }
     }
 
+    /// The index of the WQE that a counter stands for, and its id.
+    #[inline(always)]
+    fn place(&mut self, counter: u16) -> (usize, &mut u64) {
+        let index = usize::from(counter) & (self.ids.len() - 1);
+        // SAFETY: there is at least one id.
+        (index, unsafe { self.ids.get_unchecked_mut(index) })
+    }
+
     /// # Safety
     /// The queue is alive, and has room for one more receive of that many pieces.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn post(&mut self, wr_id: u64, pieces: &[Sge]) {
-        let index =
-            usize::from(self.free.map_or(self.posted, |(head, _)| head)) & (self.ids.len() - 1);
-        self.ids[index] = wr_id;
+        let (index, id) = self.place(self.free.map_or(self.posted, |(head, _)| head));
+        *id = wr_id;
         self.posted = self.posted.wrapping_add(1);
         // SAFETY: the caller's promise, and the index is that of a WQE that the device is done with.
         unsafe {
@@ -80,10 +87,10 @@ impl RecvRing {
     ///
     /// # Safety
     /// If this is an SRQ, it is alive.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn complete(&mut self, counter: u16) -> u64 {
-        let index = usize::from(counter) & (self.ids.len() - 1);
-        let wr_id = std::mem::take(&mut self.ids[index]);
+        let (index, id) = self.place(counter);
+        let wr_id = std::mem::take(id);
         if let Some((_, tail)) = self.free.as_mut().filter(|_| wr_id != 0) {
             let link = usize::from(std::mem::replace(tail, index as u16)) * self.stride + LINK;
             // SAFETY: the caller's promise. The tail is never posted, so the device does not read it.

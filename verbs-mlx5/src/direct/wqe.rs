@@ -10,12 +10,15 @@ pub(super) const SEGMENT: usize = size_of::<Segment>();
 /// A send WQE takes whole blocks of this many bytes.
 pub(super) const BLOCK: usize = 64;
 
+/// Where a control segment has the count of the blocks before it, in 16 bits.
+pub(super) const COUNTER: usize = 1;
+
 // The flags of a control segment.
 pub(super) const SIGNALLED: u8 = 2 << 2;
 pub(super) const FENCE: u8 = 4 << 5;
 
 /// In a data segment's length: the bytes follow.
-pub(super) const INLINE: u32 = 1 << 31;
+const INLINE: u32 = 1 << 31;
 /// In an address vector's QP number: the vector has its full 48 bytes.
 pub(super) const LONG_ADDRESS: u32 = 1 << 31;
 /// Ends a receive's list before its WQE does.
@@ -35,17 +38,11 @@ pub(super) const fn opcode(verb: u32) -> u8 {
     }
 }
 
-/// The first word of a control segment, but for the counter.
+/// What starts a send WQE, but for its counter.
 #[inline(always)]
-pub(super) fn heading(qp_num: u32, verb: u32, segments: u8) -> u64 {
-    (u64::from(opcode(verb)) << 32 | u64::from(qp_num << 8) | u64::from(segments)).to_be()
-}
-
-/// What starts a send WQE, at the block that `counter` counts to.
-#[inline(always)]
-pub(super) fn control(heading: u64, counter: u16, flags: u8, imm: u32) -> Segment {
-    let counter = u64::from((u32::from(counter) << 8).swap_bytes());
-    [heading | counter, (u64::from(flags) << 32 | u64::from(imm)).to_be()]
+pub(super) fn control(qp_num: u32, verb: u32, segments: u8, flags: u8, imm: u32) -> Segment {
+    let first = u64::from(opcode(verb)) << 32 | u64::from(qp_num << 8) | u64::from(segments);
+    [first.to_be(), (u64::from(flags) << 32 | u64::from(imm)).to_be()]
 }
 
 /// The peer's memory.
@@ -67,4 +64,16 @@ pub(super) fn data(piece: &Sge) -> Segment {
     let [address, len_and_key]: [u64; 2] = unsafe { std::mem::transmute(*piece) };
     // Swapping all the bytes also swaps the two fields, and the rotation puts them back.
     [len_and_key.swap_bytes().rotate_left(32), address.to_be()]
+}
+
+/// The four bytes that come before inline data.
+#[inline(always)]
+pub(super) fn inline(bytes: &[u8]) -> u32 {
+    (bytes.len() as u32 | INLINE).to_be()
+}
+
+/// How many segments those and the data take.
+#[inline(always)]
+pub(super) fn inline_segments(bytes: &[u8]) -> u8 {
+    (4 + bytes.len()).div_ceil(SEGMENT) as u8
 }

@@ -1,0 +1,109 @@
+//! A place in a send ring, and the stores that make a WQE there.
+
+use super::wqe::{self, BLOCK, SEGMENT, Segment};
+
+/// The bytes of an id, in a table that has one for each block.
+const ID: usize = size_of::<u64>();
+
+/// Where the next WQE goes. It is `Copy`, so that a loop can keep it in registers.
+///
+/// The `unsafe` methods need the ring to be alive, and to have room for the WQE.
+#[derive(Clone, Copy)]
+pub(super) struct Cursor {
+    start: *mut u8,
+    /// The blocks posted, in the upper half, where the count wraps as the device's does.
+    counter: u32,
+    /// The last block's index, times [`ID`]. So scaled, an index reaches both an id and a block in
+    /// one instruction.
+    mask: u32,
+}
+
+impl Cursor {
+    /// The start of a ring of `blocks` blocks, which is a power of two.
+    pub(super) fn new(start: *mut u8, blocks: u32) -> Self {
+        Self { start, counter: 0, mask: (blocks - 1) * ID as u32 }
+    }
+
+    /// The device's count of the blocks before this place.
+    #[inline(always)]
+    pub(super) fn counter(self) -> u32 {
+        self.counter >> 16
+    }
+
+    /// The place that the device's count stands for.
+    #[inline(always)]
+    pub(super) fn at(self, counter: u16) -> Self {
+        Self { counter: u32::from(counter) << 16, ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn after(self, blocks: u32) -> Self {
+        Self { counter: self.counter.wrapping_add(blocks << 16), ..self }
+    }
+
+    /// Moves to `other`, of the same ring.
+    #[inline(always)]
+    pub(super) fn move_to(&mut self, other: Self) {
+        self.counter = other.counter;
+    }
+
+    /// Where this block's id is in the table, in bytes.
+    #[inline(always)]
+    pub(super) fn id_offset(self) -> usize {
+        (self.counter >> (16 - ID.ilog2()) & self.mask) as usize
+    }
+
+    #[inline(always)]
+    pub(super) fn block(self) -> *mut u8 {
+        self.start.wrapping_add(self.id_offset() * (BLOCK / ID))
+    }
+
+    /// Where the WQE's segment `index` goes. A WQE can wrap round the ring.
+    #[inline(always)]
+    fn segment(self, index: u8) -> *mut u8 {
+        let offset = usize::from(index) * SEGMENT;
+        self.after((offset / BLOCK) as u32).block().wrapping_add(offset % BLOCK)
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn put(self, index: u8, segment: Segment) {
+        // SAFETY: the caller's promise.
+        unsafe { self.segment(index).cast::<Segment>().write_unaligned(segment) }
+    }
+
+    /// Writes the control segment, with this place's counter.
+    #[inline(always)]
+    pub(super) unsafe fn put_control(self, control: Segment) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.put(0, control);
+            self.block()
+                .add(wqe::COUNTER)
+                .cast::<u16>()
+                .write_unaligned(self.counter.to_be() as u16);
+        }
+    }
+
+    /// Writes a length and `bytes` from the segment `index` on.
+    #[inline(always)]
+    pub(super) unsafe fn put_inline(self, index: u8, bytes: &[u8]) {
+        let end = self.start.wrapping_add(self.mask as usize * (BLOCK / ID) + BLOCK);
+        // SAFETY: the caller's promise. What does not fit before the ring's end goes to its start.
+        unsafe {
+            let (first, rest) =
+                bytes.split_at(bytes.len().min(end.addr() - self.segment(index).addr() - 4));
+            self.put_unwrapped_inline(index, wqe::inline(bytes), first);
+            self.start.copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+        }
+    }
+
+    /// Writes `length` and then `bytes`, which end within the ring, from the segment `index` on.
+    #[inline(always)]
+    pub(super) unsafe fn put_unwrapped_inline(self, index: u8, length: u32, bytes: &[u8]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.segment(index).cast::<u32>().write_unaligned(length);
+            self.segment(index).add(4).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+    }
+}
