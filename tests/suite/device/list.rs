@@ -146,3 +146,34 @@ fn threads_share_a_context_and_a_domain(env: &Env) -> Result {
     })?;
     Ok(pd.close()?)
 }
+
+test!(a_number_that_one_thread_frees_is_safe_for_another_to_take, Sim, Efa, !Memcheck);
+fn a_number_that_one_thread_frees_is_safe_for_another_to_take(env: &Env) -> Result {
+    let pd = env.open()?.alloc_pd()?;
+    let cq = pd.context().create_cq(8)?;
+    let spec = Ud::new().send_depth(2).recv_depth(2);
+    let raw = || rdma_verbs::Qp::builder(&pd, spec.clone(), &cq).build();
+    // Each way to destroy a queue pair outside `close_qp`.
+    let churn = |way| -> Result {
+        match way {
+            0 => drop(raw()?),
+            1 => raw()?.close()?,
+            _ => _ = worker_on(env, &pd, 8)?.create_qp(spec.clone())?,
+        }
+        Ok(())
+    };
+    let (mut worker, spec) = (worker_on(env, &pd, 8)?, spec.clone());
+    std::thread::scope(|scope| {
+        let user = scope.spawn(move || -> Result {
+            for _ in 0..300 {
+                let qp = worker.create_qp(spec.clone())?;
+                worker.connect(qp, &worker.endpoint(qp)?)?;
+                ping(&mut worker, qp, qp)?;
+                worker.close_qp(qp)?;
+            }
+            Ok(())
+        });
+        (0..3).cycle().take_while(|_| !user.is_finished()).try_for_each(churn)?;
+        user.join().unwrap()
+    })
+}

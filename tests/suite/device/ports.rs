@@ -15,7 +15,9 @@ fn the_default_port_is_active_and_on_the_rows_link(env: &Env) -> Result {
     assert_eq!(port.link_layer == LinkLayer::INFINIBAND, env.has(Infiniband));
     assert_eq!(port.link_layer == LinkLayer::ETHERNET, env.has(Roce) || env.has(Iwarp));
     assert_eq!(port.lid != 0, env.has(Infiniband));
-    assert!(port.active_mtu.bytes() >= 256 && port.active_mtu <= port.max_mtu);
+    assert!(port.active_mtu.bytes() >= 256);
+    // siw takes its maximum from the interface, and the guest's has none.
+    assert!(port.active_mtu <= port.max_mtu || env.has(Iwarp));
     Ok(())
 }
 

@@ -21,7 +21,7 @@ fn a_queue_pair_is_granted_at_least_what_it_asks_for(env: &Env) -> Result {
     assert!(caps.send_sge >= 2 && caps.recv_sge >= 2, "{caps:?}");
     assert_eq!((caps.transport, qp.is_extended()), (spec.transport(), env.has(ExtendedQp)));
     assert!(qp.id() != other.id() && qp.qp_num() != other.qp_num());
-    assert_eq!(qp.state()?, QpState::RESET);
+    assert_eq!(qp.state()?, if env.has(Iwarp) { QpState::INIT } else { QpState::RESET });
 
     let ctx = qp.context().clone();
     qp.close()?;

@@ -26,6 +26,7 @@ struct Inner {
     family: Family,
     attr: DeviceAttr,
     qp_numbers: Mutex<()>,
+    qp_table: Mutex<()>,
     address_numbers: Mutex<HashMap<u16, Gid>>,
 }
 
@@ -139,6 +140,12 @@ impl Context {
     /// crashes if it polls one of those after the number has gone to a new QP.
     pub(crate) fn lock_qp_numbers(&self) -> Option<std::sync::MutexGuard<'_, ()>> {
         (self.family() == Family::Efa).then(|| lock(&self.0.qp_numbers))
+    }
+
+    /// Held across each call that creates or destroys a QP, and no longer. libefa 65 clears a
+    /// number's entry in its table after the kernel may have given that number to a new QP.
+    pub(crate) fn lock_qp_table(&self) -> Option<std::sync::MutexGuard<'_, ()>> {
+        (self.family() == Family::Efa).then(|| lock(&self.0.qp_table))
     }
 
     /// The GIDs behind address handle numbers, by which EFA names the senders that it knows.
@@ -300,6 +307,7 @@ unsafe fn open_as(
         family: family.refine(device.name(), attr.vendor_id),
         attr,
         qp_numbers: Mutex::default(),
+        qp_table: Mutex::default(),
         address_numbers: Mutex::default(),
     }));
     // SAFETY: the context is live, and the field never changes.

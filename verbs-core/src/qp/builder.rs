@@ -323,7 +323,7 @@ impl QpBuilder {
 
     fn create(&self, attr: &mut sys::ibv_qp_init_attr_ex) -> Result<NonNull<sys::ibv_qp>> {
         let (context, settings) = (self.pd.context(), &self.spec.0);
-        let _numbers = context.lock_qp_numbers();
+        let _locks = (context.lock_qp_numbers(), context.lock_qp_table());
         let verb = if attr.send_ops_flags == 0 { "ibv_create_qp" } else { "ibv_create_qp_ex" };
         // SAFETY: `check` found all that `attr` points to in this context, and `self` holds it.
         unsafe {

@@ -195,7 +195,7 @@ impl Qp {
     /// requests get no completions.
     #[doc(alias = "ibv_destroy_qp")]
     pub fn close(self) -> Result<()> {
-        self.handle.close()
+        self.destroy().0
     }
 
     #[inline]
@@ -224,7 +224,13 @@ impl Qp {
 
     /// Destroys the queue pair, and returns what keeps its parents alive.
     pub(crate) fn destroy(mut self) -> (Result<()>, impl Send) {
-        (self.handle.destroy(), self)
+        (self.destroy_in_place(), self)
+    }
+
+    fn destroy_in_place(&mut self) -> Result<()> {
+        let context = self.context().clone();
+        let _table = context.lock_qp_table();
+        self.handle.destroy()
     }
 
     /// Whether its connection allows no reads or atomics.
@@ -254,6 +260,13 @@ impl Qp {
         let hidden =
             if self.context().family() == Family::Hbl { sys::IBV_QP_ACCESS_FLAGS } else { 0 };
         Ok(QpAttr::from_c(&attr, mask & !hidden))
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        // `close` is how a caller learns of a failure.
+        let _ = self.destroy_in_place();
     }
 }
 
