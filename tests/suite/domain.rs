@@ -10,7 +10,8 @@ use std::sync::Arc;
 test!(a_domain_is_busy_while_a_clone_or_a_child_lives);
 fn a_domain_is_busy_while_a_clone_or_a_child_lives(env: &Env) -> Result {
     let ctx = env.open()?;
-    let children: [fn(&Pd) -> rdma_verbs::Result<Box<dyn Send>>; 4] = [
+    type Child = rdma_verbs::Result<Box<dyn Send>>;
+    let children: [fn(&Pd) -> Child; 4] = [
         |pd| Ok(Box::new(pd.clone())),
         |pd| Ok(Box::new(pd.alloc_buf(1)?)),
         |pd| Ok(Box::new(pd.alloc_pool(1, 1)?)),

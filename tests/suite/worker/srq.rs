@@ -5,8 +5,11 @@ use crate::harness::{Env, Result, test};
 use rdma_verbs::AsyncEvent;
 use rdma_verbs::prelude::*;
 
-/// A worker with an SRQ, and `count` connections as (sender, receiver on the SRQ).
-fn fed(env: &Env, options: SrqOptions, count: usize) -> Result<(Worker, SrqId, Vec<(QpId, QpId)>)> {
+/// A sender, and a receiver that draws on the SRQ.
+type Connection = (QpId, QpId);
+
+/// A worker with an SRQ, and `count` connections.
+fn fed(env: &Env, options: SrqOptions, count: usize) -> Result<(Worker, SrqId, Vec<Connection>)> {
     let mut worker = worker(env)?;
     let srq = worker.create_srq(&options)?;
     let pair = |_| connect(&mut worker, patient(env), patient(env).srq(srq));
