@@ -140,12 +140,16 @@ impl Callbacks {
 
 /// Runs user code from a C callback, through which nothing may unwind.
 fn contained<T>(run: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(run))
-        // The payload's own destructor can panic too.
-        .map_err(|payload| {
-            catch_unwind(AssertUnwindSafe(|| drop(payload))).map_err(std::mem::forget)
-        })
-        .ok()
+    let mut payload = match catch_unwind(AssertUnwindSafe(run)) {
+        Ok(value) => return Some(value),
+        Err(payload) => payload,
+    };
+    // A payload's own destructor can panic too, and so on for ever.
+    for _ in 0..4 {
+        payload = catch_unwind(AssertUnwindSafe(|| drop(payload))).err()?;
+    }
+    std::mem::forget(payload);
+    None
 }
 
 unsafe extern "C" fn alloc(
