@@ -5,12 +5,13 @@ mod release;
 mod ssh;
 mod stock;
 
+use crate::matrix;
 use crate::matrix::report::Totals;
-use crate::matrix::{self, coverage};
 use crate::programs::{PRODUCT, target_dir};
 use crate::shell::{Run, cargo, xtask};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use std::process::Stdio;
 use std::time::Instant;
 
 #[derive(clap::Args)]
@@ -23,7 +24,7 @@ pub struct Args {
 enum Step {
     /// rustfmt
     Format,
-    /// Clippy on all targets and features with warnings denied
+    /// `cargo check`, then clippy on all targets and features with warnings denied
     Lint,
     /// rustdoc with warnings denied
     Docs,
@@ -53,6 +54,7 @@ impl Step {
         match self {
             Self::Format => cargo("fmt --all --check").run(),
             Self::Lint => {
+                cargo("check --quiet --workspace --locked").run()?;
                 cargo("clippy --quiet --workspace --all-targets --all-features -- -D warnings")
                     .run()
             }
@@ -61,11 +63,7 @@ impl Step {
                 doc.env("RUSTDOCFLAGS", "-D warnings").run()
             }
             Self::Bindgen => crate::bindgen::run(true),
-            Self::Test => {
-                let results = matrix::run(&matrix::Args::default())?;
-                *totals += results.totals();
-                coverage::check(&results.suite_rows())
-            }
+            Self::Test => test(totals),
             Self::Memcheck => {
                 let junit = Some(target_dir()?.join("junit-memcheck.xml"));
                 let args = matrix::Args { memcheck: true, junit, ..Default::default() };
@@ -101,6 +99,16 @@ pub fn run(args: &Args) -> Totals {
     }
     println!("\n==== summary\n{summary}");
     all
+}
+
+/// Runs the README's command as it is written, and takes the totals from its last line.
+fn test(totals: &mut Totals) -> Result<()> {
+    let mut test = cargo("xtask test").env("CI", "true").stdout(Stdio::piped()).start()?;
+    let last = test.lines().into_iter().inspect(|line| println!("{line}")).last();
+    *totals += last.as_deref().and_then(Totals::parse).unwrap_or_default();
+    let status = test.wait()?;
+    ensure!(status.success() || totals.failed > 0, "`cargo xtask test` failed ({status})");
+    Ok(())
 }
 
 /// Counts and prints the result of one check.

@@ -1,7 +1,7 @@
 //! `cargo xtask test`: the one suite on each row of a matrix.
 
 mod cargo_test;
-pub mod coverage;
+mod coverage;
 mod launch;
 mod remote;
 pub mod report;
@@ -100,6 +100,11 @@ pub fn run(args: &Args) -> Result<Results> {
     fs::write(&junit, report::junit(&results.0)?)?;
     if args.coverage {
         coverage::write(&results.suite_rows())?;
+    }
+    // A failed test takes its mark away too, and says more than that would.
+    let is_whole = args.hosts.is_none() && args.filters.is_empty() && !args.memcheck;
+    if in_ci() && is_whole && results.totals().failed == 0 {
+        coverage::check(&results.suite_rows())?;
     }
     let mut records = results.0.iter().flat_map(|outcome| &outcome.records);
     ensure!(

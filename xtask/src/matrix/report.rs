@@ -35,6 +35,17 @@ impl Totals {
         }
         totals
     }
+
+    /// Reads what `Display` writes.
+    pub fn parse(line: &str) -> Option<Self> {
+        let (passed, rest) = line.split_once(" passed, ")?;
+        let (failed, skipped) = rest.strip_suffix(" skipped")?.split_once(" failed, ")?;
+        Some(Self {
+            passed: passed.parse().ok()?,
+            failed: failed.parse().ok()?,
+            skipped: skipped.parse().ok()?,
+        })
+    }
 }
 
 impl AddAssign for Totals {
@@ -153,6 +164,13 @@ fn write_case(xml: &mut Writer<Vec<u8>>, row: &str, record: &Record) -> io::Resu
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn totals_read_back() {
+        let totals = Totals { passed: 30, failed: 2, skipped: 1 };
+        assert_eq!(Totals::parse(&totals.to_string()), Some(totals));
+        assert_eq!(Totals::parse(&format!("rxe: {totals}")), None);
+    }
 
     #[test]
     fn junit_counts_each_verdict_and_survives_any_output() {
