@@ -194,6 +194,7 @@ impl Request {
     /// A copy that is made field by field. Passing the original to a function that is not inlined
     /// would keep it in memory, even where that call is not reached.
     #[inline(always)]
+    #[allow(clippy::map_identity, reason = "the copy is the point")]
     pub(super) fn rebuilt(self) -> Self {
         let remote = self.remote.map(|Remote { address, len, key }| Remote { address, len, key });
         Self { remote, ..self }
