@@ -76,7 +76,7 @@ pub trait CompletionQueue {
     /// The provider holds a spinlock until the [`Poll`] is dropped. Until then this thread must not
     /// poll this queue again, nor post to, modify or drop a QP that uses it. The `Poll` must not be
     /// leaked. If the queue has no lock, no other thread may use it or its QPs meanwhile.
-    /// On EFA before rdma-core 65, the queue must hold no completion of a destroyed QP.
+    /// On EFA before rdma-core 58, the queue must hold no completion of a destroyed QP.
     #[doc(alias = "ibv_start_poll")]
     #[inline]
     unsafe fn start_poll(&self) -> Result<Option<Poll<'_>>> {
