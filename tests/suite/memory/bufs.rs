@@ -1,6 +1,6 @@
 //! Buffers and their pools.
 
-use super::dirty_block;
+use super::{dirty_block, unmappable};
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::Bufs;
@@ -91,7 +91,7 @@ fn impossible_sizes_are_refused(env: &Env) -> Result {
     }
     refused(pd.alloc_pool(0, 64), ErrorKind::InvalidInput, &["0 buffers"]);
     refused(pd.alloc_pool(usize::MAX / 2, 64), ErrorKind::InvalidInput, &[]);
-    refused(pd.alloc_pool(1 << 50, 64), ErrorKind::OutOfMemory, &["mmap"]);
+    refused(pd.alloc_pool(1 << 50, 64), unmappable(env), &["mmap"]);
     let (block, released) = dirty_block(1, 100)?;
     refused(BufPool::from_block(&pd, block, 64), ErrorKind::InvalidInput, &["100 bytes"]);
     assert!(released.get());

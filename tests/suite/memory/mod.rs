@@ -4,10 +4,16 @@ mod bufs;
 mod device;
 mod regions;
 
+use crate::capability::Capability::Memcheck;
 use crate::fixture::Released;
-use crate::harness::Result;
-use rdma_verbs::Block;
+use crate::harness::{Env, Result};
+use rdma_verbs::{Block, ErrorKind};
 use std::ptr::NonNull;
+
+/// What a mapping larger than the address space gives. valgrind answers that itself, with EINVAL.
+fn unmappable(env: &Env) -> ErrorKind {
+    if env.has(Memcheck) { ErrorKind::InvalidInput } else { ErrorKind::OutOfMemory }
+}
 
 /// A block that is not zeroed and starts `skew` bytes into a page.
 fn dirty_block(skew: usize, len: usize) -> Result<(Block, Released)> {

@@ -1,6 +1,6 @@
 //! Regions of host memory.
 
-use super::dirty_block;
+use super::{dirty_block, unmappable};
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
@@ -135,7 +135,7 @@ test!(a_failed_registration_says_why_and_releases_the_owner);
 fn a_failed_registration_says_why_and_releases_the_owner(env: &Env) -> Result {
     let pd = env.open()?.alloc_pd()?;
     refused(pd.alloc_region(0, Access::empty()), ErrorKind::InvalidInput, &["0 bytes"]);
-    refused(pd.alloc_region(usize::MAX, Access::empty()), ErrorKind::OutOfMemory, &["mmap"]);
+    refused(pd.alloc_region(usize::MAX, Access::empty()), unmappable(env), &["mmap"]);
 
     let (block, released) = dirty_block(0, 4096)?;
     let unknown = Access::from_bits_retain(1 << 19);

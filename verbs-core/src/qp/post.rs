@@ -175,10 +175,15 @@ pub(crate) fn post_list<W: Linked>(
         result => {
             let posted = Some(bad.addr().wrapping_sub(first.addr()) / size_of::<W>());
             let posted = posted.filter(|&posted| posted < count);
-            let over = posted.filter(|_| result != libc::EOPNOTSUPP);
-            let error = match over.and_then(|bad| excess(&requests[bad])) {
-                Some(excess) => excess.error(verb, context),
-                None => post_failed(verb, context, result),
+            let over =
+                excess(&requests[posted.unwrap_or(0)]).filter(|_| result != libc::EOPNOTSUPP);
+            let (error, posted) = match (over, posted) {
+                (Some(excess), Some(_)) => (excess.error(verb, context), posted),
+                // rxe names no request then, but there is no queue that could have taken one.
+                (Some(excess @ Excess::NoReceiveQueue), _) => {
+                    (excess.error(verb, context), Some(0))
+                }
+                _ => (post_failed(verb, context, result), posted),
             };
             Err(PostError { error, posted })
         }
