@@ -165,11 +165,11 @@ impl EfaContext {
 }
 
 pub(crate) fn address_number(ah: &Ah) -> Result<u16> {
-    let query = sys::efadv(ah.context(), "an address handle's number")?.efadv_query_ah.get()?;
+    let context = ah.context();
+    let query = sys::efadv(context, "an address handle's number")?.efadv_query_ah.get()?;
     let mut raw = sys::efadv_ah_attr::default();
     let inlen = sys::inlen(&raw);
     // SAFETY: the handle is live, and `raw` is a local of that length.
-    ah.context()
-        .status("efadv_query_ah", || unsafe { query(ah.as_raw().cast(), &mut raw, inlen) })?;
+    context.status("efadv_query_ah", || unsafe { query(ah.as_raw().cast(), &mut raw, inlen) })?;
     Ok(raw.ahn)
 }
