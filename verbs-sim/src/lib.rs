@@ -17,5 +17,5 @@ mod uverbs;
 pub use control::builder::{Builder, Fabric, Link, Model};
 pub use control::device::Device;
 pub use control::error::Error;
-pub use control::process::{start, start_from_env, start_on_first_use};
+pub use control::process::{Devices, start, start_from_env, start_on_first_use};
 pub use control::values::{FailedCommand, Gid, GidKind, LiveObject, ObjectKind, Status, Trace};

@@ -1,8 +1,29 @@
 //! Giving a whole process simulated devices in place of its real ones.
 
+use std::ops::Deref;
+
 use crate::{Builder, Device, Error, Fabric, interpose};
 
 const DEVICES: &str = "VERBS_SIM";
+
+/// The devices that [`start`] plugged in, in the order of its list. They stay until this is dropped,
+/// so leaving it unused is a mistake:
+///
+/// ```compile_fail
+/// #![deny(unused_must_use)]
+/// verbs_sim::start("mlx5").unwrap();
+/// ```
+#[derive(Debug)]
+#[must_use = "dropping the devices unplugs them"]
+pub struct Devices(Vec<Device>);
+
+impl Deref for Devices {
+    type Target = [Device];
+
+    fn deref(&self) -> &[Device] {
+        &self.0
+    }
+}
 
 fn parse(devices: &str) -> Result<Vec<Builder>, Error> {
     let fabric = Fabric::from_env()?;
@@ -17,17 +38,16 @@ fn asked_for() -> Option<String> {
 /// Plugs in the devices of a comma-separated list, such as `mlx5` or `mlx5:link=roce,efa`, and
 /// hides the real ones from libibverbs.
 ///
-/// They join [`Fabric::from_env`], so two processes that call this find each other. They stay
-/// until they are dropped.
-pub fn start(devices: &str) -> Result<Vec<Device>, Error> {
+/// They join [`Fabric::from_env`], so two processes that call this find each other.
+pub fn start(devices: &str) -> Result<Devices, Error> {
     let builders = parse(devices)?;
     interpose::hide_other_devices()?;
-    builders.iter().map(Builder::build).collect()
+    builders.iter().map(Builder::build).collect::<Result<_, _>>().map(Devices)
 }
 
 /// Calls [`start`] with the list in `VERBS_SIM`. Without that variable it does nothing.
-pub fn start_from_env() -> Result<Vec<Device>, Error> {
-    asked_for().map_or(Ok(Vec::new()), |devices| start(&devices))
+pub fn start_from_env() -> Result<Devices, Error> {
+    asked_for().map_or(Ok(Devices(Vec::new())), |devices| start(&devices))
 }
 
 /// As [`start_from_env`], but only once the process lists its devices. For the preloaded library.

@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::nic::Shared;
 use crate::sys::{Reply, errno_of, lock};
-use crate::{Device, Error};
+use crate::{Devices, Error};
 use imports::Library;
 use sysfs::Tree;
 
@@ -38,7 +38,7 @@ static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 struct Process {
     id: u32,
     /// The devices that `VERBS_SIM` asked of the preloaded library.
-    preloaded: OnceLock<Vec<Device>>,
+    preloaded: OnceLock<Option<Devices>>,
     sysfs: Mutex<Option<Sysfs>>,
     /// Devices by the path of their device files.
     files: Mutex<HashMap<String, DeviceFile>>,
@@ -273,11 +273,11 @@ pub(crate) fn start_on_first_use() -> Result<(), Error> {
 fn start_if_asked() {
     if START_ON_FIRST_USE.load(Ordering::Acquire) {
         process().preloaded.get_or_init(|| {
-            crate::start_from_env().unwrap_or_else(|error| {
+            crate::start_from_env().map(Some).unwrap_or_else(|error| {
                 eprintln!("verbs-sim: {error}");
                 // A mistyped option must not send the program to real hardware.
                 let _ = hide_other_devices();
-                Vec::new()
+                None
             })
         });
     }
