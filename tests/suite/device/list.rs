@@ -177,3 +177,11 @@ fn a_number_that_one_thread_frees_is_safe_for_another_to_take(env: &Env) -> Resu
         user.join().unwrap()
     })
 }
+
+test!(a_device_that_went_after_it_was_listed_is_gone, Sim);
+fn a_device_that_went_after_it_was_listed_is_gone(env: &Env) -> Result {
+    let device = Device::find(env.sim().name())?;
+    env.sim().remove();
+    crate::fixture::refused(device.open(), ErrorKind::DeviceGone, &[device.name(), "has gone"]);
+    Ok(())
+}

@@ -236,6 +236,13 @@ impl PartialEq for Context {
 
 impl Eq for Context {}
 
+/// So that a function can take this or a provider's context alike.
+impl AsRef<Self> for Context {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Context").field(&self.name()).finish()
@@ -289,7 +296,7 @@ unsafe fn open_as(
     let close = verbs.ibv_close_device.named()?;
     let turn = hbl_turn(family);
     let raw = call::pointer(verb, || open(device.raw.as_ptr()))
-        .map_err(|error| named(super::diagnose::unopened(verb, device.node(), error)))?;
+        .map_err(|error| named(super::diagnose::unopened(verb, device, error)))?;
     let parents = Parents { device: device.clone(), _vendor: vendor, _claim: claim };
     // SAFETY: the context is new, and this is its library's close.
     let handle = unsafe { Handle::new(raw, close, Arc::clone(&device.name), parents) };

@@ -1,6 +1,5 @@
 //! Finding out why libibverbs lists or opens no device, which it does not say.
 
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorExt, ErrorKind};
@@ -26,8 +25,11 @@ pub(super) fn unlisted(name: &str) -> Option<Error> {
 
 /// Why `verb` could not open the device at `node`. When the node is forbidden, libibverbs goes on
 /// to look for another, and reports the errno of that search.
-pub(super) fn unopened(verb: &'static str, node: &OsStr, error: Error) -> Error {
-    let node = Path::new(DEVICE_NODES).join(node);
+pub(super) fn unopened(verb: &'static str, device: &super::Device, error: Error) -> Error {
+    if error.kind() == ErrorKind::Other && device.sysfs_path().try_exists().is_ok_and(|is| !is) {
+        return error.with_kind(ErrorKind::DeviceGone).because("it has gone since it was listed");
+    }
+    let node = Path::new(DEVICE_NODES).join(device.node());
     let own_attempt = std::fs::File::options().read(true).write(true).open(&node).err();
     match own_attempt.map(|failure| Error::from_io(verb, &failure)) {
         Some(denied) if denied.kind() == ErrorKind::PermissionDenied => denied,
