@@ -22,6 +22,8 @@ mod direct;
 mod domain;
 #[cfg(feature = "efa")]
 mod efa;
+#[cfg(feature = "efa")]
+mod examples;
 mod faults;
 #[cfg(feature = "hbl")]
 mod hbl;
