@@ -78,7 +78,7 @@ enum Kind {
 }
 
 /// The options of [`HugePages`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct HugePagesBuilder {
     page_size: usize,

@@ -156,11 +156,11 @@ fn huge_pages_say_which_kind_they_got() -> Result<()> {
 
 #[test]
 fn huge_pages_that_cannot_be_had_are_refused_with_the_remedy() -> Result<()> {
-    let explicit = HugePages::builder().backing(Backing::Explicit);
-    refused(explicit.build()?.block(1 << 45), ErrorKind::OutOfMemory, "2048kB/nr_hugepages");
-    refused(explicit.page_size(8 * MIB).build()?.block(1), ErrorKind::Unsupported, "8192 KiB");
+    let explicit = || HugePages::builder().backing(Backing::Explicit);
+    refused(explicit().build()?.block(1 << 45), ErrorKind::OutOfMemory, "2048kB/nr_hugepages");
+    refused(explicit().page_size(8 * MIB).build()?.block(1), ErrorKind::Unsupported, "8192 KiB");
     for size in [0, 4096, 3 * MIB] {
-        refused(explicit.page_size(size).build(), ErrorKind::InvalidInput, "size of a huge page");
+        refused(explicit().page_size(size).build(), ErrorKind::InvalidInput, "size of a huge page");
     }
     Ok(())
 }

@@ -54,6 +54,7 @@ pub use memory::{
 };
 pub use qp::{Qp, QpAttr, QpBuilder, QpCaps, QpSpec, QpState, Rc, SendOps, Transport, Uc, Ud};
 pub use srq::{Srq, SrqAttr, SrqOptions};
+#[doc(inline)]
 pub use sys::library::Library;
 pub use worker::{
     Done, Event, Failure, Inline, Op, OpKind, PeerId, QpId, RecvQueue, Refused, Sender, Sink,

@@ -189,8 +189,19 @@ impl CompletionQueue for EfaCq {
 
 impl fmt::Display for EfaCq {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a CQ of {} entries on {}", self.capacity(), self.context().name())?;
-        let Fields { source_gids, unsolicited_writes } = self.fields;
+        write!(f, "{}{}", self.cq, self.fields)
+    }
+}
+
+impl fmt::Display for EfaCqOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.common, self.fields)
+    }
+}
+
+impl fmt::Display for Fields {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { source_gids, unsolicited_writes } = *self;
         f.write_str(if source_gids { ", source GIDs" } else { "" })?;
         f.write_str(if unsolicited_writes { ", unsolicited writes" } else { "" })
     }

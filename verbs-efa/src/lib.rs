@@ -29,5 +29,5 @@ mod sys;
 pub use context::{EfaCaps, EfaContext, EfaFlags};
 pub use counter::{CounterMemory, EfaCompCntr, EfaCompCntrOptions};
 pub use cq::{EfaCq, EfaCqOptions};
-pub use query::{Interconnects, Ring};
+pub use query::{Interconnects, QpRings, Ring};
 pub use srd::{Srd, reliable};

@@ -29,9 +29,9 @@ pub struct Interconnects {
 #[non_exhaustive]
 pub struct Ring {
     /// The first entry.
-    pub buffer: Option<NonNull<u8>>,
-    /// Bytes in one entry.
-    pub entry_size: u32,
+    pub start: Option<NonNull<u8>>,
+    /// Bytes from one entry to the next.
+    pub stride: u32,
     /// How many entries it has.
     pub entries: u32,
     /// Its doorbell. A CQ may have none.
@@ -47,11 +47,21 @@ unsafe impl Send for Ring {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Ring {}
 
+/// The rings of a queue pair, valid while it lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpRings {
+    /// The send queue.
+    pub send: Ring,
+    /// The receive queue.
+    pub recv: Ring,
+}
+
 impl Ring {
     fn of_work_queue(raw: &sys::efadv_wq_attr) -> Self {
         Self {
-            buffer: NonNull::new(raw.buffer),
-            entry_size: raw.entry_size,
+            start: NonNull::new(raw.buffer),
+            stride: raw.entry_size,
             entries: raw.num_entries,
             doorbell: NonNull::new(raw.doorbell),
             max_batch: Some(raw.max_batch),
@@ -127,7 +137,7 @@ impl EfaContext {
 
     /// The send ring and the receive ring of `qp`.
     #[doc(alias = "efadv_query_qp_wqs")]
-    pub fn qp_rings(&self, qp: &Qp) -> Result<(Ring, Ring)> {
+    pub fn qp_rings(&self, qp: &Qp) -> Result<QpRings> {
         let query = self.efadv.efadv_query_qp_wqs.get()?;
         self.require_same(qp.context(), "queue pair")?;
         let [mut send, mut recv] = [sys::efadv_wq_attr::default(); 2];
@@ -136,7 +146,7 @@ impl EfaContext {
         self.status("efadv_query_qp_wqs", || unsafe {
             query(qp.as_raw().cast(), &mut send, &mut recv, inlen)
         })?;
-        Ok((Ring::of_work_queue(&send), Ring::of_work_queue(&recv)))
+        Ok(QpRings { send: Ring::of_work_queue(&send), recv: Ring::of_work_queue(&recv) })
     }
 
     /// The ring of `cq`.
@@ -149,8 +159,8 @@ impl EfaContext {
         // SAFETY: the queue is live, and `raw` is a local of that length.
         self.status("efadv_query_cq", || unsafe { query(cq.as_raw().cast(), &mut raw, inlen) })?;
         Ok(Ring {
-            buffer: NonNull::new(raw.buffer),
-            entry_size: raw.entry_size,
+            start: NonNull::new(raw.buffer),
+            stride: raw.entry_size,
             entries: raw.num_entries,
             doorbell: NonNull::new(raw.doorbell),
             max_batch: None,

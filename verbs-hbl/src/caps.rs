@@ -8,7 +8,7 @@ bitflags::bitflags! {
     /// What a device can do.
     #[doc(alias = "hbldv_device_attr_caps")]
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    pub struct HblDeviceCaps: u64 {
+    pub struct HblFlags: u64 {
         /// It has CQs and FIFOs for congestion control.
         const CONGESTION_CONTROL = 1;
         /// It has collective operations. Only Intel's library reports this.
@@ -16,7 +16,7 @@ bitflags::bitflags! {
     }
 }
 
-display_flags!(HblDeviceCaps);
+display_flags!(HblFlags);
 
 /// A device's capabilities and ports, in the same terms for every [`Abi`].
 #[doc(alias = "hbldv_device_attr")]
@@ -24,7 +24,7 @@ display_flags!(HblDeviceCaps);
 #[non_exhaustive]
 pub struct HblCaps {
     /// What the device can do.
-    pub flags: HblDeviceCaps,
+    pub flags: HblFlags,
     /// The ports that this context may use, counted from 1.
     pub ports: Vec<u8>,
     /// The ports that leave the box. Empty before Intel's 1.17, and in the public ABI.
@@ -48,7 +48,7 @@ impl HblCaps {
             ports.retain(|port| asked.contains(port));
         }
         Self {
-            flags: HblDeviceCaps::from_bits_retain(attr.caps),
+            flags: HblFlags::from_bits_retain(attr.caps),
             ports,
             external_ports: bits(attr.ext_ports_mask),
             hardware_ports: bits(attr.hw_ports_mask),

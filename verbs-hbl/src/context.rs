@@ -12,7 +12,7 @@ use verbs_core::{Context, Device, Error, ErrorKind, Result};
 
 use crate::port::PortState;
 use crate::sys::{self, Functions, Roomy};
-use crate::{HblCaps, HblDeviceCaps, HblLibrary, accelerator};
+use crate::{HblCaps, HblFlags, HblLibrary, accelerator};
 
 /// The options of [`HblContext::open_with`].
 #[doc(alias = "hbldv_ucontext_attr")]
@@ -193,7 +193,7 @@ impl HblContext {
     }
 
     pub(crate) fn require_congestion_control(&self) -> Result<()> {
-        if self.caps().flags.contains(HblDeviceCaps::CONGESTION_CONTROL) {
+        if self.caps().flags.contains(HblFlags::CONGESTION_CONTROL) {
             return Ok(());
         }
         Err(self.error(ErrorKind::Unsupported, "the device has no congestion control"))

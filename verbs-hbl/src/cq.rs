@@ -132,6 +132,12 @@ impl CompletionQueue for HblCq {
     }
 }
 
+impl fmt::Display for HblCq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, port {}, type {}", self.cq, self.port.number(), self.cq_type())
+    }
+}
+
 impl fmt::Debug for HblCq {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("HblCq")

@@ -31,7 +31,7 @@ mod port;
 mod qp;
 mod sys;
 
-pub use caps::{HblCaps, HblDeviceCaps};
+pub use caps::{HblCaps, HblFlags};
 pub use context::{HblContext, OpenOptions};
 pub use cq::{CqType, HblCq};
 pub use encap::{Encap, EncapOptions, EncapType};

@@ -288,7 +288,6 @@ impl CompletionQueue for Mlx5Cq {
 
 impl fmt::Display for Mlx5Cq {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, capacity) = (self.context().name(), self.capacity());
-        write!(f, "CQ on {name}: {capacity} entries, {}", self.entries)
+        write!(f, "{}, {}", self.as_cq(), self.entries)
     }
 }

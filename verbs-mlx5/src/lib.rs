@@ -28,7 +28,7 @@ pub use caps::{
 };
 pub use context::{Mlx5Context, OpenFlags};
 pub use cq::{Compression, Mlx5Cq, Mlx5CqOptions};
-pub use qp::{Dci, Dct, Mlx5Qp, QpFlags};
+pub use qp::{Dci, Dct, Mlx5QpSpec, QpFlags};
 pub use rings::{CqRing, QpRings, Ring, SrqRing};
 
 /// The kernel's number for the mlx5 driver, in the upper half of a resource type.

@@ -111,12 +111,12 @@ fn regions_and_queues_are_described(env: &Env) -> Result {
 
     let spec = Srd::new().send_depth(50).recv_depth(8).recv_sge(2).inline_writes();
     let qp = Qp::builder(&pd, spec, &cq).build()?;
-    let ((send, recv), completions) = (efa.qp_rings(&qp)?, efa.cq_ring(&cq)?);
-    let rings = [send, recv, completions];
-    assert_eq!(rings.map(|ring| (ring.entries, ring.entry_size)), [(64, 128), (16, 16), (128, 32)]);
+    let (queues, completions) = (efa.qp_rings(&qp)?, efa.cq_ring(&cq)?);
+    let rings = [queues.send, queues.recv, completions];
+    assert_eq!(rings.map(|ring| (ring.entries, ring.stride)), [(64, 128), (16, 16), (128, 32)]);
     assert_eq!(rings.map(|ring| ring.max_batch), [Some(8), Some(16), None]);
     assert_eq!(rings.map(|ring| ring.wide_ids), [true, false, false]);
-    assert!(rings.iter().all(|ring| ring.buffer.is_some() && ring.doorbell.is_some()));
+    assert!(rings.iter().all(|ring| ring.start.is_some() && ring.doorbell.is_some()));
 
     refused(stranger.interconnects(&region), ErrorKind::WrongDomain, &["region"]);
     refused(stranger.qp_rings(&qp), ErrorKind::WrongDomain, &["queue pair"]);
@@ -127,8 +127,10 @@ fn regions_and_queues_are_described(env: &Env) -> Result {
 test!(an_efa_cq_prints_its_fields_and_closes, Efa);
 fn an_efa_cq_prints_its_fields_and_closes(env: &Env) -> Result {
     let efa = open(env)?;
-    let cq = EfaCq::new(&efa, EfaCqOptions::new(CqOptions::new(64).no_channel()).source_gids())?;
-    assert_eq!(cq.to_string(), format!("a CQ of 64 entries on {}, source GIDs", efa.name()));
+    let options = EfaCqOptions::new(CqOptions::new(64).no_channel()).source_gids();
+    assert_eq!(options.to_string(), "64 entries, source GIDs");
+    let cq = EfaCq::new(&efa, options)?;
+    assert_eq!(cq.to_string(), format!("CQ on {}: 64 entries, source GIDs", efa.name()));
     refused(EfaCq::new(&efa, 0), ErrorKind::InvalidInput, &["size"]);
     refused(EfaCq::new(&efa, CqOptions::new(8).timestamps()), ErrorKind::Unsupported, &["stamps"]);
     cq.close()?;

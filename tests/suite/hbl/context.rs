@@ -15,8 +15,8 @@ fn every_release_gives_the_same_ports(env: &Env) -> Result {
     let (ctx, release) = (rig::open(env)?, env.has(HblStandin).then(standin::release));
     let caps = ctx.caps();
     assert_eq!(caps.ports, Vec::from_iter(1..=24));
-    assert!(caps.flags.contains(HblDeviceCaps::CONGESTION_CONTROL));
-    assert_eq!(caps.flags.contains(HblDeviceCaps::COLLECTIVES), release.is_some());
+    assert!(caps.flags.contains(HblFlags::CONGESTION_CONTROL));
+    assert_eq!(caps.flags.contains(HblFlags::COLLECTIVES), release.is_some());
     assert_eq!(caps.external_ports, if release >= Some(117) { vec![9, 23, 24] } else { vec![] });
     assert_eq!(
         caps.hardware_ports,

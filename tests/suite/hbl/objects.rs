@@ -36,6 +36,7 @@ fn a_cq_has_its_number_size_and_mappings(env: &Env) -> Result {
     ] {
         let cq = rig.port.create_cq(cq_type, entries)?;
         assert_eq!((cq.cq_type(), cq.number(), cq.port().number()), (cq_type, number, 5));
+        assert!(cq.to_string().ends_with(&format!(": {granted} entries, port 5, type {cq_type}")));
         assert_eq!((cq.capacity(), cq.ring().size()), (granted, Some(granted as usize * 16)));
         let all = [cq.ring(), cq.producer_index(), cq.registers().unwrap()];
         assert_eq!(all.map(|mapping| mapping.offset()), [0, 0, 0x180]);
@@ -130,7 +131,7 @@ fn what_a_device_lacks_is_absent_or_refused(env: &Env) -> Result {
     let device = rig::find(sim.as_ref().map_or("hbl_0", |sim| sim.name()))?;
     let ctx = HblContext::open_with(&device, &rig::options(env)?)?;
     let Rig { ctx, port, cq, .. } = Rig::on(ctx, 1, &PortOptions::new(2, 16))?;
-    assert_eq!(ctx.caps().flags, HblDeviceCaps::empty());
+    assert_eq!(ctx.caps().flags, HblFlags::empty());
     // libhbl gives null for the one, and MAP_FAILED for the other.
     assert_eq!(cq.registers(), None);
     assert_eq!(port.create_fifo(FifoType::DOORBELL)?.registers(), None);

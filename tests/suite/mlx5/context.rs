@@ -86,8 +86,8 @@ fn another_vendors_device_is_refused_by_every_entry(env: &Env) -> Result {
 
     let (pd, cq) = (ctx.alloc_pd()?, ctx.create_cq(16)?);
     let (own, flagged) = match env.has(Capability::Ud) {
-        true => (rdma_verbs::QpSpec::from(Ud::new()), Mlx5Qp::ud()),
-        false => (Rc::new().into(), Mlx5Qp::rc()),
+        true => (rdma_verbs::QpSpec::from(Ud::new()), Mlx5QpSpec::ud()),
+        false => (Rc::new().into(), Mlx5QpSpec::rc()),
     };
     refused(Qp::builder(&pd, flagged, &cq).build(), kind, &words);
     refused(Qp::builder(&pd, Dci::new(), &cq).build(), kind, &[ctx.name(), "DCI"]);

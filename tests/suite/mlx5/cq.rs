@@ -81,7 +81,7 @@ fn a_lock_free_queue_serves_one_thread_at_a_time(env: &Env) -> Result {
     let on_domain = CqOptions::new(7).parent_domain(&domain);
     for common in [CqOptions::new(7).single_threaded(), on_domain] {
         let cq = Mlx5Cq::new(&ctx, row_options(env, common).cqe_size(128))?;
-        let raw = Qp::builder(&plain, Mlx5Qp::rc(), &cq).build();
+        let raw = Qp::builder(&plain, Mlx5QpSpec::rc(), &cq).build();
         refused(raw, ErrorKind::InvalidInput, &["no lock"]);
         let raw = Qp::builder(&domain, Dci::new(), &ctx.create_cq(7)?).build();
         refused(raw, ErrorKind::InvalidInput, &["thread domain"]);

@@ -13,9 +13,9 @@ use std::os::unix::fs::FileExt;
 test!(every_transport_carries_messages_with_and_without_flags, Mlx5);
 fn every_transport_carries_messages_with_and_without_flags(env: &Env) -> Result {
     for (spec, transport) in [
-        (Mlx5Qp::rc(), Transport::Rc),
-        (Mlx5Qp::uc(), Transport::Uc),
-        (Mlx5Qp::ud(), Transport::Ud),
+        (Mlx5QpSpec::rc(), Transport::Rc),
+        (Mlx5QpSpec::uc(), Transport::Uc),
+        (Mlx5QpSpec::ud(), Transport::Ud),
     ] {
         for flags in [QpFlags::empty(), QpFlags::DISABLE_SCATTER_TO_CQE] {
             let Pair { mut worker, a, b, .. } =
@@ -48,7 +48,7 @@ fn the_flags_decide_whether_the_device_or_the_cpu_places_small_data(env: &Env) -
         let message = pattern(1, len);
         let source = region_of(&pd, &message, READ_WRITE)?;
         let sinks = [pd.alloc_region(len, READ_WRITE)?, pd.alloc_region(len, READ_WRITE)?];
-        let (a, b) = raw_pair(env, &pd, &cq, Mlx5Qp::rc().flags(flags))?;
+        let (a, b) = raw_pair(env, &pd, &cq, Mlx5QpSpec::rc().flags(flags))?;
         let (piece, from) = (|region: &Region| region.slice(..)?.sge(), source.remote());
         // SAFETY: the regions outlive the queue pairs, and lend out no references.
         unsafe {
@@ -80,7 +80,7 @@ fn a_queue_pair_whose_reads_the_library_would_garble_is_refused(env: &Env) -> Re
     let ctx = env.open()?;
     let (pd, plain, narrow) = (ctx.alloc_pd()?, ctx.create_cq(7)?, Mlx5Cq::new(&ctx, 7)?);
     let wide = Mlx5Cq::new(&ctx, Mlx5CqOptions::new(7).cqe_size(128))?;
-    let with = |flags, cq| Qp::builder(&pd, Mlx5Qp::rc().flags(flags), cq);
+    let with = |flags, cq| Qp::builder(&pd, Mlx5QpSpec::rc().flags(flags), cq);
     for builder in [
         with(QpFlags::ALLOW_SCATTER_TO_CQE, &wide),
         Qp::builder(&pd, Rc::new(), &wide).signal_all(),
@@ -116,7 +116,7 @@ fn a_worker_never_has_the_cpu_copy_into_a_region(env: &Env) -> Result {
                 (worker.create_qp(Dci::new())?, worker.create_qp(Dct::new(1).srq(srq))?);
             worker.connect(dci, &worker.endpoint(dct)?).map(|()| dci)?
         } else {
-            connect(&mut worker, Mlx5Qp::rc().into(), Mlx5Qp::rc().into())?.0
+            connect(&mut worker, Mlx5QpSpec::rc().into(), Mlx5QpSpec::rc().into())?.0
         };
         file.write_all_at(&[0; 16], 0)?;
         // One at a time, so that each is signalled.
@@ -132,7 +132,7 @@ fn a_worker_never_has_the_cpu_copy_into_a_region(env: &Env) -> Result {
         file.read_exact_at(&mut found, 0)?;
         assert_eq!(found[..], bytes);
 
-        let copying = Mlx5Qp::rc().flags(QpFlags::ALLOW_SCATTER_TO_CQE);
+        let copying = Mlx5QpSpec::rc().flags(QpFlags::ALLOW_SCATTER_TO_CQE);
         refused(worker.create_qp(copying), ErrorKind::Unsupported, &["ALLOW_SCATTER", "GPU"]);
     }
     Ok(())
@@ -145,12 +145,12 @@ fn flags_that_cannot_work_are_refused_with_the_reason(env: &Env) -> Result {
     let (pd, cq) = (ctx.alloc_pd()?, ctx.create_cq(7)?);
     let (allow, credits) = (QpFlags::ALLOW_SCATTER_TO_CQE, QpFlags::PACKET_BASED_CREDIT_MODE);
     let (rc, unknown) =
-        (|flags| QpSpec::from(Mlx5Qp::rc().flags(flags)), QpFlags::from_bits_retain(1 << 30));
+        (|flags| QpSpec::from(Mlx5QpSpec::rc().flags(flags)), QpFlags::from_bits_retain(1 << 30));
     let before = env.sim().live_objects();
     for (spec, kind, reason) in [
         (rc(allow | QpFlags::DISABLE_SCATTER_TO_CQE), InvalidInput, "both disabled and allowed"),
         (Dci::new().flags(allow).into(), InvalidInput, "only RC"),
-        (Mlx5Qp::ud().flags(credits).into(), InvalidInput, "only RC"),
+        (Mlx5QpSpec::ud().flags(credits).into(), InvalidInput, "only RC"),
         (rc(credits), Unsupported, "no packet-based credits"),
         (rc(QpFlags::OOO_DP), Unsupported, "no out-of-order placement"),
         (rc(QpFlags::SIG_PIPELINING), Unsupported, "SIG_PIPELINING"),

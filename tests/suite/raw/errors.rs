@@ -60,7 +60,7 @@ fn a_datagram_without_a_destination_is_refused_before_the_provider_follows_it(en
     // SAFETY: nothing is posted.
     let failure =
         unsafe { rig.a.post_send(&mut [addressed, SendWr::send(1, &piece)]) }.unwrap_err();
-    assert_eq!((failure.error().kind(), failure.posted()), (ErrorKind::NoDestination, Some(0)));
+    assert_eq!((failure.kind(), failure.posted()), (ErrorKind::NoDestination, Some(0)));
     let write = SendWr::write(0, &piece, far.address(), far.key());
     refused(rig.post(Way::Classic, &mut [write]), ErrorKind::Unsupported, &["only sends"]);
     rig.ping()

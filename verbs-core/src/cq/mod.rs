@@ -261,6 +261,12 @@ impl CompletionQueue for Cq {
     }
 }
 
+impl fmt::Display for Cq {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CQ on {}: {} entries", self.context().name(), self.capacity())
+    }
+}
+
 impl fmt::Debug for Cq {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Cq")

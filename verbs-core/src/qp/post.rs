@@ -69,6 +69,11 @@ pub struct PostError {
 }
 
 impl PostError {
+    /// The class of the reason.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
     /// Why.
     pub fn error(&self) -> &Error {
         &self.error

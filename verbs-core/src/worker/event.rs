@@ -241,7 +241,7 @@ impl fmt::Debug for Unsolicited {
 }
 
 /// Where a datagram came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sender {
     pub(super) received_on: QpId,
     pub(super) qp_num: u32,

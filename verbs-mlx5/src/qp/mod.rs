@@ -36,20 +36,20 @@ display_flags!(QpFlags);
 ///
 /// ```no_run
 /// # use verbs_core::prelude::*;
-/// # use verbs_mlx5::{Mlx5Qp, QpFlags};
+/// # use verbs_mlx5::{Mlx5QpSpec, QpFlags};
 /// # fn example(worker: &mut Worker) -> verbs_core::Result<()> {
-/// let qp = worker.create_qp(Mlx5Qp::rc().flags(QpFlags::DISABLE_SCATTER_TO_CQE))?;
+/// let qp = worker.create_qp(Mlx5QpSpec::rc().flags(QpFlags::DISABLE_SCATTER_TO_CQE))?;
 /// # Ok(()) }
 /// ```
 #[doc(alias = "mlx5dv_create_qp", alias = "mlx5dv_qp_init_attr")]
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Mlx5Qp {
+pub struct Mlx5QpSpec {
     spec: QpSpec,
     vendor: Vendor,
 }
 
-impl Mlx5Qp {
+impl Mlx5QpSpec {
     /// As [`Rc::new`](verbs_core::Rc::new).
     pub fn rc() -> Self {
         Self::of(Transport::Rc)
@@ -147,4 +147,4 @@ macro_rules! vendor_specs {
     )*};
 }
 
-vendor_specs!(Mlx5Qp, Dci, Dct);
+vendor_specs!(Mlx5QpSpec, Dci, Dct);
