@@ -39,6 +39,8 @@ pub(super) struct Profile {
     pub max_rdma: u32,
     /// Whether a CQ without a completion channel has a doorbell.
     pub all_cqs_ring: bool,
+    /// How many rings a CQ has. A QP's number chooses the one for its completions.
+    pub sub_cqs: u32,
 }
 
 const NEWEST: Profile = Profile {
@@ -49,11 +51,13 @@ const NEWEST: Profile = Profile {
     max_inline: 80,
     max_rdma: 1 << 30,
     all_cqs_ring: true,
+    sub_cqs: 1,
 };
 const NO_COUNTERS: Profile = Profile { capabilities: RDMA, max_inline: 32, ..NEWEST };
 const NO_WRITE: Profile =
     Profile { part: 0xefa1, capabilities: BASIC | READ, all_cqs_ring: false, ..NO_COUNTERS };
-const NO_RDMA: Profile = Profile { part: 0xefa0, capabilities: BASIC, max_rdma: 0, ..NO_WRITE };
+const NO_RDMA: Profile =
+    Profile { part: 0xefa0, capabilities: BASIC, max_rdma: 0, sub_cqs: 2, ..NO_WRITE };
 
 pub(super) const PROFILES: &[(&str, Profile)] = &[
     ("newest", NEWEST),
@@ -115,8 +119,8 @@ impl Profile {
     /// An `efa_ibv_alloc_ucontext_resp`.
     pub fn context(&self) -> [u8; 24] {
         let mut response = Record::new();
-        // Driver data for device queries and address handles; one sub-CQ; the narrow inline size.
-        response.u32(4, 3).u16(8, 1).u16(10, 32).u32(12, self.send_ring_bytes());
+        // Driver data for device queries and address handles; the sub-CQs; the narrow inline size.
+        response.u32(4, 3).u16(8, self.sub_cqs as u16).u16(10, 32).u32(12, self.send_ring_bytes());
         // The most 64-byte entries for one doorbell, and the shortest send queue.
         response.u16(16, 16).u16(18, 32).u16(20, self.max_inline as u16).0
     }

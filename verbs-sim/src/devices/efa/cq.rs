@@ -32,7 +32,8 @@ struct Ring {
     memory: Dma,
     entries: u32,
     entry_size: usize,
-    produced: u32,
+    /// By sub-CQ, each of which has `entries` of its own.
+    produced: Vec<u32>,
     source_gid: bool,
     doorbell: Option<Arc<CqDoorbell>>,
     peers: Arc<Mutex<Peers>>,
@@ -47,13 +48,13 @@ pub(super) fn create(
     require(call.flags(FLAGS)? == 0, libc::EOPNOTSUPP)?;
     let request = call.driver_input(10)?;
     let (entry_size, flags) = (request.u32(4), request.u8(10));
-    let source_gid = flags & WITH_SOURCE_GID != 0;
-    require(request.u32(0) == 0 && request.u16(8) == 1, libc::EINVAL)?;
+    let (source_gid, sub_cqs) = (flags & WITH_SOURCE_GID != 0, efa.profile.sub_cqs);
+    require(request.u32(0) == 0 && u32::from(request.u16(8)) == sub_cqs, libc::EINVAL)?;
     require(entry_size == 32 || (entry_size == 16 && !source_gid), libc::EINVAL)?;
     require(cq.entries.is_power_of_two(), libc::EINVAL)?;
     require(flags & WITH_WIDE_IDS == 0 || efa.profile.has(WIDE_IDS), libc::EOPNOTSUPP)?;
 
-    let size = u64::from(cq.entries * entry_size).next_multiple_of(page_size() as u64);
+    let size = u64::from(sub_cqs * cq.entries * entry_size).next_multiple_of(page_size() as u64);
     let context = core.context(call.context)?;
     let mut response = Record::<40>::new();
     response.u16(24, cq.handle as u16);
@@ -82,7 +83,7 @@ pub(super) fn create(
         memory,
         entries: cq.entries,
         entry_size: entry_size as usize,
-        produced: 0,
+        produced: vec![0; sub_cqs as usize],
         source_gid,
         doorbell,
         peers: efa.peers.clone(),
@@ -136,7 +137,9 @@ impl CqRing for Ring {
             Op::Write => 2,
             _ => 0,
         };
-        let phase = u8::from(self.produced & self.entries == 0);
+        let sub_cq = completion.qp as usize % self.produced.len();
+        let produced = self.produced[sub_cq];
+        let phase = u8::from(produced & self.entries == 0);
         let mut flags = phase | op << 4;
         let mut entry = Record::<32>::new();
         if completion.send_queue {
@@ -151,14 +154,16 @@ impl CqRing for Ring {
         entry.u16(4, completion.qp as u16);
 
         // The first word has the phase bit, which hands the entry over.
-        let at = (self.produced & (self.entries - 1)) as usize * self.entry_size;
+        let index = sub_cq * self.entries as usize + (produced & (self.entries - 1)) as usize;
+        let at = index * self.entry_size;
         self.memory.write(at + 4, &entry.0[4..self.entry_size]);
         self.memory.atomic_u32(at).store(entry.0.u32(0), Ordering::Release);
-        self.produced = self.produced.wrapping_add(1);
+        self.produced[sub_cq] = produced.wrapping_add(1);
         Ok(())
     }
 
     fn take_event(&mut self) -> bool {
-        self.doorbell.as_ref().is_some_and(|bell| bell.take_event(self.produced as u16))
+        let produced = self.produced.iter().fold(0u16, |sum, &one| sum.wrapping_add(one as u16));
+        self.doorbell.as_ref().is_some_and(|bell| bell.take_event(produced))
     }
 }

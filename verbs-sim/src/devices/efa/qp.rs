@@ -137,6 +137,8 @@ pub(super) fn create(
     response.u32(4, Doorbells::RECEIVE as u32).u32(8, Doorbells::SEND as u32);
     response.u64(16, receive_key).u64(24, receive_bytes.into());
     response.u64(32, doorbell_key).u64(40, doorbell_key).u64(48, send_key);
+    let sub_cq = (qp.number % profile.sub_cqs) as u16;
+    response.u16(56, sub_cq).u16(58, sub_cq);
     call.driver_output(&response.0)?;
 
     let doorbells = Arc::new(Doorbells(page));
