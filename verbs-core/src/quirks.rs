@@ -130,6 +130,21 @@ impl Family {
         }
     }
 
+    /// The lengths that a piece of a receive may have. A shorter one is left out, and a longer cut.
+    ///
+    /// To InfiniBand 0 means 2 GiB, and libmlx5 passes that on to an SRQ. libefa and libsiw take it
+    /// as it is, and want at least one piece. mlx5 has 31 bits for a length.
+    pub(crate) fn recv_piece_lengths(self, is_iwarp: bool) -> (u32, u32) {
+        let least = if self == Self::Efa || is_iwarp { 0 } else { 1 };
+        (least, if self == Self::Mlx5 { i32::MAX as u32 } else { u32::MAX })
+    }
+
+    /// libefa before rdma-core 59 does not poll a part of a CQ that no queue pair uses. The device
+    /// chooses how many parts there are, and which a queue pair gets.
+    pub(crate) fn skips_unused_cq_parts(self, release: Option<u32>) -> bool {
+        self == Self::Efa && release.is_none_or(|release| release < 59)
+    }
+
     /// Inline bytes that the provider grants at no cost in entry size. Verbs has no query for it.
     pub(crate) fn free_inline(self) -> u32 {
         match self {

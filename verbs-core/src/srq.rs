@@ -158,7 +158,7 @@ impl Srq {
     ///
     /// # Safety
     /// As for [`Qp::post_recv`](crate::Qp::post_recv). A receive that never completes holds its
-    /// memory until this queue is destroyed.
+    /// memory until this queue is destroyed. No piece is empty: mlx5 would take that for 2 GiB.
     #[doc(alias = "ibv_post_srq_recv")]
     #[inline]
     pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {

@@ -46,6 +46,24 @@ fn a_connection_carries_reads_and_writes_both_ways(env: &Env) -> Result {
     round_trip(&mut server, &client, pattern(4, 20_000))
 }
 
+test!(a_read_into_no_memory_leaves_that_of_earlier_reads_alone, IpAddress);
+fn a_read_into_no_memory_leaves_that_of_earlier_reads_alone(env: &Env) -> Result {
+    let [(mut client, _connected), (server, _accepted)] = link(env, env.addresses()[0], [&[]; 2])?;
+    let far = region_of(server.worker.pd(), &pattern(0, 8), READ_WRITE)?;
+    let mut buf = client.worker.pd().alloc_buf(8)?;
+    client.worker.post(client.qp, Op::read(buf, far.remote()), 0)?;
+    buf = client.worker.report()?.into_buf().unwrap();
+    assert_eq!(*buf, pattern(0, 8));
+    buf.fill(0);
+    // One of these takes the first read's place in the ring.
+    for _ in 0..2 * client.worker.qp_caps(client.qp)?.send_depth {
+        client.worker.post(client.qp, Op::read(rdma_verbs::Bufs::new(), far.remote()), 0)?;
+        client.worker.successes::<1>()?;
+    }
+    assert_eq!(*buf, [0; 8]);
+    Ok(())
+}
+
 test!(a_raw_queue_pair_connects, IpAddress);
 fn a_raw_queue_pair_connects(env: &Env) -> Result {
     let (mut listener, address) = listen(env)?;

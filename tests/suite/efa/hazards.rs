@@ -194,3 +194,41 @@ fn a_worker_that_may_have_hidden_completions_makes_no_more_queues(env: &Env) -> 
     refused(worker.create_qp(Srd::new()), ErrorKind::OutOfMemory, &["new Worker"]);
     Ok(())
 }
+
+test!(late_completions_in_one_part_of_a_cq_do_not_reach_the_next_queue, Efa, Sim);
+fn late_completions_in_one_part_of_a_cq_do_not_reach_the_next_queue(env: &Env) -> Result {
+    let nic = env.another_sim(|nic| nic.profile("no-rdma"))?;
+    let pd = Context::open(nic.name())?.alloc_pd()?;
+    for options in [CqOptions::new(64), CqOptions::new(64).classic()] {
+        let mut worker = worker_on(env, &pd, options)?;
+        for _ in 0..3 {
+            let qp = worker.create_qp(Srd::new())?;
+            worker.connect(qp, &worker.endpoint(qp)?)?;
+            ping(&mut worker, qp, qp)?;
+            for tag in 0..4 {
+                worker.recv(qp, pd.alloc_buf(8)?, tag)?;
+            }
+            // So the receives are flushed only by the destroy.
+            nic.fail_next("modify_qp", libc::EINVAL);
+            worker.close_qp(qp)?;
+            assert_eq!(tags(&worker.report_list(4)?), [0, 1, 2, 3]);
+        }
+    }
+    Ok(())
+}
+
+test!(a_queue_on_another_part_does_not_make_hidden_completions_safe, Efa, Sim, !RdmaCore65);
+fn a_queue_on_another_part_does_not_make_hidden_completions_safe(env: &Env) -> Result {
+    let nic = env.another_sim(|nic| nic.profile("no-rdma"))?;
+    let pd = Context::open(nic.name())?.alloc_pd()?;
+    let (mut worker, mut hog) = (worker_on(env, &pd, 64)?, worker_on(env, &pd, 64)?);
+    let (closed, kept) = (worker.create_qp(Srd::new())?, worker.create_qp(Srd::new())?);
+    worker.recv(closed, pd.alloc_buf(8)?, 0)?;
+    while hog.create_qp(Srd::new().send_depth(1).recv_depth(1)).is_ok() {}
+    nic.fail_next("modify_qp", libc::EINVAL);
+    worker.close_qp(closed)?;
+    assert_eq!(next_failure(&mut worker)?, WcStatus::WR_FLUSH_ERR);
+    refused(worker.create_qp(Srd::new()), ErrorKind::OutOfMemory, &["new Worker"]);
+    worker.connect(kept, &worker.endpoint(kept)?)?;
+    ping(&mut worker, kept, kept)
+}

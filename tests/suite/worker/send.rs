@@ -214,3 +214,13 @@ fn an_unreliable_connection_sends_and_writes(env: &Env) -> Result {
     refused(read, ErrorKind::Unsupported, &["UC", "READ"]);
     Ok(())
 }
+
+test!(a_receive_may_be_longer_than_31_bits_can_say, Mlx5, Sim, !Memcheck);
+fn a_receive_may_be_longer_than_31_bits_can_say(env: &Env) -> Result {
+    let Pair { mut worker, pd, a, b } = Pair::new(env)?;
+    // Only its first page is ever touched.
+    worker.recv(b, pd.alloc_pool(1, (1 << 31) + 16)?.get().unwrap(), 0)?;
+    worker.post(a, Op::send(pd.buf_from(&pattern(0, 200))?), 1)?;
+    assert_eq!(worker.successes::<2>()?[0].data(), pattern(0, 200));
+    Ok(())
+}

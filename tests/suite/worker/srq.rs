@@ -47,6 +47,31 @@ fn an_srq_that_feeds_several_queues_gives_each_message_its_own_buffer(env: &Env)
     Ok(())
 }
 
+test!(a_buffer_of_no_bytes_takes_none_and_spares_its_neighbours, Rc, Srq);
+fn a_buffer_of_no_bytes_takes_none_and_spares_its_neighbours(env: &Env) -> Result {
+    let (mut worker, srq, pairs) = fed(env, SrqOptions::new(2).sge(2), 1)?;
+    let (pd, sender, message) = (worker.pd().clone(), pairs[0].0, pattern(0, 200));
+    // In a new domain, the two follow each other in one pool.
+    let (empty, neighbour) = (pd.alloc_buf(0)?, pd.alloc_buf(64)?);
+    worker.recv(srq, [empty, pd.alloc_buf(200)?], 0)?;
+    worker.post(sender, Op::send(pd.buf_from(&message)?), 1)?;
+    let [received, _] = worker.successes()?;
+    assert_eq!(*neighbour, [0; 64]);
+    let mut bufs = received.into_bufs();
+    let empty = bufs.next().unwrap();
+    assert_eq!((empty.len(), &*bufs.next().unwrap()), (0, &*message));
+
+    // Alone, it is right for a message of no bytes, and too short for any other.
+    worker.recv(srq, empty, 0)?;
+    worker.post(sender, Op::send_inline(b""), 1)?;
+    let [received, _] = worker.successes()?;
+    worker.recv(srq, received.into_bufs(), 0)?;
+    worker.post(sender, Op::send(pd.buf_from(&message)?), 1)?;
+    assert!(worker.reports::<2>()?.iter().all(|done| !done.is_ok()));
+    assert_eq!(*neighbour, [0; 64]);
+    Ok(())
+}
+
 test!(an_srq_scatters, Rc, Srq);
 fn an_srq_scatters(env: &Env) -> Result {
     let (mut worker, srq, pairs) = fed(env, SrqOptions::new(2).sge(2), 1)?;

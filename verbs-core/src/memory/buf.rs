@@ -204,10 +204,10 @@ impl Bufs {
         std::iter::successors(self.0.as_ref(), |buf| buf.0.next.as_ref())
     }
 
-    /// The buffer, if there is exactly one.
+    /// The buffer, if there is exactly one, and every provider understands its capacity.
     #[inline]
     pub(crate) fn only(&self) -> Option<&Buf> {
-        self.0.as_ref().filter(|buf| buf.0.next.is_none())
+        self.0.as_ref().filter(|buf| buf.0.next.is_none() && buf.0.capacity.cast_signed() > 0)
     }
 
     #[inline]

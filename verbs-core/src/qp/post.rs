@@ -219,6 +219,7 @@ impl Qp {
     ///   a later one of an ordered queue is polled, or the queue pair is reset or destroyed.
     /// - Until then nothing writes them, nor reads them if the request does, by a Rust reference.
     ///   Inline pieces need only be readable during the call.
+    /// - On iWARP, a read has a piece, if only an empty one: siw would use an earlier request's.
     /// - On EFA, its completion is polled before the queue pair is dropped, or never.
     ///
     /// No other thread modifies the queue pair meanwhile, and this one is not inside a batch on it

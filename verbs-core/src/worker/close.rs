@@ -7,8 +7,9 @@ use super::Worker;
 use super::id::{Id, QpId, SrqId};
 use super::lane::Queue;
 use super::ledger::Ledger;
+use super::library::take_copies;
 use super::slot::{Flags, Run, SlotRef};
-use crate::cq::WcStatus;
+use crate::cq::{CompletionQueue, WcStatus};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::memory::Region;
 use crate::qp::{Qp, QpAttr, QpState, Ud};
@@ -17,6 +18,9 @@ use crate::sys::fd::{Deadline, Naps};
 /// How long a close waits for a flush that makes no progress. What is left is reported as flushed
 /// once the queue pair is destroyed, so only the precision of the statuses hangs on this.
 const PATIENCE: Duration = Duration::from_millis(100);
+
+/// Enough for each part of an EFA's CQ to get one, if the device deals a few parts out in turn.
+const SPARE_QPS: usize = 4;
 
 impl Worker {
     /// Closes `qp`: stops it, collects its completions, and destroys it. Its requests are reported
@@ -99,29 +103,42 @@ impl Worker {
     /// Destroys a queue pair whose completions outlive it. They are gone before any thread can
     /// create another of the same number.
     fn destroy_and_drain(&mut self, id: Id, keep: impl FnOnce(Box<dyn Send>)) {
-        // If more completions may come, another queue pair keeps the CQ readable meanwhile.
-        let placeholder = (self.outstanding(id) > 0).then(|| {
+        let (context, unread) = (self.context().clone(), self.outstanding(id));
+        let release = context.device().library().release();
+        let may_hide = unread > 0 && context.family().skips_unused_cq_parts(release);
+        // Spare queue pairs keep the CQ's parts readable, unless that would uncover old entries.
+        let wanted = if may_hide && self.no_more_qps.is_none() { SPARE_QPS } else { 0 };
+        let (mut spares, mut failures) = (Vec::new(), Vec::new());
+        while spares.len() < wanted && failures.len() < wanted {
             let builder = Qp::builder(&self.pd, Ud::new().send_depth(1).recv_depth(1), &self.cq);
             // SAFETY: it is dropped before this returns, and the worker's thread alone has it.
-            unsafe { builder.in_worker().build_unchecked() }
-        });
-        let context = self.context().clone();
-        if let Some(Err(error)) = &placeholder
-            && context.device().library().release().is_none_or(|release| release < 65)
-            && self.ledger.lanes.iter().all(|(other, lane)| other == id || lane.qp().is_none())
-        {
-            let error = error.clone().because("so a closed QP's completions are still in the CQ");
-            self.no_more_qps = Some(error.with_remedy("create a new Worker"));
+            match unsafe { builder.in_worker().build_unchecked() } {
+                Ok(spare) => spares.push(spare),
+                Err(error) => failures.push(error),
+            }
         }
         let _numbers = context.lock_qp_numbers();
         self.cq.set_restarts(true);
         self.ledger.destroy(id, keep);
-        self.empty_cq();
+        let orphans = self.take_orphans();
         if self.ledger.lanes.get(id).is_some_and(|lane| matches!(lane.queue, Queue::Leaked(_))) {
             self.has_orphans = true;
             self.ledger.backend = self.ledger.backend.without_shortcut();
+        } else if let Some(error) =
+            failures.pop().filter(|_| spares.len() < wanted && orphans < unread)
+        {
+            let error = error.because("so a closed QP's completions may still be in the CQ");
+            self.no_more_qps = Some(error.with_remedy("create a new Worker"));
         }
         self.cq.set_restarts(self.has_orphans);
+    }
+
+    /// [`Self::empty_cq`], which counts the entries of destroyed queue pairs. A classic poll would
+    /// hide the error for one that follows a good entry.
+    fn take_orphans(&mut self) -> usize {
+        let take = if self.cq.is_extended() { Self::take_completions } else { take_copies::<1> };
+        let visits = (0..=self.ledger.slots.limit()).map(|_| take(self));
+        visits.take_while(|taken| !matches!(taken, Ok(false))).filter(Result::is_err).count()
     }
 
     fn outstanding(&self, id: Id) -> usize {

@@ -6,8 +6,9 @@ use super::ledger::MAX_INLINE;
 use super::slot::opcode;
 use crate::cq::WcStatus;
 use crate::error::Error;
+use crate::memory::Buf;
 use crate::memory::tally::Pin;
-use crate::qp::{Destination, Qp, QpCaps, Transport};
+use crate::qp::{Destination, Qp, QpCaps, Sge, Transport};
 use crate::quirks::Family;
 use crate::srq::Srq;
 
@@ -62,6 +63,8 @@ pub(super) struct Lane {
     pub(super) recv_room: u32,
     pub(super) recv_depth: u32,
     pub(super) recv_sge: u32,
+    /// The shortest and the longest piece of a receive.
+    piece_lengths: (u32, u32),
     /// Each receive starts with the 40 bytes of a datagram's header.
     pub(super) recv_header: bool,
     /// Its receives say who sent them, or which queue pair took them.
@@ -110,6 +113,7 @@ impl Lane {
             recv_room: caps.recv_depth,
             recv_depth: caps.recv_depth,
             recv_sge: caps.recv_sge,
+            piece_lengths: piece_lengths(qp.context()),
             recv_header: caps.transport == Transport::Ud,
             recv_origin: matches!(caps.transport, Transport::Ud | Transport::Srd),
             details: Box::new(Details {
@@ -133,6 +137,7 @@ impl Lane {
             recv_room: options.depth,
             recv_depth: options.depth,
             recv_sge: options.sge.min(MAX_PIECES as u32),
+            piece_lengths: piece_lengths(srq.context()),
             recv_header: options.for_ud,
             recv_origin: true,
             queue: Queue::Srq(srq),
@@ -184,6 +189,14 @@ impl Lane {
         u32::try_from(len).is_ok_and(|len| len.wrapping_sub(1) < longest)
     }
 
+    /// The piece that a receive's buffer becomes, if any.
+    #[inline]
+    pub(super) fn recv_piece(&self, buf: &Buf) -> Option<Sge> {
+        let (whole, (least, most)) = (buf.whole(), self.piece_lengths);
+        (whole.len() >= least)
+            .then(|| Sge::new(whole.address(), whole.len().min(most), whole.lkey()))
+    }
+
     /// Stops it taking requests. The first real error is kept, and flushes do not hide it.
     pub(super) fn fail(&mut self, status: Option<WcStatus>, error: impl FnOnce() -> Error) {
         self.deny(!0);
@@ -221,4 +234,8 @@ impl Lane {
     pub(super) fn list_pins(&self) -> usize {
         self.send_depth as usize * self.details.caps.map_or(0, |caps| caps.send_sge as usize)
     }
+}
+
+fn piece_lengths(context: &crate::Context) -> (u32, u32) {
+    context.family().recv_piece_lengths(context.device().is_iwarp())
 }

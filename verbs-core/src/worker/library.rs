@@ -25,7 +25,7 @@ impl Backend {
         if cq.is_extended() {
             backend
         } else {
-            Self { take: take_copies, ..backend }.without_shortcut()
+            Self { take: take_copies::<16>, ..backend }.without_shortcut()
         }
     }
 
@@ -137,7 +137,7 @@ unsafe fn push_any(lane: &Lane, request: Staged<'_>, flags: SendFlags) {
     let Some(qp) = lane.qp() else { return };
     let mut inline = Sge::default();
     // SAFETY: the caller's promise.
-    unsafe { ManuallyDrop::new(qp.started()).push(to_wr(request, flags, &mut inline)) }
+    unsafe { ManuallyDrop::new(qp.started()).push(to_wr(request, flags, &mut inline, qp)) }
 }
 
 /// A [`Ring`] that posts through the raw tier.
@@ -182,7 +182,7 @@ fn ring_classic(qp: &Qp, requests: Doorbell<'_>, others: SendFlags) -> Result<()
             for ((wr, inline), &(request, flags)) in
                 list.iter_mut().zip(&mut inline).zip(&chunk[..count])
             {
-                *wr = to_wr(request, flags, inline);
+                *wr = to_wr(request, flags, inline, qp);
             }
             if result.is_ok() {
                 // SAFETY: as in `ring`.
@@ -198,9 +198,18 @@ fn ring_classic(qp: &Qp, requests: Doorbell<'_>, others: SendFlags) -> Result<()
 
 /// The request as the raw tier takes it. `inline` is room for the piece that describes inline data.
 #[inline(always)]
-fn to_wr<'a>(request: Staged<'a>, mut flags: SendFlags, inline: &'a mut Sge) -> SendWr<'a> {
+fn to_wr<'a>(
+    request: Staged<'a>,
+    mut flags: SendFlags,
+    inline: &'a mut Sge,
+    qp: &Qp,
+) -> SendWr<'a> {
     let local = match request.payload() {
         Payload::One(piece) => slice::from_ref(piece),
+        // siw reads into the entry's first piece, even if an earlier request has left that there.
+        Payload::List([]) if request.opcode() == READ && qp.context().device().is_iwarp() => {
+            const { &[Sge::new(0, 0, 0)] }
+        }
         Payload::List(pieces) => pieces,
         Payload::Inline(bytes) => {
             flags |= SendFlags::INLINE;
@@ -317,8 +326,8 @@ fn complete<'cq, const ORDERED: bool>(ledger: &mut Ledger, poll: Poll<'cq>) -> P
     poll
 }
 
-fn take_copies(worker: &mut Worker) -> Result<bool> {
-    let (mut room, mut found) = ([Wc::default(); 16], false);
+pub(super) fn take_copies<const ROOM: usize>(worker: &mut Worker) -> Result<bool> {
+    let (mut room, mut found) = ([Wc::default(); ROOM], false);
     loop {
         // SAFETY: the worker is the CQ's only user.
         let completions = unsafe { worker.cq.poll_unlocked(&mut room) }?;

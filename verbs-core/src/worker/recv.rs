@@ -57,7 +57,8 @@ impl Worker {
         let all = ledger.headers.as_ref().filter(|_| ledger.lanes[owner].recv_header);
         let header = all.and_then(|all| all.slice(start..start + HEADER).ok()?.sge().ok());
         let (mut pieces, mut count) = ([MaybeUninit::<Sge>::uninit(); 1 + MAX_PIECES], 0);
-        for piece in header.into_iter().chain(bufs.iter().map(Buf::whole)) {
+        let lane = &ledger.lanes[owner];
+        for piece in header.into_iter().chain(bufs.iter().filter_map(|buf| lane.recv_piece(buf))) {
             pieces[count].write(piece);
             count += 1;
         }
