@@ -118,9 +118,12 @@ unsafe fn push<const CONNECTED: bool>(
             builder.send();
             piece
         } else if let Some(bytes) = request.plain_inline_send() {
+            // rxe needs the flag as well as the call, or it fails the send and the queue pair.
+            builder.set_flags(flags | SendFlags::INLINE);
             builder.send();
             address();
-            return builder.set_inline(bytes);
+            builder.set_inline(bytes);
+            return builder.set_flags(flags);
         } else {
             push_any(lane, request, flags);
             return builder.set_flags(flags);
