@@ -23,6 +23,8 @@ pages! {
     cm = "docs/cm.md";
     #[cfg(feature = "hbl")]
     hbl = "docs/hbl.md";
+    #[cfg(feature = "mlx5")]
+    speed = "docs/speed.md";
     #[cfg(feature = "tokio")]
     tokio = "docs/tokio.md";
 }

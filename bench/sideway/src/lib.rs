@@ -103,7 +103,12 @@ unsafe extern "C" fn rig_select(rig: *mut c_void, job: &Job, plan: &mut Plan) ->
     true
 }
 
-unsafe extern "C" fn run<const WORK: u32, const BATCH: usize>(rig: *mut c_void, first: usize, count: usize, pause: Pause) {
+unsafe extern "C" fn run<const WORK: u32, const BATCH: usize>(
+    rig: *mut c_void,
+    first: usize,
+    count: usize,
+    pause: Pause,
+) {
     // SAFETY: the driver passes what `rig_open` returned.
     let rig = unsafe { &*rig.cast::<Rig>() };
     for &qp in &rig.turns[first..][..count] {

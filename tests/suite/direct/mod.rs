@@ -3,15 +3,13 @@
 mod differential;
 mod trace;
 
-use crate::fixture::{Pair, connect, on_port, ping, refused, reliable};
+use crate::fixture::{connect, ping, refused, reliable};
 use crate::harness::{Env, Result, test};
 use rdma_verbs::mlx5::{Compression, Mlx5Cq, Mlx5CqOptions, RES_TYPE_QP};
 use rdma_verbs::prelude::*;
-use rdma_verbs::raw::{RecvWr, Wc};
-use rdma_verbs::{AllocRequest, Allocation, Qp, QpAttr, QpState};
+use rdma_verbs::{AllocRequest, Allocation};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
 
 fn direct(cq: impl Into<CqOptions>) -> Mlx5CqOptions {
     Mlx5CqOptions::new(cq).direct()
@@ -23,34 +21,12 @@ fn what_the_direct_path_lacks_is_refused(env: &Env) -> Result {
     let compressed = direct(16).compression(Compression::HASH);
     refused(Mlx5Cq::new(&ctx, compressed), ErrorKind::Unsupported, &["direct", "compressed"]);
     let wall_clock = direct(CqOptions::new(16).wall_clock());
-    refused(Mlx5Cq::new(&ctx, wall_clock), ErrorKind::Unsupported, &["direct", "wall clock"]);
+    refused(Mlx5Cq::new(&ctx, wall_clock), ErrorKind::Unsupported, &["wall clock"]);
 
     let mut handed_over = Mlx5Cq::new(&ctx, direct(16))?;
     handed_over.ring()?;
     refused(Worker::new(&ctx.alloc_pd()?, handed_over), ErrorKind::Unsupported, &["handed over"]);
     Ok(())
-}
-
-test!(a_worker_takes_over_a_cq_that_the_library_has_polled, Mlx5, Rc);
-fn a_worker_takes_over_a_cq_that_the_library_has_polled(env: &Env) -> Result {
-    let ctx = env.open()?;
-    let (pd, cq) = (ctx.alloc_pd()?, Mlx5Cq::new(&ctx, direct(7))?);
-    let buf = pd.alloc_buf(8)?;
-    // Flushed receives take the consumer into its second pass, where the owner bit has turned.
-    for id in 0..u64::from(cq.capacity()) + 3 {
-        let qp = Qp::builder(&pd, on_port(env, Rc::new()), &cq).build()?;
-        qp.start()?;
-        // SAFETY: the buffer outlives the queue pair, and is not read.
-        unsafe { qp.post_recv(&mut [RecvWr::new(id, &[buf.sge()])]) }?;
-        qp.modify(&QpAttr::to(QpState::ERROR))?;
-        let started = Instant::now();
-        while cq.poll(&mut [Wc::default()])?.is_empty() {
-            assert!(started.elapsed() < crate::fixture::PATIENCE, "the receive was not flushed");
-            std::thread::yield_now();
-        }
-    }
-    let Pair { mut worker, a, b, .. } = Pair::within(Worker::new(&pd, cq)?, reliable(env))?;
-    (0..10).try_for_each(|_| ping(&mut worker, a, b))
 }
 
 test!(the_workers_own_thread_domain_keeps_the_allocator, Mlx5, Rc, ThreadDomains);

@@ -83,7 +83,7 @@ pub unsafe trait DataPath: Send + 'static {
 /// Makes the data path of a CQ, when a worker takes that over.
 ///
 /// # Safety
-/// The CQ has no queue pair, outlives the data path, and is not polled in any other way again.
+/// The CQ has never had a queue pair, outlives the data path, and is not polled in any other way again.
 pub type OpenDataPath = unsafe fn(&Cq) -> Result<Direct>;
 
 /// A [`DataPath`], with its type forgotten.
@@ -214,9 +214,9 @@ unsafe fn recv_one<P: DataPath>(
 
 unsafe fn refill<P: DataPath>(worker: &mut Worker) -> Option<SlotRef> {
     let ledger = &mut worker.ledger;
-    if !ledger.has_staged()
-        // SAFETY: `Direct::new` paired this function with a `P`.
-        && let Some(wr_id) = unsafe { path::<P>(ledger) }.take_sent()
+    // What is staged waits until these have run out, as it does behind a batch from the library.
+    // SAFETY: `Direct::new` paired this function with a `P`.
+    if let Some(wr_id) = unsafe { path::<P>(ledger) }.take_sent()
         && let Some(run) = ledger.sent(wr_id, true)
     {
         return Some(ledger.finish_for_report(run));

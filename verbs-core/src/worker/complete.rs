@@ -61,7 +61,8 @@ pub(super) struct Suspect {
 
 impl Ledger {
     /// If `wr_id` is that of an outstanding send, takes the requests that its completion finishes
-    /// off their queue. `ordered` is the ledger's, as a constant. Nothing is staged.
+    /// off their queue. `ordered` is the ledger's, as a constant. The id is not that of a staged
+    /// send, which no back end has seen.
     #[inline(always)]
     pub(super) fn sent(&mut self, wr_id: u64, ordered: bool) -> Option<Run> {
         let at = self.slots.find(wr_id)?;

@@ -101,9 +101,11 @@ impl<'a> Staged<'a> {
     /// Its bytes, if it is an inline send that has no immediate value or fence, and names no peer.
     #[inline(always)]
     pub fn plain_inline_send(self) -> Option<&'a [u8]> {
+        if self.0.head.plain & plain::INLINE_SEND == 0 {
+            return None;
+        }
         // SAFETY: such a request's bytes are in the staging area.
-        (self.0.head.plain & plain::INLINE_SEND != 0)
-            .then(|| unsafe { self.staged(self.0.sge.len()) })
+        Some(unsafe { self.staged(self.0.sge.len()) })
     }
 
     /// Its local side.
@@ -127,9 +129,12 @@ impl<'a> Staged<'a> {
     /// next post.
     #[inline(always)]
     unsafe fn staged<T>(self, count: u32) -> &'a [T] {
-        let start = ptr::with_exposed_provenance(self.0.sge.address() as usize);
+        let start = ptr::with_exposed_provenance::<T>(self.0.sge.address() as usize);
         // SAFETY: the caller's promise.
-        unsafe { slice::from_raw_parts(start, count as usize) }
+        unsafe {
+            std::hint::assert_unchecked(!start.is_null());
+            slice::from_raw_parts(start, count as usize)
+        }
     }
 
     /// The remote address and key.

@@ -40,7 +40,8 @@ impl Worker {
             ledger.open_recv(owner, at, bufs, tag);
             // SAFETY: the back end is this worker's, and the receive has just been opened.
             let failure = unsafe { (ledger.backend.recv_one)(ledger, owner, at) };
-            return failure.map_or(Ok(()), |failure| self.recv_failed(owner, at, *failure));
+            let Some(failure) = failure else { return Ok(()) };
+            return self.recv_failed(owner, at, *failure);
         }
         self.recv_any(id, bufs, tag)
     }

@@ -62,22 +62,21 @@ pub(super) struct CqReader {
 
 impl CqReader {
     /// # Safety
-    /// `ring` is that of `cq`, which outlives the result, and which nothing else polls or arms.
+    /// `ring` is that of `cq`, which has had no completion, outlives the result, and is polled and
+    /// armed by nothing else.
     pub(super) unsafe fn new(cq: &Cq, ring: CqRing, timestamps: bool) -> Self {
         let (entries, stride) = (ring.ring.entries, ring.ring.stride as usize);
-        // SAFETY: the caller's promise. The library may have polled the CQ before.
-        let consumed = u32::from_be(unsafe { ring.doorbell_record.read_volatile() });
         let at = |index: u32| {
             ring.ring.start.cast_const().wrapping_add((index as usize + 1) * stride - FIELDS)
         };
         Self {
-            next: at(consumed & (entries - 1)),
+            next: at(0),
             first: at(0),
             end: at(entries),
             stride,
-            owner: u8::from(consumed & entries != 0),
+            owner: 0,
             timestamps,
-            consumed,
+            consumed: 0,
             ring,
             raw: cq.as_raw().cast(),
         }
@@ -117,7 +116,7 @@ impl CqReader {
         }
         barrier::from_device();
         let cqe = Cqe(self.next);
-        let wr_id = queues.send_ring(cqe.qp_num())?.id(cqe.u16(WQE_COUNTER));
+        let wr_id = queues.send_ring(cqe.qp_num())?.id(cqe.u32(WQE_COUNTER));
         self.advance();
         Some(wr_id)
     }
@@ -147,7 +146,9 @@ impl CqReader {
         let cqe = Cqe(self.next);
         let (number, counter) = (cqe.qp_num(), cqe.u16(WQE_COUNTER));
         let wr_id = match last >> 4 {
-            SENT | SEND_FAILED => queues.send_ring(number).map(|ring| ring.id(counter)),
+            SENT | SEND_FAILED => {
+                queues.send_ring(number).map(|ring| ring.id(cqe.u32(WQE_COUNTER)))
+            }
             WRITE_WITH_IMM..=SEND_WITH_INVALIDATE | RECEIVE_FAILED => {
                 // SAFETY: the worker destroys an SRQ only when no attached queue pair is on it.
                 queues.recv_ring(number).map(|ring| unsafe { ring.complete(counter) })

@@ -13,15 +13,16 @@ pub(super) struct Cursor {
     start: *mut u8,
     /// The blocks posted, in the upper half, where the count wraps as the device's does.
     counter: u32,
-    /// The last block's index, times [`ID`]. So scaled, an index reaches both an id and a block in
-    /// one instruction.
+    /// This block's index and the last one's, times [`ID`]. So scaled, an index reaches both an id and
+    /// a block in one instruction.
+    offset: u32,
     mask: u32,
 }
 
 impl Cursor {
     /// The start of a ring of `blocks` blocks, which is a power of two.
     pub(super) fn new(start: *mut u8, blocks: u32) -> Self {
-        Self { start, counter: 0, mask: (blocks - 1) * ID as u32 }
+        Self { start, counter: 0, offset: 0, mask: (blocks - 1) * ID as u32 }
     }
 
     /// The device's count of the blocks before this place.
@@ -30,27 +31,31 @@ impl Cursor {
         self.counter >> 16
     }
 
-    /// The place that the device's count stands for.
+    /// The [`id_offset`](Self::id_offset) of the place whose count is in the upper half of `word`.
     #[inline(always)]
-    pub(super) fn at(self, counter: u16) -> Self {
-        Self { counter: u32::from(counter) << 16, ..self }
+    pub(super) fn id_offset_of(self, word: u32) -> usize {
+        (word >> (16 - ID.ilog2()) & self.mask) as usize
     }
 
     #[inline(always)]
     pub(super) fn after(self, blocks: u32) -> Self {
-        Self { counter: self.counter.wrapping_add(blocks << 16), ..self }
+        if blocks == 0 {
+            return self;
+        }
+        let offset = (self.offset + blocks * ID as u32) & self.mask;
+        Self { counter: self.counter.wrapping_add(blocks << 16), offset, ..self }
     }
 
     /// Moves to `other`, of the same ring.
     #[inline(always)]
     pub(super) fn move_to(&mut self, other: Self) {
-        self.counter = other.counter;
+        (self.counter, self.offset) = (other.counter, other.offset);
     }
 
     /// Where this block's id is in the table, in bytes.
     #[inline(always)]
     pub(super) fn id_offset(self) -> usize {
-        (self.counter >> (16 - ID.ilog2()) & self.mask) as usize
+        self.offset as usize
     }
 
     #[inline(always)]
@@ -71,12 +76,13 @@ impl Cursor {
         unsafe { self.segment(index).cast::<Segment>().write_unaligned(segment) }
     }
 
-    /// Writes the control segment, with this place's counter.
+    /// Writes the control segment, with this place's counter. As a vector it takes one store.
     #[inline(always)]
-    pub(super) unsafe fn put_control(self, control: Segment) {
+    pub(super) unsafe fn put_control<T: Copy>(self, control: T) {
+        const { assert!(size_of::<T>() == SEGMENT) };
         // SAFETY: the caller's promise.
         unsafe {
-            self.put(0, control);
+            self.block().cast::<T>().write_unaligned(control);
             self.block()
                 .add(wqe::COUNTER)
                 .cast::<u16>()

@@ -28,11 +28,12 @@ use recv::RecvRing;
 use register::Register;
 use send::SendRing;
 
+#[repr(C)]
 struct Path {
-    cq: CqReader,
-    queues: Queues,
     /// The doorbell register of the worker's thread domain, and so of all its queue pairs.
     register: Register,
+    cq: CqReader,
+    queues: Queues,
     init_obj: sys::PFN_mlx5dv_init_obj,
 }
 

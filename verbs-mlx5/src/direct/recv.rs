@@ -70,9 +70,11 @@ impl RecvRing {
                 *head = u16::from_be(at.add(LINK).cast::<u16>().read_unaligned());
                 at = at.add(SEGMENT);
             }
-            for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
-                at.cast::<Segment>().write_unaligned(wqe::data(piece));
-                at = at.add(SEGMENT);
+            for piece in pieces {
+                if !piece.is_empty() {
+                    at.cast::<Segment>().write_unaligned(wqe::data(piece));
+                    at = at.add(SEGMENT);
+                }
             }
             if at < end {
                 at.cast::<Segment>().write_unaligned(wqe::data(&wqe::END_OF_LIST));

@@ -1,6 +1,7 @@
 //! Posting to a send queue.
 
-use std::ptr;
+use std::arch::x86_64::__m128i;
+use std::{mem, ptr};
 
 use verbs_core::provider::{Doorbell, Payload, Staged};
 use verbs_core::raw::Sge;
@@ -75,11 +76,11 @@ impl SendRing {
         }
     }
 
-    /// The id of the request whose completion has this counter.
+    /// The id of the request whose completion has the counter that is in the upper half of `word`.
     #[inline(always)]
-    pub(super) fn id(&self, counter: u16) -> u64 {
+    pub(super) fn id(&self, word: u32) -> u64 {
         // SAFETY: there is an id for each block.
-        unsafe { self.ids.as_ptr().byte_add(self.next.at(counter).id_offset()).read() }
+        unsafe { self.ids.as_ptr().byte_add(self.next.id_offset_of(word)).read() }
     }
 
     /// # Safety
@@ -130,13 +131,16 @@ impl SendRing {
         &mut self,
         mut requests: Doorbell<'a>,
     ) -> Doorbell<'a> {
-        let (mut at, ids, heading) =
-            (self.next, self.ids.as_mut_ptr(), self.headings[VERB as usize]);
+        let (mut at, ids) = (self.next, self.ids.as_mut_ptr());
+        // SAFETY: both types are 16 plain bytes. Hiding the value keeps it in one register.
+        let control: __m128i = std::hint::black_box(unsafe {
+            mem::transmute::<Segment, __m128i>([self.headings[VERB as usize], 0])
+        });
         while !requests.is_single()
             && let Some(piece) = requests.first().plain(&[VERB])
         {
             // SAFETY: the caller's promise.
-            unsafe { write_plain(at, ids, [heading, 0], requests.first(), piece) };
+            unsafe { write_plain(at, ids, control, requests.first(), piece) };
             (at, requests) = (at.after(1), requests.rest().unwrap_or(requests));
         }
         self.next.move_to(at);
@@ -275,7 +279,7 @@ impl SendRing {
 unsafe fn write_plain(
     at: Cursor,
     ids: *mut u64,
-    control: Segment,
+    control: impl Copy,
     request: Staged<'_>,
     piece: &Sge,
 ) {
