@@ -156,9 +156,24 @@ impl Worker {
     /// If the provider fails, so does that queue pair, and its requests are reported as failed.
     #[inline]
     pub fn flush(&mut self) {
-        while let Some(at) = self.ledger.lanes.next_staged() {
+        self.ring_next();
+        if self.ledger.has_staged() {
+            self.ring_rest();
+        }
+    }
+
+    #[inline(always)]
+    fn ring_next(&mut self) {
+        if let Some(at) = self.ledger.lanes.next_staged() {
             // SAFETY: this is that lane's function.
             unsafe { (self.ledger.lanes[at].ring.0)(self, at) };
+        }
+    }
+
+    #[inline(never)]
+    fn ring_rest(&mut self) {
+        while self.ledger.has_staged() {
+            self.ring_next();
         }
     }
 

@@ -15,14 +15,14 @@ pub(super) struct Cursor {
     counter: u32,
     /// This block's index and the last one's, times [`ID`]. So scaled, an index reaches both an id and
     /// a block in one instruction.
-    offset: u32,
-    mask: u32,
+    offset: usize,
+    mask: usize,
 }
 
 impl Cursor {
     /// The start of a ring of `blocks` blocks, which is a power of two.
     pub(super) fn new(start: *mut u8, blocks: u32) -> Self {
-        Self { start, counter: 0, offset: 0, mask: (blocks - 1) * ID as u32 }
+        Self { start, counter: 0, offset: 0, mask: (blocks as usize - 1) * ID }
     }
 
     /// The device's count of the blocks before this place.
@@ -34,7 +34,7 @@ impl Cursor {
     /// The [`id_offset`](Self::id_offset) of the place whose count is in the upper half of `word`.
     #[inline(always)]
     pub(super) fn id_offset_of(self, word: u32) -> usize {
-        (word >> (16 - ID.ilog2()) & self.mask) as usize
+        (word >> (16 - ID.ilog2())) as usize & self.mask
     }
 
     #[inline(always)]
@@ -42,7 +42,7 @@ impl Cursor {
         if blocks == 0 {
             return self;
         }
-        let offset = (self.offset + blocks * ID as u32) & self.mask;
+        let offset = (self.offset + blocks as usize * ID) & self.mask;
         Self { counter: self.counter.wrapping_add(blocks << 16), offset, ..self }
     }
 
@@ -55,7 +55,7 @@ impl Cursor {
     /// Where this block's id is in the table, in bytes.
     #[inline(always)]
     pub(super) fn id_offset(self) -> usize {
-        self.offset as usize
+        self.offset
     }
 
     #[inline(always)]
@@ -93,7 +93,7 @@ impl Cursor {
     /// Writes a length and `bytes` from the segment `index` on.
     #[inline(always)]
     pub(super) unsafe fn put_inline(self, index: u8, bytes: &[u8]) {
-        let end = self.start.wrapping_add(self.mask as usize * (BLOCK / ID) + BLOCK);
+        let end = self.start.wrapping_add(self.mask * (BLOCK / ID) + BLOCK);
         // SAFETY: the caller's promise. What does not fit before the ring's end goes to its start.
         unsafe {
             let (first, rest) =

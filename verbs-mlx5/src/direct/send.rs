@@ -140,7 +140,10 @@ impl SendRing {
             && let Some(piece) = requests.first().plain(&[VERB])
         {
             // SAFETY: the caller's promise.
-            unsafe { write_plain(at, ids, control, requests.first(), piece) };
+            unsafe {
+                keep_id(at, ids, requests.first());
+                write_plain(at, control, requests.first(), piece);
+            }
             (at, requests) = (at.after(1), requests.rest().unwrap_or(requests));
         }
         self.next.move_to(at);
@@ -160,10 +163,11 @@ impl SendRing {
             let Some(piece) = request.plain(&[WRITE, READ]).filter(|_| CONNECTED) else {
                 return self.post_last_any::<CONNECTED>(request, alone, register);
             };
-            let (at, heading) =
-                (self.next, *self.headings.get_unchecked(request.opcode() as usize));
+            let at = self.next;
+            keep_id(at, self.ids.as_mut_ptr(), request);
+            let heading = *self.headings.get_unchecked(request.opcode() as usize);
             let control = [heading, wqe::control(0, WRITE, 0, SIGNALLED, 0)[1]];
-            write_plain(at, self.ids.as_mut_ptr(), control, request, piece);
+            write_plain(at, control, request, piece);
             self.ring(at, Written::PLAIN, alone, register);
         }
     }
@@ -212,9 +216,9 @@ impl SendRing {
     unsafe fn write<const CONNECTED: bool>(&mut self, request: Staged<'_>, flags: u8) -> Written {
         let at = self.next;
         let fits = |bytes: &&[u8]| CONNECTED && bytes.len() <= BLOCK - SEGMENT - 4;
-        // SAFETY: the caller's promise, and there is an id for each block.
+        // SAFETY: the caller's promise.
         unsafe {
-            self.ids.as_mut_ptr().byte_add(at.id_offset()).write(request.wr_id());
+            keep_id(at, self.ids.as_mut_ptr(), request);
             if let Some(piece) = request.plain(&[SEND]).filter(|_| CONNECTED) {
                 at.put_control(wqe::control(self.qp_num, SEND, 2, flags, 0));
                 at.put(1, wqe::data(piece));
@@ -271,23 +275,24 @@ impl SendRing {
     }
 }
 
+/// # Safety
+/// `at` and `ids` are of one ring, which has an id for each block.
+#[inline(always)]
+unsafe fn keep_id(at: Cursor, ids: *mut u64, request: Staged<'_>) {
+    // SAFETY: the caller's promise.
+    unsafe { ids.byte_add(at.id_offset()).write(request.wr_id()) }
+}
+
 /// Writes a [plain](Written::PLAIN) WQE on a connected transport.
 ///
 /// # Safety
-/// As for [`SendRing::post`], and `at` and `ids` are that ring's.
+/// As for [`SendRing::post`], and `at` is that ring's.
 #[inline(always)]
-unsafe fn write_plain(
-    at: Cursor,
-    ids: *mut u64,
-    control: impl Copy,
-    request: Staged<'_>,
-    piece: &Sge,
-) {
+unsafe fn write_plain(at: Cursor, control: impl Copy, request: Staged<'_>, piece: &Sge) {
     // SAFETY: the caller's promise.
     unsafe {
         at.put_control(control);
         at.put(1, wqe::remote(request.remote()));
         at.put(2, wqe::data(piece));
-        ids.byte_add(at.id_offset()).write(request.wr_id());
     }
 }
