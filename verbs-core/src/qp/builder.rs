@@ -171,7 +171,9 @@ impl QpBuilder {
             let error = context.error(ErrorKind::Unsupported, cause);
             return Err(error.with_remedy("use Srd from the `efa` feature, or Ud"));
         }
-        if context.device().is_iwarp() && settings.transport != Transport::Rc {
+        // A vendor's spec has a better reason of its own.
+        let plain = settings.vendor.is_none();
+        if plain && context.device().is_iwarp() && settings.transport != Transport::Rc {
             let cause = format!("iWARP has no {} transport", settings.transport);
             return Err(context.error(ErrorKind::Unsupported, cause));
         }
