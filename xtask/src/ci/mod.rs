@@ -32,7 +32,7 @@ enum Step {
     Bindgen,
     /// `cargo xtask test`, and docs/coverage.md against its results
     Test,
-    /// The suite under valgrind
+    /// Under valgrind, the tests that are about who owns memory
     Memcheck,
     /// Instructions per request, as a ratio to C's, are within 5% of the recorded ones
     Bench,
@@ -64,12 +64,7 @@ impl Step {
             }
             Self::Bindgen => crate::bindgen::run(true),
             Self::Test => test(totals),
-            Self::Memcheck => {
-                let junit = Some(target_dir()?.join("junit-memcheck.xml"));
-                let args = matrix::Args { memcheck: true, junit, ..Default::default() };
-                *totals += matrix::run(&args)?.totals();
-                Ok(())
-            }
+            Self::Memcheck => memcheck(totals),
             Self::Bench => crate::bench::check(),
             Self::Demo => xtask("demo")?.run(),
             Self::Stock => stock::run(totals),
@@ -108,6 +103,20 @@ fn test(totals: &mut Totals) -> Result<()> {
     *totals += last.as_deref().and_then(Totals::parse).unwrap_or_default();
     let status = test.wait()?;
     ensure!(status.success() || totals.failed > 0, "`cargo xtask test` failed ({status})");
+    Ok(())
+}
+
+/// Valgrind takes over a second to start each test, so the whole suite would double CI's time.
+fn memcheck(totals: &mut Totals) -> Result<()> {
+    let words = |list: &str| list.split(' ').map(str::to_owned).collect();
+    let args = matrix::Args {
+        memcheck: true,
+        rows: words("sim-mlx5-65 sim-efa-65 hbl-standin:1.21"),
+        filters: words("faults::memcheck faults::random faults::buffers worker::lifetimes hbl::"),
+        junit: Some(target_dir()?.join("junit-memcheck.xml")),
+        ..Default::default()
+    };
+    *totals += matrix::run(&args)?.totals();
     Ok(())
 }
 

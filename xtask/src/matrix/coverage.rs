@@ -14,6 +14,7 @@ const INTRODUCTION: &str = "\
 
 `cargo xtask test --coverage` writes this page from the results of the matrix, and CI checks that each mark still holds.
 A mark means that at least one such test passed on the row and none failed. [Testing](testing.md) says what is real on each row.
+A topic's test may be that the row refuses the feature; the second table has only what the row can do.
 Only a row from a [hosts file](hardware.md), or `local`, has a NIC.
 ";
 
