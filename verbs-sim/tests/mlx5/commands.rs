@@ -9,7 +9,7 @@ use crate::c;
 use crate::ffi::*;
 use crate::host::*;
 
-#[test]
+test!(a_device_shows_as_simulated_for_as_long_as_it_exists);
 fn a_device_shows_as_simulated_for_as_long_as_it_exists() {
     let device = stepped().build().unwrap();
     let (name, path) =
@@ -20,7 +20,7 @@ fn a_device_shows_as_simulated_for_as_long_as_it_exists() {
     assert!(listed(&name, drop).is_none() && !path.exists());
 }
 
-#[test]
+test!(bad_descriptions_say_what_is_wrong);
 fn bad_descriptions_say_what_is_wrong() {
     for (text, hint) in [
         ("mlx9", "there are: mlx5"),
@@ -35,7 +35,7 @@ fn bad_descriptions_say_what_is_wrong() {
     }
 }
 
-#[test]
+test!(parents_in_use_cannot_be_destroyed);
 fn parents_in_use_cannot_be_destroyed() {
     let host = Host::new(stepped());
     let qp = host.qp(RC);
@@ -53,7 +53,7 @@ fn parents_in_use_cannot_be_destroyed() {
     );
 }
 
-#[test]
+test!(a_transition_needs_exactly_its_attributes);
 fn a_transition_needs_exactly_its_attributes() {
     let host = Host::new(stepped());
     let (qp, attr) = (host.qp(RC), host.towards(1));
@@ -71,7 +71,7 @@ fn a_transition_needs_exactly_its_attributes() {
     assert_eq!(state(qp), 1);
 }
 
-#[test]
+test!(registration_checks_the_memory_the_rights_and_the_limit);
 fn registration_checks_the_memory_the_rights_and_the_limit() {
     static CONSTANT: [u8; 64] = [1; 64];
     let host = Host::new(stepped().memlock_limit(BUFFER as u64 * 3 / 2));
@@ -89,7 +89,7 @@ fn registration_checks_the_memory_the_rights_and_the_limit() {
     assert!(!c!(ibv_reg_mr(host.pd, CONSTANT.as_ptr(), 64, 0) -> Object).is_null());
 }
 
-#[test]
+test!(unknown_and_malformed_commands_get_the_kernels_errno);
 fn unknown_and_malformed_commands_get_the_kernels_errno() {
     let host = Host::new(stepped());
     // libibverbs sends whatever is in an `ibv_command_buffer`: four words, then the header.

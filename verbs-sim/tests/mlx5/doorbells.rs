@@ -76,7 +76,7 @@ impl Direct {
     }
 }
 
-#[test]
+test!(nothing_happens_until_the_doorbell_is_written);
 fn nothing_happens_until_the_doorbell_is_written() {
     let (host, a, _) = Host::with_pair(RC);
     let direct = Direct::new(a);
@@ -91,7 +91,7 @@ fn nothing_happens_until_the_doorbell_is_written() {
     }
 }
 
-#[test]
+test!(doorbells_that_overwrite_each_other_lose_no_work);
 fn doorbells_that_overwrite_each_other_lose_no_work() {
     let host = Host::new(stepped());
     let qps: Vec<_> = (0..100).map(|_| host.pair(RC, |_, _| {}).0).collect();
@@ -102,7 +102,7 @@ fn doorbells_that_overwrite_each_other_lose_no_work() {
     assert_eq!(host.statuses(), [SUCCESS; 50]);
 }
 
-#[test]
+test!(the_trace_shows_blueflame_copies_and_plain_doorbells);
 fn the_trace_shows_blueflame_copies_and_plain_doorbells() {
     let (host, a, _) = Host::with_pair(RC);
     host.device.start_trace();
@@ -133,7 +133,7 @@ fn the_trace_shows_blueflame_copies_and_plain_doorbells() {
     }
 }
 
-#[test]
+test!(malformed_wqes_fail_their_qp);
 fn malformed_wqes_fail_their_qp() {
     let host = Host::new(stepped());
     // The opcode, the counter, the QP number, sizes that are too small and too large, inline data
@@ -150,7 +150,7 @@ fn malformed_wqes_fail_their_qp() {
     }
 }
 
-#[test]
+test!(random_wqes_touch_no_memory);
 fn random_wqes_touch_no_memory() {
     let host = Host::new(stepped());
     let mut seed = 1u64;
@@ -171,7 +171,7 @@ fn random_wqes_touch_no_memory() {
     assert_eq!(host.read(0, 4096), pattern(4096));
 }
 
-#[test]
+test!(one_dc_initiator_reaches_many_targets_with_their_keys);
 fn one_dc_initiator_reaches_many_targets_with_their_keys() {
     let host = Host::new(stepped());
     let srq = host.srq(8);

@@ -21,7 +21,7 @@ impl Host {
     }
 }
 
-#[test]
+test!(each_arming_gives_one_event);
 fn each_arming_gives_one_event() {
     let (host, a, _) = Host::with_pair(RC);
     for _ in 0..6 {
@@ -39,7 +39,7 @@ fn each_arming_gives_one_event() {
     assert!(host.notified(), "an entry that was not polled counts");
 }
 
-#[test]
+test!(a_solicited_arming_waits_for_a_solicited_message);
 fn a_solicited_arming_waits_for_a_solicited_message() {
     let (host, a, b) = Host::with_pair(RC);
     host.arm(true);
@@ -50,7 +50,7 @@ fn a_solicited_arming_waits_for_a_solicited_message() {
     }
 }
 
-#[test]
+test!(unread_events_go_with_their_objects);
 fn unread_events_go_with_their_objects() {
     let (host, a, b) = Host::with_pair(RC);
     host.arm(false);
@@ -64,7 +64,7 @@ fn unread_events_go_with_their_objects() {
     assert_eq!(fds.map(readable), [false; 2]);
 }
 
-#[test]
+test!(an_overrun_fails_the_cq_and_its_qp);
 fn an_overrun_fails_the_cq_and_its_qp() {
     let host = Host::new(stepped());
     let small = c!(ibv_create_cq(host.context, 3, 0, 0, 0) -> Object);
@@ -79,7 +79,7 @@ fn an_overrun_fails_the_cq_and_its_qp() {
     assert_eq!((host.events(), state(a)), (vec![(0, small as usize), (1, a as usize)], ERR));
 }
 
-#[test]
+test!(resizing_keeps_the_entries);
 fn resizing_keeps_the_entries() {
     let (host, a, _) = Host::with_pair(RC);
     for entries in [7, 4000, 15] {
@@ -92,7 +92,7 @@ fn resizing_keeps_the_entries() {
     }
 }
 
-#[test]
+test!(an_srq_reports_its_limit_and_a_qps_last_wqe);
 fn an_srq_reports_its_limit_and_a_qps_last_wqe() {
     let host = Host::new(stepped());
     let srq = host.srq(8);

@@ -6,7 +6,7 @@ use crate::c;
 use crate::ffi::*;
 use crate::host::*;
 
-#[test]
+test!(a_failed_command_does_nothing_and_is_named);
 fn a_failed_command_does_nothing_and_is_named() {
     let host = Host::new(stepped());
     let (before, commands) = (host.device.live_objects(), host.device.commands());
@@ -26,7 +26,7 @@ fn a_failed_command_does_nothing_and_is_named() {
     );
 }
 
-#[test]
+test!(failing_any_command_of_an_open_leaks_nothing);
 fn failing_any_command_of_an_open_leaks_nothing() {
     let device = stepped().build().unwrap();
     for n in 1.. {
@@ -42,7 +42,7 @@ fn failing_any_command_of_an_open_leaks_nothing() {
     }
 }
 
-#[test]
+test!(a_failed_request_takes_its_turn);
 fn a_failed_request_takes_its_turn() {
     let (host, a, _) = Host::with_pair(RC);
     host.device.fail_request(2, Status::RemoteOperation);
@@ -50,7 +50,7 @@ fn a_failed_request_takes_its_turn() {
     assert_eq!((host.statuses(), state(a)), (vec![SUCCESS, REM_OP_ERR, FLUSH_ERR], ERR));
 }
 
-#[test]
+test!(held_completions_wait_while_data_moves);
 fn held_completions_wait_while_data_moves() {
     let (host, a, _) = Host::with_pair(RC);
     host.device.hold_completions();
@@ -61,7 +61,7 @@ fn held_completions_wait_while_data_moves() {
     assert_eq!(host.poll().len(), 1);
 }
 
-#[test]
+test!(a_lost_peer_costs_retries_and_then_the_qp);
 fn a_lost_peer_costs_retries_and_then_the_qp() {
     let (host, a, b) = Host::with_pair(RC);
     host.device.lose_qp(number(b));
@@ -75,7 +75,7 @@ fn a_lost_peer_costs_retries_and_then_the_qp() {
     assert_eq!((host.statuses(), state(b)), (vec![RETRY_EXC_ERR, FLUSH_ERR], RTS));
 }
 
-#[test]
+test!(a_port_that_goes_down_says_which_it_is);
 fn a_port_that_goes_down_says_which_it_is() {
     let host = Host::new(stepped().ports(2));
     let (a, _) = host.pair(RC, |_, _| {});
@@ -90,7 +90,7 @@ fn a_port_that_goes_down_says_which_it_is() {
     assert_eq!(events, [(10, 2), (10, 1), (9, 2)]);
 }
 
-#[test]
+test!(gids_stop_carrying_traffic_when_removed_or_link_local);
 fn gids_stop_carrying_traffic_when_removed_or_link_local() {
     let host = Host::new(stepped().link(Link::Roce));
     let gid = host.device.gid(1, 1).unwrap().address.octets();
@@ -113,7 +113,7 @@ fn gids_stop_carrying_traffic_when_removed_or_link_local() {
     );
 }
 
-#[test]
+test!(a_removed_device_stops_and_refuses_everything);
 fn a_removed_device_stops_and_refuses_everything() {
     let (host, a, _) = Host::with_pair(RC);
     host.write(0, b"too late");

@@ -4,11 +4,15 @@ use std::ffi::{CStr, c_void};
 
 pub type Object = *mut c_void;
 
+/// libmlx5, which brings libibverbs with it, or null.
+pub fn library() -> *mut c_void {
+    // SAFETY: the name is a C string.
+    unsafe { libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW) }
+}
+
 pub fn symbol(name: &CStr) -> *mut c_void {
-    // SAFETY: both names are C strings. libmlx5 brings libibverbs with it, and is never closed.
-    let symbol = unsafe {
-        libc::dlsym(libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW), name.as_ptr())
-    };
+    // SAFETY: the name is a C string, and the library is never closed.
+    let symbol = unsafe { libc::dlsym(library(), name.as_ptr()) };
     assert!(!symbol.is_null(), "{name:?} is missing: install rdma-core's providers");
     symbol
 }

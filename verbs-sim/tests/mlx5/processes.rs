@@ -14,7 +14,7 @@ fn threaded() -> Builder {
     Device::builder(Model::Mlx5)
 }
 
-#[test]
+test!(devices_reach_each_other_until_one_is_lost);
 fn devices_reach_each_other_until_one_is_lost() {
     for link in [Link::InfiniBand, Link::Roce] {
         let here = Host::new(threaded().link(link));
@@ -31,7 +31,7 @@ fn devices_reach_each_other_until_one_is_lost() {
     }
 }
 
-#[test]
+test!(nothing_is_written_once_deregistration_has_returned);
 fn nothing_is_written_once_deregistration_has_returned() {
     let here = Host::new(threaded());
     let there = Host::new(threaded().fabric(here.device.fabric()));
@@ -90,7 +90,7 @@ fn spawn_peer(
     (child, lines.map(|line| line.unwrap().split(' ').map(|word| word.parse().unwrap()).collect()))
 }
 
-#[test]
+test!(a_killed_process_is_a_dead_peer_and_its_files_are_swept_away);
 fn a_killed_process_is_a_dead_peer_and_its_files_are_swept_away() {
     if let Ok(parent) = std::env::var(PEER) {
         return be_the_peer(&parent);

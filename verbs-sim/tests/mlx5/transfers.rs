@@ -12,7 +12,7 @@ use crate::host::*;
 const FAR: usize = BUFFER / 2;
 const SIZES: [usize; 8] = [1, 32, 33, 1024, 1025, 65536, 65537, 1_500_000];
 
-#[test]
+test!(sends_and_writes_of_every_size_arrive_on_rc_and_uc);
 fn sends_and_writes_of_every_size_arrive_on_rc_and_uc() {
     for kind in [RC, UC] {
         let (host, a, b) = Host::with_pair(kind);
@@ -32,7 +32,7 @@ fn sends_and_writes_of_every_size_arrive_on_rc_and_uc() {
     }
 }
 
-#[test]
+test!(reads_scatter_over_their_list);
 fn reads_scatter_over_their_list() {
     let (host, a, _) = Host::with_pair(RC);
     host.write(FAR, &pattern(200_000));
@@ -43,7 +43,7 @@ fn reads_scatter_over_their_list() {
     assert!([host.read(500_000, 70_001), host.read(0, 129_999)].concat() == pattern(200_000));
 }
 
-#[test]
+test!(atomics_return_the_old_value_and_need_alignment);
 fn atomics_return_the_old_value_and_need_alignment() {
     let (host, a, _) = Host::with_pair(RC);
     let word = |offset| u64::from_ne_bytes(host.read(offset, 8).try_into().unwrap());
@@ -62,7 +62,7 @@ fn atomics_return_the_old_value_and_need_alignment() {
     assert_eq!(atomic(FETCH_ADD, 68, 1, 0), (REM_INV_REQ_ERR, 5, 9));
 }
 
-#[test]
+test!(rings_and_counters_wrap);
 fn rings_and_counters_wrap() {
     let (host, a, b) = Host::with_pair(RC);
     for id in 0..70_000u64 {
@@ -80,7 +80,7 @@ fn rings_and_counters_wrap() {
     }
 }
 
-#[test]
+test!(a_small_receive_travels_in_its_completion);
 fn a_small_receive_travels_in_its_completion() {
     let (host, a, b) = Host::with_pair(RC);
     host.write(0, b"in the entry");
@@ -92,7 +92,7 @@ fn a_small_receive_travels_in_its_completion() {
     assert_eq!(host.read(FAR, 12), b"in the entry");
 }
 
-#[test]
+test!(one_srq_feeds_a_thousand_qps);
 fn one_srq_feeds_a_thousand_qps() {
     let host = Host::new(stepped());
     let srq = host.srq(16);
@@ -107,7 +107,7 @@ fn one_srq_feeds_a_thousand_qps() {
     }
 }
 
-#[test]
+test!(a_datagram_names_its_sender_well_enough_to_be_answered);
 fn a_datagram_names_its_sender_well_enough_to_be_answered() {
     for link in [Link::InfiniBand, Link::Roce] {
         let host = Host::new(stepped().link(link));
@@ -144,7 +144,7 @@ fn a_datagram_names_its_sender_well_enough_to_be_answered() {
     }
 }
 
-#[test]
+test!(a_dma_buf_is_addressed_by_its_iova);
 fn a_dma_buf_is_addressed_by_its_iova() {
     let (host, a, _) = Host::with_pair(RC);
     // SAFETY: the name is a C string, and the descriptor is new.
@@ -167,7 +167,7 @@ fn a_dma_buf_is_addressed_by_its_iova() {
     assert_eq!(&bytes, b"to the file");
 }
 
-#[test]
+test!(bad_keys_bounds_and_rights_fail_before_any_byte_moves);
 fn bad_keys_bounds_and_rights_fail_before_any_byte_moves() {
     let host = Host::new(stepped());
     host.write(0, &pattern(200_000));
@@ -197,7 +197,7 @@ fn bad_keys_bounds_and_rights_fail_before_any_byte_moves() {
     }
 }
 
-#[test]
+test!(a_receive_that_is_short_or_deregistered_fails_both_ends);
 fn a_receive_that_is_short_or_deregistered_fails_both_ends() {
     let (host, a, b) = Host::with_pair(RC);
     host.write(0, &pattern(100));
@@ -216,7 +216,7 @@ fn a_receive_that_is_short_or_deregistered_fails_both_ends() {
     );
 }
 
-#[test]
+test!(ends_that_disagree_connect_and_fail_later);
 fn ends_that_disagree_connect_and_fail_later() {
     let host = Host::new(stepped());
     type Mistake = fn(&mut QpAttr, &mut QpAttr);
@@ -235,7 +235,7 @@ fn ends_that_disagree_connect_and_fail_later() {
     }
 }
 
-#[test]
+test!(a_send_waits_for_a_receive_as_long_as_rnr_retry_allows);
 fn a_send_waits_for_a_receive_as_long_as_rnr_retry_allows() {
     let (host, a, b) = Host::with_pair(RC);
     host.send(a, 1, host.range(0, 200_000));
@@ -249,7 +249,7 @@ fn a_send_waits_for_a_receive_as_long_as_rnr_retry_allows() {
     assert_eq!((host.statuses(), state(a), state(b)), (vec![RNR_RETRY_EXC_ERR], ERR, RTS));
 }
 
-#[test]
+test!(the_error_state_flushes_everything_and_reset_starts_afresh);
 fn the_error_state_flushes_everything_and_reset_starts_afresh() {
     let (host, a, b) = Host::with_pair(RC);
     host.post(a, Wr { id: 1, opcode: SEND, ..Wr::default() }, &[]);
