@@ -102,6 +102,17 @@ unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, previous: *mut c_int) -> c_int;
 }
 
+/// A system call that succeeds leaves errno alone, and libibverbs relies on that when it cleans up
+/// after a failure. Our work may not: waiting for a lock is enough to set it.
+fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the location is this thread's errno.
+    let before = unsafe { *libc::__errno_location() };
+    let outcome = work();
+    // SAFETY: as above.
+    unsafe { *libc::__errno_location() = before };
+    outcome
+}
+
 /// Does the kernel's work. Neither a panic nor a `pthread_cancel` may unwind out of that, and the
 /// work is full of calls at which a thread could be cancelled.
 fn uninterrupted<T>(work: impl FnOnce() -> T) -> Option<T> {
@@ -109,7 +120,7 @@ fn uninterrupted<T>(work: impl FnOnce() -> T) -> Option<T> {
     let mut state = 0;
     // SAFETY: the pointer is to a local.
     unsafe { pthread_setcancelstate(DISABLE, &mut state) };
-    let outcome = catch_unwind(AssertUnwindSafe(work)).ok();
+    let outcome = keeping_errno(|| catch_unwind(AssertUnwindSafe(work)).ok());
     // SAFETY: as above, and this is the state that the thread had.
     unsafe { pthread_setcancelstate(state, &mut state) };
     outcome
@@ -140,7 +151,7 @@ extern "C" fn nl_socket_alloc() -> *mut c_void {
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: the caller keeps the contract of open(2), which is the type of `OPEN`.
     unsafe {
-        match super::device_file(CStr::from_ptr(path)) {
+        match keeping_errno(|| super::device_file(CStr::from_ptr(path))) {
             Some(file) => finish(|| super::open(file)),
             None => OPEN
                 .get::<unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int>()
@@ -152,7 +163,11 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_
 unsafe extern "C" fn open_in_program(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: the caller keeps the contract of open(2), which is the type of `PROGRAM_OPEN`.
     unsafe {
-        let file = if path.is_null() { None } else { super::device_file(CStr::from_ptr(path)) };
+        let file = if path.is_null() {
+            None
+        } else {
+            keeping_errno(|| super::device_file(CStr::from_ptr(path)))
+        };
         let path = if matches!(file, Some(super::DeviceFile::Companion)) {
             c"/dev/null".as_ptr()
         } else {
@@ -174,7 +189,7 @@ unsafe extern "C" fn close(fd: c_int) -> c_int {
 }
 
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
-    match super::context_of(fd) {
+    match keeping_errno(|| super::context_of(fd)) {
         Some(_) if request as c_uint != RDMA_VERBS_IOCTL => finish(|| Err(libc::ENOTTY)),
         Some(file) => {
             finish(|| super::command(&file, argument.expose_provenance() as u64).map(|()| 0))
@@ -191,7 +206,7 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -
 unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int {
     // SAFETY: the caller keeps the contract of stat(2), which is the type of `STAT`.
     unsafe {
-        if super::device_file(CStr::from_ptr(path)).is_some() {
+        if keeping_errno(|| super::device_file(CStr::from_ptr(path))).is_some() {
             return describe_device_file(status);
         }
         STAT.get::<unsafe extern "C" fn(_, _) -> c_int>().unwrap_or(libc::stat)(path, status)
@@ -201,7 +216,7 @@ unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int
 unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
     // SAFETY: the caller keeps the contract of fstat(2), which is the type of `FSTAT`.
     unsafe {
-        if super::context_of(fd).is_some() {
+        if keeping_errno(|| super::context_of(fd)).is_some() {
             return describe_device_file(status);
         }
         FSTAT.get::<unsafe extern "C" fn(_, _) -> c_int>().unwrap_or(libc::fstat)(fd, status)
@@ -212,7 +227,7 @@ unsafe extern "C" fn xstat(version: c_int, path: *const c_char, status: *mut lib
     // SAFETY: `__xstat` is stat(2) with a version in front.
     unsafe {
         match XSTAT.get::<unsafe extern "C" fn(_, _, _) -> c_int>() {
-            Some(next) if super::device_file(CStr::from_ptr(path)).is_none() => {
+            Some(next) if keeping_errno(|| super::device_file(CStr::from_ptr(path))).is_none() => {
                 next(version, path, status)
             }
             _ => stat(path, status),
@@ -224,8 +239,18 @@ unsafe extern "C" fn fxstat(version: c_int, fd: c_int, status: *mut libc::stat) 
     // SAFETY: `__fxstat` is fstat(2) with a version in front.
     unsafe {
         match FXSTAT.get::<unsafe extern "C" fn(_, _, _) -> c_int>() {
-            Some(next) if super::context_of(fd).is_none() => next(version, fd, status),
+            Some(next) if keeping_errno(|| super::context_of(fd)).is_none() => {
+                next(version, fd, status)
+            }
             _ => fstat(fd, status),
         }
     }
+}
+
+#[test]
+fn a_command_that_succeeds_leaves_errno_alone() {
+    assert_eq!(finish(|| Err(libc::EIO)), -1);
+    let stumble = || std::fs::metadata("").map_or(Ok(0), |_| Ok(1));
+    assert_eq!(finish(stumble), 0);
+    assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::EIO));
 }
