@@ -145,20 +145,19 @@ impl Link {
             self.reap_until(self.pending - 1)?;
         }
         self.pending += 1;
-        Ok(self.worker.post(self.qp, op, 0)?)
+        Ok(self.worker.post(self.qp, op, 0).map_err(broke)?)
     }
 
     fn expect_message(&mut self) -> Result {
         self.pending += 1;
-        Ok(self.worker.recv(self.qp, self.worker.pd().alloc_buf(1)?, 0)?)
+        Ok(self.worker.recv(self.qp, self.worker.pd().alloc_buf(1)?, 0).map_err(broke)?)
     }
 
     /// Waits until only `left` requests are pending. All the others must succeed.
     fn reap_until(&mut self, left: usize) -> Result {
         while self.pending > left {
             if let Event::Done(done) = watch(&self.socket, |timeout| self.worker.wait(timeout))? {
-                done.result()
-                    .map_err(|failure| format!("the link to the peer broke: {failure}"))?;
+                done.result().map_err(broke)?;
                 self.pending -= 1;
             }
         }
@@ -169,6 +168,11 @@ impl Link {
     fn finish(mut self) -> Result {
         self.exchange(0).map(drop)
     }
+}
+
+/// A broken link shows as a failed request, or as a refused one if that comes first.
+fn broke(error: impl std::fmt::Display) -> String {
+    format!("the link to the peer broke: {error}")
 }
 
 /// Waits in short spans, and looks at the socket between them: nothing on the fabric tells a side
