@@ -113,6 +113,14 @@ fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
     outcome
 }
 
+fn device_file(path: &CStr) -> Option<super::DeviceFile> {
+    keeping_errno(|| super::device_file(path))
+}
+
+fn context_of(fd: c_int) -> Option<super::Descriptor> {
+    keeping_errno(|| super::context_of(fd))
+}
+
 /// Does the kernel's work. Neither a panic nor a `pthread_cancel` may unwind out of that, and the
 /// work is full of calls at which a thread could be cancelled.
 fn uninterrupted<T>(work: impl FnOnce() -> T) -> Option<T> {
@@ -151,7 +159,7 @@ extern "C" fn nl_socket_alloc() -> *mut c_void {
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: the caller keeps the contract of open(2), which is the type of `OPEN`.
     unsafe {
-        match keeping_errno(|| super::device_file(CStr::from_ptr(path))) {
+        match device_file(CStr::from_ptr(path)) {
             Some(file) => finish(|| super::open(file)),
             None => OPEN
                 .get::<unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int>()
@@ -163,11 +171,7 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_
 unsafe extern "C" fn open_in_program(path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
     // SAFETY: the caller keeps the contract of open(2), which is the type of `PROGRAM_OPEN`.
     unsafe {
-        let file = if path.is_null() {
-            None
-        } else {
-            keeping_errno(|| super::device_file(CStr::from_ptr(path)))
-        };
+        let file = if path.is_null() { None } else { device_file(CStr::from_ptr(path)) };
         let path = if matches!(file, Some(super::DeviceFile::Companion)) {
             c"/dev/null".as_ptr()
         } else {
@@ -189,7 +193,7 @@ unsafe extern "C" fn close(fd: c_int) -> c_int {
 }
 
 unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int {
-    match keeping_errno(|| super::context_of(fd)) {
+    match context_of(fd) {
         Some(_) if request as c_uint != RDMA_VERBS_IOCTL => finish(|| Err(libc::ENOTTY)),
         Some(file) => {
             finish(|| super::command(&file, argument.expose_provenance() as u64).map(|()| 0))
@@ -206,7 +210,7 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_void) -
 unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int {
     // SAFETY: the caller keeps the contract of stat(2), which is the type of `STAT`.
     unsafe {
-        if keeping_errno(|| super::device_file(CStr::from_ptr(path))).is_some() {
+        if device_file(CStr::from_ptr(path)).is_some() {
             return describe_device_file(status);
         }
         STAT.get::<unsafe extern "C" fn(_, _) -> c_int>().unwrap_or(libc::stat)(path, status)
@@ -216,7 +220,7 @@ unsafe extern "C" fn stat(path: *const c_char, status: *mut libc::stat) -> c_int
 unsafe extern "C" fn fstat(fd: c_int, status: *mut libc::stat) -> c_int {
     // SAFETY: the caller keeps the contract of fstat(2), which is the type of `FSTAT`.
     unsafe {
-        if keeping_errno(|| super::context_of(fd)).is_some() {
+        if context_of(fd).is_some() {
             return describe_device_file(status);
         }
         FSTAT.get::<unsafe extern "C" fn(_, _) -> c_int>().unwrap_or(libc::fstat)(fd, status)
@@ -227,7 +231,7 @@ unsafe extern "C" fn xstat(version: c_int, path: *const c_char, status: *mut lib
     // SAFETY: `__xstat` is stat(2) with a version in front.
     unsafe {
         match XSTAT.get::<unsafe extern "C" fn(_, _, _) -> c_int>() {
-            Some(next) if keeping_errno(|| super::device_file(CStr::from_ptr(path))).is_none() => {
+            Some(next) if device_file(CStr::from_ptr(path)).is_none() => {
                 next(version, path, status)
             }
             _ => stat(path, status),
@@ -239,9 +243,7 @@ unsafe extern "C" fn fxstat(version: c_int, fd: c_int, status: *mut libc::stat) 
     // SAFETY: `__fxstat` is fstat(2) with a version in front.
     unsafe {
         match FXSTAT.get::<unsafe extern "C" fn(_, _, _) -> c_int>() {
-            Some(next) if keeping_errno(|| super::context_of(fd)).is_none() => {
-                next(version, fd, status)
-            }
+            Some(next) if context_of(fd).is_none() => next(version, fd, status),
             _ => fstat(fd, status),
         }
     }
