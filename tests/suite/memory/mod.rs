@@ -2,6 +2,7 @@
 
 mod bufs;
 mod device;
+mod idle_pools;
 mod regions;
 
 use crate::capability::Capability::Memcheck;
@@ -24,4 +25,21 @@ fn dirty_block(skew: usize, len: usize) -> Result<(Block, Released)> {
         start.write_bytes(0xee, len);
         Ok((Block::from_raw(start, len, (pages, released.on_drop())), released))
     }
+}
+
+/// Lowers one of this process's limits, which no other test shares.
+fn set_limit(resource: libc::c_int, bytes: usize) {
+    let limit = libc::rlimit { rlim_cur: bytes as _, rlim_max: bytes as _ };
+    // SAFETY: the pointer is to a live local.
+    let result = unsafe { libc::setrlimit(resource as _, &limit) };
+    assert_eq!(result, 0, "{}", std::io::Error::last_os_error());
+}
+
+/// Lets this process map `bytes` more than it has now.
+fn cap_address_space(bytes: usize) -> Result {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")).unwrap();
+    let kib: usize = size.trim_end_matches("kB").trim().parse()?;
+    set_limit(libc::RLIMIT_AS as _, (kib << 10) + bytes);
+    Ok(())
 }

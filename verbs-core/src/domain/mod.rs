@@ -16,7 +16,7 @@ use crate::ah::{Ah, AhAttr};
 use crate::device::Context;
 use crate::error::{ErrorKind, Result};
 use crate::handle::{Handle, ObjectId, sole_owner};
-use crate::memory::{Access, Block, Buf, BufCache, BufPool, Region};
+use crate::memory::{Access, Block, Buf, BufCache, BufPool, Region, WhenFull};
 use crate::srq::{Srq, SrqOptions};
 use crate::sys;
 
@@ -35,6 +35,10 @@ pub trait ProtectionDomain {
 
     /// A zeroed [`Buf`] of `len` bytes, from pools that the domain grows as needed and keeps.
     /// Above 64 KiB each buffer is a registration of its own, so keep those or use a [`BufPool`].
+    ///
+    /// A pool with no buffer out is idle. The idle pools of every domain in the process are
+    /// released before a registration fails for lack of memory, and this domain's by
+    /// [`release_idle_pools`](Self::release_idle_pools).
     fn alloc_buf(&self, len: usize) -> Result<Buf> {
         let pd = self.as_pd();
         pd.0.bufs.get(&pd.0.core, len)
@@ -47,15 +51,36 @@ pub trait ProtectionDomain {
         Ok(buf)
     }
 
-    /// A pool of `count` buffers of `size` bytes, in one registration.
+    /// Deregisters and frees the pools behind [`alloc_buf`](Self::alloc_buf) that have no buffer
+    /// out, and returns their size in bytes. Later buffers come from new pools. A [`BufPool`] of
+    /// your own is never released. [`BufPool::release_all_idle`] covers every domain.
+    ///
+    /// ```no_run
+    /// # use verbs_core::prelude::*;
+    /// let pd = Context::open_first()?.alloc_pd()?;
+    /// let buf = pd.alloc_buf(4096)?;
+    /// assert_eq!(pd.release_idle_pools()?, 0);
+    /// drop(buf);
+    /// assert!(pd.release_idle_pools()? >= 4096);
+    /// # Ok::<(), verbs_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The first failure to deregister. That pool is leaked, and the others are still released.
+    fn release_idle_pools(&self) -> Result<usize> {
+        self.as_pd().0.bufs.release_idle()
+    }
+
+    /// A pool of `count` buffers of `size` bytes, in one registration. Each buffer also takes 72
+    /// bytes of the heap, and a pool that the host has no room for is `OutOfMemory`.
     fn alloc_pool(&self, count: usize, size: usize) -> Result<BufPool> {
-        BufPool::allocate(self.as_pd().core(), count, size)
+        BufPool::allocate(self.as_pd().core(), count, size, WhenFull::ReleaseIdle)
     }
 
     /// A zeroed [`Region`] of `len` bytes of host memory. See `Region` for other kinds of memory.
     #[doc(alias = "ibv_reg_mr")]
     fn alloc_region(&self, len: usize, access: Access) -> Result<Region> {
-        Region::from_block(self.as_pd(), Block::pages(len)?, access)
+        Region::from_block(self.as_pd(), WhenFull::ReleaseIdle.run(|| Block::pages(len))?, access)
     }
 
     /// A shared receive queue for the raw tier.
@@ -92,7 +117,8 @@ forward_as_pd!(&T, Box<T>, Arc<T>, std::rc::Rc<T>);
 #[derive(Clone)]
 pub struct Pd(Arc<Shared>);
 
-/// The cached pools point to the core, so they cannot live in it.
+/// The cached pools point to the core, so they cannot live in it. They are dropped first, so that
+/// a thread that is releasing one never holds the last reference to the core.
 struct Shared {
     bufs: BufCache,
     core: Arc<PdCore>,
@@ -154,7 +180,7 @@ impl PdCore {
 
 impl Pd {
     fn new(core: PdCore) -> Self {
-        Self(Arc::new(Shared { bufs: BufCache::default(), core: Arc::new(core) }))
+        Self(Arc::new(Shared { bufs: BufCache::new(), core: Arc::new(core) }))
     }
 
     /// The `struct ibv_pd *`, valid as long as `self` is.

@@ -2,10 +2,9 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::{fmt, io};
 
-use super::pool::Pool;
+use super::header::OwnedHeader;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::qp::Sge;
@@ -25,25 +24,12 @@ use crate::qp::Sge;
 ///     buf[0] // the buffer belongs to the request now
 /// }
 /// ```
-pub struct Buf(ManuallyDrop<Box<Header>>);
-
-/// Describes one piece of a pool. There is exactly one header for each piece, so whoever owns the
-/// header owns the piece. `sge.length <= capacity`, and the piece has `capacity` initialised bytes
-/// at `sge.addr` for as long as `pool` is set.
-pub(super) struct Header {
-    pub(super) sge: Sge,
-    pub(super) capacity: u32,
-    pub(super) keys: ObjectId,
-    /// The next buffer of a [`Bufs`].
-    pub(super) next: Option<Buf>,
-    /// Set while the piece is out of its pool.
-    pub(super) pool: Option<Arc<Pool>>,
-}
+pub struct Buf(ManuallyDrop<OwnedHeader>);
 
 impl Buf {
     /// # Safety
     /// The header's invariant holds, with `pool` set.
-    pub(super) unsafe fn new(header: Box<Header>) -> Self {
+    pub(super) unsafe fn new(header: OwnedHeader) -> Self {
         Self(ManuallyDrop::new(header))
     }
 
@@ -125,7 +111,7 @@ impl Deref for Buf {
 impl DerefMut for Buf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`, and `self` is the piece's only owner.
+        // SAFETY: as for `deref`, and `self` is the bytes' only owner.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.0.sge.len() as usize) }
     }
 }
@@ -161,6 +147,7 @@ impl Drop for Buf {
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
         let mut header = unsafe { ManuallyDrop::take(&mut self.0) };
+        // The header lies in the pool's memory, which `pool` keeps until the header is back.
         if let Some(pool) = header.pool.take() {
             pool.put(header);
         }

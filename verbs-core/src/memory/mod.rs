@@ -2,7 +2,10 @@
 
 mod block;
 mod buf;
+mod cache;
 mod copy;
+mod header;
+mod idle;
 mod mr;
 mod pool;
 mod region;
@@ -13,9 +16,10 @@ use std::ops::{Bound, RangeBounds};
 
 pub use block::Block;
 pub use buf::{Buf, Bufs};
+pub(crate) use cache::BufCache;
+pub(crate) use idle::WhenFull;
 pub use mr::Access;
 pub(crate) use mr::Mr;
-pub(crate) use pool::BufCache;
 pub use pool::BufPool;
 pub use region::{DmaBuf, Region, RegionSlice};
 pub use remote::{RemoteKey, RemoteRegion};

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use super::DmaBuf;
+use super::{Block, DmaBuf, WhenFull};
 use crate::domain::PdCore;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::Handle;
@@ -62,7 +62,29 @@ impl Mr {
         access: Access,
         owner: Box<dyn Send + Sync>,
     ) -> Result<Self> {
-        Self::register(pd, "ibv_reg_mr", len, access, owner, || {
+        // SAFETY: the caller's promise.
+        unsafe { Self::reg_mr(pd, start, len, access, owner, WhenFull::ReleaseIdle) }
+    }
+
+    /// Registers a pool's block. No peer can reach it, so the device touches only the buffers that
+    /// work requests name.
+    pub(super) fn of_pool(pd: &Arc<PdCore>, block: Block, when_full: WhenFull) -> Result<Self> {
+        let (start, len) = (block.as_ptr(), block.len());
+        // SAFETY: the block is the only user of its memory, and it moves into the registration.
+        unsafe { Self::reg_mr(pd, start, len, Access::LOCAL_WRITE, Box::new(block), when_full) }
+    }
+
+    /// # Safety
+    /// As for [`by_address`](Self::by_address).
+    unsafe fn reg_mr(
+        pd: &Arc<PdCore>,
+        start: *mut u8,
+        len: usize,
+        access: Access,
+        owner: Box<dyn Send + Sync>,
+        when_full: WhenFull,
+    ) -> Result<Self> {
+        Self::register(pd, "ibv_reg_mr", len, access, owner, when_full, || {
             let register = pd.context().verbs().ibv_reg_mr_iova2.get()?;
             let iova = start.expose_provenance() as u64;
             // SAFETY: the domain is live, and the caller vouches for the memory.
@@ -73,20 +95,29 @@ impl Mr {
     /// Registers part of a dma-buf. The kernel takes its own reference to it.
     pub(super) fn dma_buf(pd: &Arc<PdCore>, part: &DmaBuf<'_>, access: Access) -> Result<Self> {
         let DmaBuf { fd, offset, len, iova } = *part;
-        Self::register(pd, "ibv_reg_dmabuf_mr", len, access, Box::new(()), || {
-            let register = pd.context().verbs().ibv_reg_dmabuf_mr.get()?;
-            let (fd, access) = (fd.as_raw_fd(), access.bits() as c_int);
-            // SAFETY: the domain is live and the descriptor is open. No Rust object is involved.
-            Ok(move || unsafe { register(pd.raw(), offset, len, iova, fd, access) })
-        })
+        Self::register(
+            pd,
+            "ibv_reg_dmabuf_mr",
+            len,
+            access,
+            Box::new(()),
+            WhenFull::ReleaseIdle,
+            || {
+                let register = pd.context().verbs().ibv_reg_dmabuf_mr.get()?;
+                let (fd, access) = (fd.as_raw_fd(), access.bits() as c_int);
+                // SAFETY: the domain is live and the descriptor is open. No Rust object is involved.
+                Ok(move || unsafe { register(pd.raw(), offset, len, iova, fd, access) })
+            },
+        )
     }
 
-    fn register<F: FnOnce() -> *mut sys::ibv_mr>(
+    fn register<F: Fn() -> *mut sys::ibv_mr>(
         pd: &Arc<PdCore>,
         verb: &'static str,
         len: usize,
         access: Access,
         owner: Box<dyn Send + Sync>,
+        when_full: WhenFull,
         prepare: impl FnOnce() -> Result<F>,
     ) -> Result<Self> {
         let context = pd.context();
@@ -98,7 +129,10 @@ impl Mr {
             return Err(context.error(ErrorKind::Unsupported, "the device has no on-demand paging"));
         }
         let deregister = context.verbs().ibv_dereg_mr.named()?;
-        let raw = context.pointer(verb, prepare()?).map_err(|error| explain(error, len, access))?;
+        let register = prepare()?;
+        let raw = when_full.run(|| {
+            context.pointer(verb, &register).map_err(|error| explain(error, len, access))
+        })?;
         // SAFETY: the registration is new, and this is its library's destructor.
         Ok(Self { handle: unsafe { context.own(raw, deregister, (Arc::clone(pd), owner)) } })
     }

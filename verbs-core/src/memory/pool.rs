@@ -3,15 +3,15 @@
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use super::buf::Header;
-use super::{Access, Block, Buf, Mr};
+use super::header::{Header, HeaderArray, OwnedHeader};
+use super::{Block, Buf, Mr, WhenFull, idle};
 use crate::domain::{PdCore, ProtectionDomain};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::{lock, sole_owner};
 use crate::qp::Sge;
 
 /// Buffers start on cache lines, so that the device and the CPU never share one.
-const ALIGN: usize = 64;
+pub(super) const ALIGN: usize = 64;
 
 /// A fixed number of equal [`Buf`]s in one registration. Clones share the pool, which lives as
 /// long as any of its buffers. Taking and returning a buffer never allocates.
@@ -21,15 +21,16 @@ const ALIGN: usize = 64;
 pub struct BufPool(Arc<Pool>);
 
 pub(super) struct Pool {
-    #[expect(clippy::vec_box, reason = "a Buf is one pointer to its header")]
-    free: Mutex<Vec<Box<Header>>>,
-    count: usize,
+    /// It has room for every header, so returning one never allocates.
+    free: Mutex<Vec<OwnedHeader>>,
+    headers: HeaderArray,
+    registered_len: usize,
     size: u32,
     mr: Mr,
 }
 
 impl Pool {
-    pub(super) fn put(&self, header: Box<Header>) {
+    pub(super) fn put(&self, header: OwnedHeader) {
         lock(&self.free).push(header);
     }
 }
@@ -42,19 +43,24 @@ impl BufPool {
         block: Block,
         size: usize,
     ) -> Result<Self> {
-        Self::cut(pd.as_pd().core(), block, size)
+        Self::cut(pd.as_pd().core(), block, size, WhenFull::ReleaseIdle)
     }
 
-    pub(crate) fn allocate(pd: &Arc<PdCore>, count: usize, size: usize) -> Result<Self> {
+    pub(crate) fn allocate(
+        pd: &Arc<PdCore>,
+        count: usize,
+        size: usize,
+        when_full: WhenFull,
+    ) -> Result<Self> {
         pd.context().require_data_path("registering memory")?;
         let Some(len) = stride(pd, size)?.checked_mul(count).filter(|&len| len > 0) else {
             let cause = format!("a pool cannot have {count} buffers of {size} bytes");
             return Err(pd.context().error(ErrorKind::InvalidInput, cause));
         };
-        Self::cut(pd, Block::pages(len)?, size)
+        Self::cut(pd, when_full.run(|| Block::pages(len))?, size, when_full)
     }
 
-    fn cut(pd: &Arc<PdCore>, mut block: Block, size: usize) -> Result<Self> {
+    fn cut(pd: &Arc<PdCore>, mut block: Block, size: usize, when_full: WhenFull) -> Result<Self> {
         let stride = stride(pd, size)?;
         let (start, len) = (block.as_ptr(), block.len());
         let skip = start.addr().wrapping_neg() % ALIGN;
@@ -63,17 +69,18 @@ impl BufPool {
             let cause = format!("a block of {len} bytes holds no aligned buffer of {size}");
             return Err(pd.context().error(ErrorKind::InvalidInput, cause));
         }
+        let (mut headers, mut free) = when_full.run(|| reserve(pd, count, size))?;
         block.zero(len);
-        // SAFETY: the block is the only user of its memory, and it moves into the registration.
-        // Without remote access, the device touches only the buffers that requests name.
-        let mr = unsafe { Mr::by_address(pd, start, len, Access::LOCAL_WRITE, Box::new(block)) }?;
+        let mr = Mr::of_pool(pd, block, when_full)?;
         let (first, size, (lkey, _)) = (start.expose_provenance() + skip, size as u32, mr.keys());
-        let header = |index: usize| {
+        headers.extend((0..count).map(|index| {
             let sge = Sge::new((first + index * stride) as u64, size, lkey);
-            Box::new(Header { sge, capacity: size, keys: pd.keys, next: None, pool: None })
-        };
-        let free = Mutex::new((0..count).rev().map(header).collect());
-        Ok(Self(Arc::new(Pool { free, count, size, mr })))
+            Header { sge, capacity: size, keys: pd.keys, next: None, pool: None }
+        }));
+        // SAFETY: the pool holds the array. An owner is either in the pool's free list, or in a
+        // `Buf`, whose header keeps the pool alive.
+        let headers = unsafe { HeaderArray::new(headers, &mut free) };
+        Ok(Self(Arc::new(Pool { free: Mutex::new(free), headers, registered_len: len, size, mr })))
     }
 
     /// A buffer at its full length, or `None` if all are out. It holds what its last user left.
@@ -82,12 +89,12 @@ impl BufPool {
     }
 
     /// A buffer whose capacity is `size`, or the pool's size if that is less.
-    fn take(&self, size: u32) -> Option<Buf> {
+    pub(super) fn take(&self, size: u32) -> Option<Buf> {
         let mut header = lock(&self.0.free).pop()?;
         header.capacity = size.min(self.0.size);
         header.sge = Sge::new(header.sge.address(), header.capacity, header.sge.lkey());
         header.pool = Some(Arc::clone(&self.0));
-        // SAFETY: `cut` made one header for each zeroed piece of at least this size.
+        // SAFETY: `cut` made one header for each zeroed buffer of at least this size.
         Some(unsafe { Buf::new(header) })
     }
 
@@ -98,7 +105,7 @@ impl BufPool {
 
     /// How many buffers the pool has, in or out.
     pub fn count(&self) -> usize {
-        self.0.count
+        self.0.headers.len()
     }
 
     /// How many buffers are in the pool now.
@@ -111,9 +118,46 @@ impl BufPool {
     pub fn close(self) -> Result<()> {
         sole_owner(self.0, "pool")?.mr.close()
     }
+
+    /// Does [`ProtectionDomain::release_idle_pools`] for every domain of the process, and returns
+    /// the bytes released.
+    ///
+    /// This library does so itself before a registration of its own fails for lack of memory. Call
+    /// it to make room under the locked-memory limit for another library's registrations.
+    ///
+    /// # Errors
+    /// The first failure to deregister. That pool is leaked, and the others are still released.
+    pub fn release_all_idle() -> Result<usize> {
+        idle::release_all()
+    }
+
+    /// Whether there is no clone, and no buffer is out.
+    pub(super) fn is_unshared(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+    }
+
+    pub(super) fn registered_len(&self) -> usize {
+        self.0.registered_len
+    }
 }
 
-fn stride(pd: &PdCore, size: usize) -> Result<usize> {
+/// Empty vectors with room for the headers and the free list of `count` buffers.
+fn reserve(pd: &PdCore, count: usize, size: usize) -> Result<(Vec<Header>, Vec<OwnedHeader>)> {
+    let (mut headers, mut free) = (Vec::new(), Vec::new());
+    if headers.try_reserve_exact(count).is_ok() && free.try_reserve_exact(count).is_ok() {
+        return Ok((headers, free));
+    }
+    drop(headers);
+    let each = size_of::<Header>() + size_of::<OwnedHeader>();
+    let cause = format!(
+        "no memory to keep track of {count} buffers of {size} bytes, at {each} bytes for each"
+    );
+    let error = pd.context().error(ErrorKind::OutOfMemory, cause);
+    Err(error.with_remedy("use fewer buffers, or give the process more memory (`ulimit -v`)"))
+}
+
+/// The distance between two buffers of `size` bytes.
+pub(super) fn stride(pd: &PdCore, size: usize) -> Result<usize> {
     if u32::try_from(size).is_err() {
         let cause = format!("a buffer must be under 4 GiB, not {size} bytes; use a Region");
         return Err(pd.context().error(ErrorKind::MessageTooLong, cause));
@@ -124,53 +168,5 @@ fn stride(pd: &PdCore, size: usize) -> Result<usize> {
 impl fmt::Debug for BufPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "BufPool({} of {} x {} bytes)", self.available(), self.count(), self.buf_size())
-    }
-}
-
-/// The pools behind `alloc_buf`: for each power of two from 64 bytes to 64 KiB, a list of pools
-/// that double in size from 64 KiB to 4 MiB.
-#[derive(Default)]
-pub(crate) struct BufCache {
-    classes: [Mutex<Vec<BufPool>>; 11],
-}
-
-impl BufCache {
-    pub(crate) fn get(&self, pd: &Arc<PdCore>, len: usize) -> Result<Buf> {
-        let size = stride(pd, len)?.next_power_of_two();
-        let Some(class) = self.classes.get((size / ALIGN).ilog2() as usize) else {
-            return Self::fresh(&BufPool::allocate(pd, 1, len)?, len, pd);
-        };
-        let mut pools = lock(class);
-        let mut buf = match pools.iter().rev().find_map(|pool| pool.take(len as u32)) {
-            Some(buf) => buf,
-            None => {
-                let bytes = (64 << 10) << pools.len().min(6);
-                // Near the locked-memory limit, a small pool may still fit.
-                let pool =
-                    BufPool::allocate(pd, bytes / size, size).or_else(|error| {
-                        match error.kind() {
-                            ErrorKind::MemoryLimit => {
-                                BufPool::allocate(pd, 4096usize.div_ceil(size), size)
-                            }
-                            _ => Err(error),
-                        }
-                    })?;
-                let buf = Self::fresh(&pool, len, pd)?;
-                pools.push(pool);
-                buf
-            }
-        };
-        drop(pools);
-        buf.fill(0);
-        Ok(buf)
-    }
-
-    fn fresh(pool: &BufPool, len: usize, pd: &PdCore) -> Result<Buf> {
-        pool.take(len as u32).ok_or_else(|| pd.context().error(ErrorKind::Other, "an empty pool"))
-    }
-
-    pub(crate) fn close(self) -> Result<()> {
-        let pools = self.classes.iter().flat_map(|class| std::mem::take(&mut *lock(class)));
-        pools.map(BufPool::close).fold(Ok(()), Result::and)
     }
 }
