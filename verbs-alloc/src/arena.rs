@@ -40,8 +40,7 @@ impl Arena {
     /// [`from_fd`](Self::from_fd) on a new memfd.
     pub fn shared(len: usize) -> Result<(Self, OwnedFd)> {
         let len = in_whole(layout::checked(len, 1)?, page_size())?.size();
-        let file = File::from(mapping::memfd()?);
-        file.set_len(len as u64).map_err(|error| Error::from_io("ftruncate", &error))?;
+        let file = mapping::memfd(len)?;
         // SAFETY: the file is new, so nothing has mapped it.
         Ok((unsafe { Self::from_fd(&file) }?, file.into()))
     }

@@ -2,8 +2,9 @@
 
 use std::alloc::Layout;
 use std::ffi::{c_int, c_ulong, c_void};
+use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd};
 use std::ptr::{self, NonNull};
 
 use verbs_core::provider::ErrorExt;
@@ -171,15 +172,27 @@ impl Drop for Mapping {
     }
 }
 
-/// A new, empty file in memory that can be sealed.
-pub(crate) fn memfd() -> Result<OwnedFd> {
+/// A new file of `len` bytes in memory that can be sealed.
+pub(crate) fn memfd(len: usize) -> Result<File> {
+    // Beyond this limit `ftruncate` raises SIGXFSZ, which ends the process.
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the pointer is to a live local.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    if len as u64 > limit.rlim_cur {
+        let cause = format!("{len} bytes exceed the file size limit of {} bytes", limit.rlim_cur);
+        return Err(
+            Error::new(ErrorKind::OutOfMemory, cause).with_remedy("raise it with `ulimit -f`")
+        );
+    }
     let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
     // SAFETY: the name is a C string.
-    match unsafe { libc::memfd_create(c"verbs-arena".as_ptr(), flags) } {
-        -1 => Err(failed("memfd_create")),
+    let file = match unsafe { libc::memfd_create(c"verbs-arena".as_ptr(), flags) } {
+        -1 => return Err(failed("memfd_create")),
         // SAFETY: the descriptor is new.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    }
+        fd => unsafe { File::from_raw_fd(fd) },
+    };
+    file.set_len(len as u64).map_err(|error| Error::from_io("ftruncate", &error))?;
+    Ok(file)
 }
 
 /// Adds `seals` to a memfd.

@@ -4,10 +4,11 @@ mod bufs;
 mod device;
 mod idle_pools;
 mod regions;
+mod too_large;
 
 use crate::capability::Capability::Memcheck;
 use crate::fixture::Released;
-use crate::harness::{Env, Result};
+use crate::harness::{Env, Result, eventually};
 use rdma_verbs::{Block, ErrorKind};
 use std::ptr::NonNull;
 
@@ -37,9 +38,18 @@ fn set_limit(resource: libc::c_int, bytes: usize) {
 
 /// Lets this process map `bytes` more than it has now.
 fn cap_address_space(bytes: usize) -> Result {
+    // A simulated device's thread maps 64 MiB for its heap as it starts.
+    eventually("the other threads sleep", || running_threads() == 1);
     let status = std::fs::read_to_string("/proc/self/status")?;
     let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")).unwrap();
     let kib: usize = size.trim_end_matches("kB").trim().parse()?;
     set_limit(libc::RLIMIT_AS as _, (kib << 10) + bytes);
     Ok(())
+}
+
+fn running_threads() -> usize {
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let statuses =
+        tasks.filter_map(|task| std::fs::read_to_string(task.path().join("status")).ok());
+    statuses.filter(|status| !status.contains("State:\tS")).count()
 }

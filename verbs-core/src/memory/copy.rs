@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use super::{Access, Region, resolve};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
 
 /// Copies bytes of which one side may be changing.
 ///
@@ -32,12 +32,23 @@ impl Region {
         Ok(())
     }
 
-    /// Copies a range out into a new vector.
+    /// Copies a range out into a new vector. That is `OutOfMemory` if the host has no room for it.
     pub fn to_vec(&self, range: impl std::ops::RangeBounds<usize>) -> Result<Vec<u8>> {
         let (offset, len) = resolve(range, self.len())?;
-        self.host_range(offset, len, false)?;
-        let mut bytes = vec![0; len];
-        self.read(offset, &mut bytes).map(|()| bytes)
+        let from = self.host_range(offset, len, false)?;
+        let mut bytes = Vec::<u8>::new();
+        bytes.try_reserve_exact(len).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, format!("no memory for a copy of {len} bytes"))
+                .with_remedy("copy it in parts, with `Region::read`")
+        })?;
+        fence(Ordering::Acquire);
+        // SAFETY: the range is within the region, which no Rust reference points into. The vector
+        // has room for `len` bytes, and the copy initialises them.
+        unsafe {
+            racy_copy(bytes.as_mut_ptr(), from, len);
+            bytes.set_len(len);
+        }
+        Ok(bytes)
     }
 
     /// Copies bytes in, from `offset` on.
