@@ -7,6 +7,7 @@ mod demo;
 mod guest;
 mod matrix;
 mod programs;
+mod published;
 mod rdma_core;
 mod semver;
 mod setup;
@@ -46,7 +47,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Check the public API against a commit, with cargo-semver-checks
+    /// Check the public API against each release, or against a commit
     Semver(semver::Args),
     /// Run the checks of CI
     Ci(ci::Args),

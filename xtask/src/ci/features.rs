@@ -2,41 +2,14 @@
 
 use super::tally;
 use crate::matrix::report::Totals;
-use crate::shell::{Run, cargo};
+use crate::published::{self, FACADE, Package};
+use crate::shell::{Run, cargo, root};
 use anyhow::{Result, ensure};
-use serde::Deserialize;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::process::Command;
-
-pub const FACADE: &str = "rdma-verbs";
 
 /// The crates `verbs-NAME` that come only when asked for. The facade's features have their names.
 const OPTIONAL: [&str; 5] = ["alloc", "efa", "hbl", "mlx5", "sim"];
-
-#[derive(Deserialize)]
-pub struct Package {
-    pub name: String,
-    pub version: String,
-    pub description: Option<String>,
-    pub license: Option<String>,
-    pub rust_version: Option<String>,
-    pub keywords: Vec<String>,
-    pub categories: Vec<String>,
-    features: BTreeMap<String, Vec<String>>,
-    publish: Option<Vec<String>>,
-}
-
-/// The workspace's packages that are for users.
-pub fn published() -> Result<Vec<Package>> {
-    #[derive(Deserialize)]
-    struct Metadata {
-        packages: Vec<Package>,
-    }
-    let metadata = cargo("metadata --no-deps --format-version 1").read()?;
-    let Metadata { mut packages } = serde_json::from_str(&metadata)?;
-    packages.retain(|package| package.publish.is_none());
-    Ok(packages)
-}
 
 /// The names of the crates that a build compiles. `tree` is `cargo tree` with its selection.
 pub fn crates_in(tree: &mut Command) -> Result<BTreeSet<String>> {
@@ -45,7 +18,7 @@ pub fn crates_in(tree: &mut Command) -> Result<BTreeSet<String>> {
 }
 
 pub fn run(totals: &mut Totals) -> Result<()> {
-    for Package { name, features, .. } in published()? {
+    for Package { name, features, .. } in published::in_workspace(&root())? {
         let features: Vec<&str> =
             features.keys().map(|f| &**f).filter(|f| *f != "default").collect();
         let mut choices = vec![&features[..0]];

@@ -1,6 +1,7 @@
 //! `cargo xtask ci`: every check, in one run that goes on after a failure.
 
 mod features;
+mod msrv;
 mod release;
 mod ssh;
 mod stock;
@@ -8,10 +9,11 @@ mod stock;
 use crate::matrix;
 use crate::matrix::report::Totals;
 use crate::programs::{PRODUCT, target_dir};
-use crate::shell::{Run, cargo, xtask};
+use crate::setup::conda;
+use crate::shell::{Run, cargo, root, xtask};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 #[derive(clap::Args)]
@@ -28,6 +30,12 @@ enum Step {
     Lint,
     /// rustdoc with warnings denied
     Docs,
+    /// Every dependency has a licence that deny.toml allows
+    Licences,
+    /// The published crates build with all features on their rust-version
+    Msrv,
+    /// `cargo xtask semver`: the public API still holds that of each release
+    Semver,
     /// The committed bindings are what the headers give
     Bindgen,
     /// `cargo xtask test`, and docs/coverage.md against its results
@@ -62,6 +70,9 @@ impl Step {
                 let mut doc = cargo(&format!("doc --quiet --no-deps {PRODUCT}"));
                 doc.env("RUSTDOCFLAGS", "-D warnings").run()
             }
+            Self::Licences => licences(),
+            Self::Msrv => msrv::run(),
+            Self::Semver => crate::semver::run(&Default::default()),
             Self::Bindgen => crate::bindgen::run(true),
             Self::Test => test(totals),
             Self::Memcheck => memcheck(totals),
@@ -94,6 +105,12 @@ pub fn run(args: &Args) -> Totals {
     }
     println!("\n==== summary\n{summary}");
     all
+}
+
+/// Checks licences only: advisories would need their database, and so the network.
+fn licences() -> Result<()> {
+    let mut deny = Command::new(conda::tool("cargo-deny", "0.19")?.join("bin/cargo-deny"));
+    deny.args(["--workspace", "--locked", "check", "licenses"]).current_dir(root()).run()
 }
 
 /// Runs the README's command as it is written, and takes the totals from its last line.

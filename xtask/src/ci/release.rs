@@ -1,8 +1,9 @@
 //! What a user does with a release, done away from the checkout.
 
-use super::features::{FACADE, Package, crates_in, published};
+use super::features::crates_in;
 use super::tally;
 use crate::matrix::report::Totals;
+use crate::published::{self, FACADE, Package};
 use crate::setup::packages;
 use crate::shell::{Run, cargo, command, root};
 use anyhow::{Context, Result, ensure};
@@ -27,7 +28,7 @@ pub fn run(totals: &mut Totals) -> Result<()> {
     tally(totals, "a new crate depends on the git URL", user.depend());
     tally(totals, "verbs installs from the git URL", user.install_from_git());
     user.package().context("the workspace does not package")?;
-    for package in published()? {
+    for package in published::in_workspace(&root())? {
         tally(totals, &format!("{} is complete", package.name), user.inspect(&package));
     }
     tally(totals, "verbs installs from the packages", user.install_from_packages());
@@ -111,7 +112,7 @@ impl User<'_> {
         let unpacked = self.work.join("unpacked");
         fs::create_dir(&unpacked)?;
         let mut install = self.cargo("install --quiet --debug");
-        for package in published()? {
+        for package in published::in_workspace(&root())? {
             let name = format!("{}-{}", package.name, package.version);
             command("tar --extract --gzip --file")
                 .arg(self.archive(&package))

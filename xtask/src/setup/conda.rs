@@ -1,4 +1,4 @@
-//! Packages of conda-forge, which has a newer rdma-core than any Debian release.
+//! Packages of conda-forge, which has what Debian lacks: a new rdma-core, any Rust, cargo-deny.
 
 use super::Unavailable;
 use crate::shell::{Run, which};
@@ -12,6 +12,13 @@ pub const RDMA_CORE_65: &str = "rdma-core=65.0";
 /// The prefix of rdma-core 65, with `bin`, `include` and `lib` below it.
 pub fn rdma_core_65() -> Result<PathBuf> {
     super::cached("rdma-core-65", |prefix| install(RDMA_CORE_65, prefix))
+}
+
+/// The prefix of the package `name`, with its programs in `bin`. `version` may leave out the patch.
+pub fn tool(name: &str, version: &str) -> Result<PathBuf> {
+    super::cached(&format!("{name}-{version}"), |prefix| {
+        install(&format!("{name}={version}"), prefix)
+    })
 }
 
 /// Creates `prefix` with `package` in it. The libraries record the prefix, so it cannot be moved.
