@@ -1,17 +1,12 @@
 //! Connections that succeed, and how they end.
 
-use super::{Side, assert_padded, link, listen};
+use super::{Side, assert_padded, await_end, link, listen};
 use crate::fixture::{PATIENCE, READ_WRITE, Reports, pattern, region_of};
 use crate::harness::{Env, Launch, Link, Result, eventually, peer, test};
-use rdma_verbs::cm::{Connection, ConnectionEvent, Connector};
+use rdma_verbs::cm::{ConnectionEvent, Connector};
 use rdma_verbs::prelude::*;
 use rdma_verbs::raw::{RecvWr, SendFlags, SendWr};
 use rdma_verbs::{Qp, QpState};
-
-fn await_end(connection: &mut Connection) -> Result {
-    while connection.wait_event(PATIENCE)? != ConnectionEvent::Disconnected {}
-    Ok(())
-}
 
 test!(every_address_connects_with_private_data, IpAddress);
 fn every_address_connects_with_private_data(env: &Env) -> Result {

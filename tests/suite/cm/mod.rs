@@ -4,11 +4,12 @@
 mod awaiting;
 mod connections;
 mod failures;
+mod races;
 mod stock;
 
 use crate::fixture::{PATIENCE, Reports, pattern, worker};
 use crate::harness::{Env, Result};
-use rdma_verbs::cm::{Connection, Connector, Listener};
+use rdma_verbs::cm::{Connection, ConnectionEvent, Connector, Listener};
 use rdma_verbs::prelude::*;
 use std::net::{IpAddr, SocketAddr};
 
@@ -66,6 +67,11 @@ fn link(env: &Env, ip: IpAddr, data: [&[u8]; 2]) -> Result<[(Side, Connection); 
     let accepted = listener.wait_request(PATIENCE)?.accept(server.target(), data[1])?;
     let connected = connecting.finish(client.target(), PATIENCE)?;
     Ok([(client, connected), (server, accepted)])
+}
+
+fn await_end(connection: &mut Connection) -> Result {
+    while connection.wait_event(PATIENCE)? != ConnectionEvent::Disconnected {}
+    Ok(())
 }
 
 /// Asserts that `found` is `sent`, with any padding.

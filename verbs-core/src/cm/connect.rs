@@ -199,7 +199,7 @@ impl Connecting {
                 return Err(ConnectError { error, private_data: answer.private_data });
             }
         }
-        Ok(Connection::new(id, answer.private_data))
+        Ok(Connection::connected(id, answer.private_data))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,6 +51,15 @@ impl Channel {
         let channel = Self { raw, library };
         fd::set_nonblocking(channel.as_fd())?;
         Ok(Arc::new(channel))
+    }
+
+    /// Whether an event is waiting, or comes within `timeout`. It leaves the event where it is.
+    pub(super) fn has_event(&self, timeout: Duration) -> bool {
+        let fd = self.as_fd().as_raw_fd();
+        let mut entry = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        let timeout = timeout.as_millis().try_into().unwrap_or(c_int::MAX);
+        // SAFETY: the pointer is to one live local, and the count is 1.
+        unsafe { libc::poll(&mut entry, 1, timeout) == 1 }
     }
 }
 

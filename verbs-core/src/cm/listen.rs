@@ -121,7 +121,7 @@ impl Request {
             bring_up(&mut id, qp, offer.reads)?;
             id.accept(&offer)
         })?;
-        Ok(Connection::new(id, theirs))
+        Ok(Connection::accepted(id, theirs))
     }
 
     /// Refuses the request. The peer gets `private_data` with its error.

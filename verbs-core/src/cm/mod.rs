@@ -28,6 +28,7 @@ mod connect;
 mod connection;
 mod id;
 mod listen;
+mod stage;
 mod sys;
 mod target;
 
