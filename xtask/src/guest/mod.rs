@@ -4,6 +4,8 @@
 //! the host's, read-only under an overlay in memory: programs built on the host run unchanged,
 //! and whatever they write is discarded.
 
+pub mod siw;
+
 use crate::setup::{kernel, packages};
 use crate::shell::{Run, command, join, quote, which};
 use anyhow::{Context, Result, bail};

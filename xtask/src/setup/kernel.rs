@@ -1,7 +1,7 @@
 //! The guest's kernel: Debian's, unpacked into the cache and never installed.
 
 use super::{Unavailable, packages};
-use crate::guest::{Driver, archive};
+use crate::guest::{Driver, archive, siw};
 use crate::shell::{Run, command, which};
 use anyhow::{Context, Result, bail};
 use std::fs::{self, File};
@@ -21,7 +21,11 @@ pub fn prepare(driver: Driver) -> Result<PathBuf> {
         bail!(Unavailable("the guest runs Debian's x86-64 kernel and needs such a host".into()));
     }
     packages::ensure(packages::GUEST)?;
-    super::cached(&format!("guest-{}", driver.name()), |kit| {
+    let name = match driver {
+        Driver::Rxe => "guest-rxe".into(),
+        Driver::Siw => format!("guest-siw-{}", siw::REVISION),
+    };
+    super::cached(&name, |kit| {
         fs::create_dir(kit)?;
         let work = tempfile::tempdir_in(kit)?;
         build(driver, work.path(), kit).context("cannot prepare the guest's kernel")
@@ -110,6 +114,7 @@ fn build_siw(work: &Path, image: &str, release: &str) -> Result<PathBuf> {
         .arg(format!("{source}/drivers/infiniband/sw/siw"))
         .current_dir(work)
         .run()?;
+    siw::patch(&work.join("siw"))?;
     // The headers expect to be installed in /usr/src.
     let makefile = src.join(&headers).join("Makefile");
     let moved = fs::read_to_string(&makefile)?.replace("/usr/src/", &format!("{}/", src.display()));
