@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use crate::fabric::PORTS_PER_NODE;
 use crate::sys::nonce;
@@ -89,8 +90,9 @@ impl Fabric {
 /// The description of a device.
 ///
 /// As text it is a model followed by options: `mlx5:link=roce:ports=2:mtu=1024`. The options are
-/// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed` and `memlock` (bytes, or `rlimit`),
-/// and for EFA `counter-max` and `max-rdma` (bytes).
+/// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`) and
+/// `late-flush` (microseconds); for mlx5 `small-receives` (`checked` or `unchecked`); and for EFA
+/// `counter-max` and `max-rdma` (bytes).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -102,6 +104,8 @@ pub struct Builder {
     pub(crate) seed: u64,
     pub(crate) stepped: bool,
     pub(crate) memlock_limit: Option<u64>,
+    pub(crate) late_flush: Duration,
+    pub(crate) unchecked_small_receives: bool,
     pub(crate) counter_max: Option<u64>,
     pub(crate) max_rdma_size: Option<u32>,
     pub(crate) fabric: Option<Fabric>,
@@ -118,6 +122,8 @@ impl Builder {
             seed: 0,
             stepped: false,
             memlock_limit: None,
+            late_flush: Duration::ZERO,
+            unchecked_small_receives: false,
             counter_max: None,
             max_rdma_size: None,
             fabric: None,
@@ -160,6 +166,20 @@ impl Builder {
         Self { memlock_limit: Some(bytes), ..self }
     }
 
+    /// Reports each flushed request `delay` after its QP has failed, and the QP's last-WQE event as
+    /// long after that, up to a minute each. So a move to ERR returns before its flush, as it may on
+    /// hardware, and a QP that is destroyed meanwhile loses both. On a [stepped](Self::stepped) device
+    /// any delay is one step. The default is none.
+    pub fn late_flush(self, delay: Duration) -> Self {
+        Self { late_flush: delay, ..self }
+    }
+
+    /// Makes an mlx5 device accept any message that it can put in a CQE, even one that is longer than
+    /// its receive. No public source says whether NICs check that first.
+    pub fn unchecked_small_receives(self) -> Self {
+        Self { unchecked_small_receives: true, ..self }
+    }
+
     /// The value after which an EFA completion counter wraps to 0. The default is 2³¹ − 1.
     pub fn counter_max(self, value: u64) -> Self {
         Self { counter_max: Some(value), ..self }
@@ -196,6 +216,12 @@ impl Builder {
         if self.model != Model::Mlx5 && self.link != Link::default() {
             return Err(Error::Options("link is an option of mlx5 alone".into()));
         }
+        if self.model != Model::Mlx5 && self.unchecked_small_receives {
+            return Err(Error::Options("small-receives is an option of mlx5 alone".into()));
+        }
+        if self.late_flush > Duration::from_secs(60) {
+            return Err(Error::Options("late-flush must be at most a minute".into()));
+        }
         if self.model != Model::Efa && (self.counter_max.is_some() || self.max_rdma_size.is_some())
         {
             return Err(Error::Options("counter-max and max-rdma are options of efa alone".into()));
@@ -224,6 +250,9 @@ impl Builder {
             ("max-rdma", bytes) => self.max_rdma_size(bytes.parse().ok()?),
             ("memlock", "rlimit") => self.memlock_limit(memlock_rlimit()),
             ("memlock", bytes) => self.memlock_limit(bytes.parse().ok()?),
+            ("late-flush", micros) => self.late_flush(Duration::from_micros(micros.parse().ok()?)),
+            ("small-receives", "checked") => Self { unchecked_small_receives: false, ..self },
+            ("small-receives", "unchecked") => self.unchecked_small_receives(),
             _ => return None,
         })
     }
@@ -246,7 +275,8 @@ impl FromStr for Builder {
             builder.option(option).ok_or_else(|| {
                 Error::Options(format!(
                     "bad device option `{option}`; the options are link=ib|roce, ports=N, mtu=BYTES, \
-                     profile=NAME, seed=N, memlock=BYTES|rlimit, counter-max=N and max-rdma=BYTES"
+                     profile=NAME, seed=N, memlock=BYTES|rlimit, late-flush=MICROSECONDS, \
+                     small-receives=checked|unchecked, counter-max=N and max-rdma=BYTES"
                 ))
             })
         })?;

@@ -157,6 +157,7 @@ impl Nic {
             worked |= core.receive(link);
         }
         core.expire_timers();
+        core.release_late_reports();
         let mut bytes = 0;
         for _ in 0..core.active.len() {
             let Some(number) = core.active.pop_front() else { break };
@@ -181,9 +182,14 @@ impl Core {
         self.steps.unwrap_or(self.clock)
     }
 
+    /// How far [`Self::now`] moves in `delay`.
+    pub fn span_of(&self, delay: Duration) -> u64 {
+        if self.steps.is_some() { 1 } else { delay.as_nanos() as u64 }
+    }
+
     /// Runs the QP's send queue again after `delay`, and says when that is.
     pub fn wake_after(&mut self, qp: &Qp, delay: Duration) -> u64 {
-        let when = self.now() + if self.steps.is_some() { 1 } else { delay.as_nanos() as u64 };
+        let when = self.now() + self.span_of(delay);
         self.timers.push(Reverse((when, qp.number)));
         when
     }

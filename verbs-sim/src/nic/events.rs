@@ -110,6 +110,23 @@ impl Core {
         self.reports.push_back(Report::Event(handle, event));
     }
 
+    /// Queues a report, for when the device's [late flush](crate::Builder::late_flush) has passed that
+    /// many times.
+    pub fn report_late(&mut self, report: Report, delays: u32) {
+        if delays == 0 || self.faults.late_flush.is_zero() {
+            return self.reports.push_back(report);
+        }
+        let due = self.now() + u64::from(delays) * self.span_of(self.faults.late_flush);
+        let place = self.late.partition_point(|(earlier, _)| *earlier <= due);
+        self.late.insert(place, (due, report));
+    }
+
+    /// Lets the late reports that are due join the others.
+    pub fn release_late_reports(&mut self) {
+        let due = self.late.partition_point(|(due, _)| *due <= self.now());
+        self.reports.extend(self.late.drain(..due).map(|(_, report)| report));
+    }
+
     /// Raises an event of the device, or of a port, in every context.
     pub fn broadcast(&mut self, event: u32, port: u8) {
         for events in self.contexts.values_mut().filter_map(|context| context.events.as_mut()) {

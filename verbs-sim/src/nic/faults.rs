@@ -1,5 +1,7 @@
 //! The faults that a test has asked for.
 
+use std::time::Duration;
+
 use crate::fabric::PORTS_PER_NODE;
 use crate::sys::{Errno, Reply};
 use crate::{FailedCommand, Status};
@@ -12,6 +14,8 @@ pub(crate) struct Faults {
     /// How many requests to go, and the status of the last of them.
     pub request: Option<(u64, Status)>,
     pub hold_completions: bool,
+    pub late_flush: Duration,
+    pub unchecked_small_receives: bool,
     pub paused: bool,
     pub isolated: bool,
     pub lost_nodes: Vec<u16>,

@@ -97,6 +97,8 @@ pub(crate) struct Core {
     pub failed: VecDeque<u32>,
     /// Completions and events that wait for the end of the round, or for their release.
     pub reports: VecDeque<Report>,
+    /// Flushes and last-WQE events that are not due yet, with their times.
+    pub late: VecDeque<(u64, Report)>,
     pub event_backlog: bool,
 
     pub born: Instant,
@@ -125,7 +127,11 @@ impl Nic {
             ),
             spec,
             wires,
-            faults: Faults::default(),
+            faults: Faults {
+                late_flush: options.late_flush,
+                unchecked_small_receives: options.unchecked_small_receives,
+                ..Faults::default()
+            },
             random,
             trace: None,
             removed: false,
@@ -140,6 +146,7 @@ impl Nic {
             timers: BinaryHeap::new(),
             failed: VecDeque::new(),
             reports: VecDeque::new(),
+            late: VecDeque::new(),
             event_backlog: false,
             born: Instant::now(),
             clock: 0,

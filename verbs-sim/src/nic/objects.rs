@@ -167,6 +167,8 @@ impl Core {
 
     /// Drops a QP's completions that have not reached their CQ.
     pub fn forget_reports(&mut self, qp: u32) {
-        self.reports.retain(|report| !matches!(report, Report::Completion(_, c) if c.qp == qp));
+        let stays = |report: &Report| !matches!(report, Report::Completion(_, c) if c.qp == qp);
+        self.reports.retain(stays);
+        self.late.retain(|(_, report)| stays(report));
     }
 }

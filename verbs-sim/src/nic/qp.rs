@@ -157,7 +157,7 @@ impl Core {
         self.flush_sends(qp);
         self.flush_receives(qp);
         if was != State::Error && qp.srq.is_some() {
-            self.raise(qp.handle, LAST_WQE_REACHED);
+            self.report_late(Report::Event(qp.handle, LAST_WQE_REACHED), 2);
         }
         if qp.srq.is_none() && !std::mem::replace(&mut qp.in_failed_list, true) {
             self.failed.push_back(qp.number);
@@ -186,7 +186,8 @@ impl Core {
         if signalled {
             completion.owner = qp.rings.owner();
             let cq = if completion.send_queue { qp.send_cq } else { qp.recv_cq };
-            self.reports.push_back(Report::Completion(cq, completion));
+            let delays = u32::from(completion.result == Err(Status::Flushed));
+            self.report_late(Report::Completion(cq, completion), delays);
         }
     }
 }

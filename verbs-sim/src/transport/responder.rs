@@ -156,7 +156,10 @@ impl Core {
         let pd = qp.srq.and_then(|srq| self.srqs.get(&srq)).map_or(qp.pd, |srq| srq.pd);
         let skip = if qp.service == Service::Ud { GRH } else { 0 };
         let len = header.total + skip;
-        let error = if u64::from(len) > total_len(&work.list) {
+        let in_completion = len <= qp.rings.completion_room(false);
+        let error = if in_completion && self.faults.unchecked_small_receives {
+            None
+        } else if u64::from(len) > total_len(&work.list) {
             Some((Status::LocalLength, Status::RemoteInvalidRequest))
         } else {
             let allowed = self.regions.allows(pd, &work.list, LOCAL_WRITE, len);
@@ -170,7 +173,7 @@ impl Core {
             return Err(Answer::Refused(there));
         }
         let mut data = Vec::new();
-        if len <= qp.rings.completion_room(false) {
+        if in_completion {
             data = payload.to_vec();
         } else {
             if skip > 0 && header.has(GLOBAL) {
