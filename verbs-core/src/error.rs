@@ -36,7 +36,7 @@ pub enum ErrorKind {
     Busy,
     /// A queue is full. Poll, then retry; no other refusal of a request is worth retrying.
     QueueFull,
-    /// The request has more pieces than the queue takes.
+    /// The request has more scatter/gather entries (SGEs) than the queue takes.
     TooManySges,
     /// The inline data is longer than the queue takes.
     InlineTooLong,

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::device::Presence;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys::call;
 
@@ -41,6 +42,8 @@ pub struct Handle<T, P> {
     raw: NonNull<T>,
     destructor: Destructor<T>,
     device: Arc<str>,
+    /// `None` for a context, and for what belongs to no device.
+    presence: Option<Arc<Presence>>,
     life: Life,
     parents: ManuallyDrop<P>,
 }
@@ -69,7 +72,15 @@ impl<T, P> Handle<T, P> {
         device: Arc<str>,
         parents: P,
     ) -> Self {
-        Self { raw, destructor, device, life: Life::Alive, parents: ManuallyDrop::new(parents) }
+        let parents = ManuallyDrop::new(parents);
+        Self { raw, destructor, device, presence: None, life: Life::Alive, parents }
+    }
+
+    /// Lets the object be destroyed after its device is removed. The parents must keep the device's
+    /// context open.
+    pub(crate) fn on_device(mut self, presence: Arc<Presence>) -> Self {
+        self.presence = Some(presence);
+        self
     }
 
     /// The object, live as long as the handle is and `destroy` has not been called.
@@ -84,6 +95,11 @@ impl<T, P> Handle<T, P> {
         &self.parents
     }
 
+    /// Whether no destroy has been tried yet.
+    pub(crate) fn is_alive(&self) -> bool {
+        self.life == Life::Alive
+    }
+
     /// Destroys the object and releases the parents.
     pub fn close(mut self) -> Result<()> {
         self.destroy()
@@ -92,12 +108,17 @@ impl<T, P> Handle<T, P> {
     /// Destroys the object but keeps the parents until the handle is dropped. The pointer is not
     /// to be used afterwards. A failed destroy is never retried: some providers free even then.
     pub(crate) fn destroy(&mut self) -> Result<()> {
-        if self.life != Life::Alive {
+        if !self.is_alive() {
             return Ok(());
         }
         let (verb, destroy) = self.destructor;
         // SAFETY: `new`'s contract, and `life` lets this run once.
-        let result = call::status(verb, || unsafe { destroy(self.raw()) });
+        let destroy = || call::status(verb, || unsafe { destroy(self.raw()) });
+        let result = match &self.presence {
+            // SAFETY: the parents keep the context open.
+            Some(presence) => unsafe { presence.destroy(destroy) },
+            None => destroy(),
+        };
         self.life = if result.is_ok() { Life::Destroyed } else { Life::Leaked };
         result.map_err(|error| {
             error.with_device(&self.device).because("whatever the device can still reach is leaked")

@@ -13,7 +13,8 @@ pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Setting
 pub use crate::sys::library::{library_from, load_sibling};
 pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable};
 pub use crate::worker::{
-    DataPath, Direct, Doorbell, Entry, OpenDataPath, Payload, QueueRef, Staged,
+    DataPath, Direct, Doorbell, FastPath, Opcode, OpenDataPath, Payload, QueueHandle, Staged,
+    WorkCompletion, direct,
 };
 pub use crate::{__display_flags as display_flags, __open_enum as open_enum, __symbols as symbols};
 use crate::{Context, Error, ErrorKind, Qp, QpAttr, QpSpec, Result, Transport, sys};
@@ -94,7 +95,7 @@ pub fn new_spec(transport: Transport) -> QpSpec {
 
 /// Whether libefa is the provider of `device`.
 pub fn is_efa(device: &crate::Device) -> bool {
-    device.family() == crate::quirks::Family::Efa
+    device.guess_quirks().is_efa()
 }
 
 /// What the setters of `spec` have set.

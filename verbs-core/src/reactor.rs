@@ -3,7 +3,7 @@
 //! Every future here takes an event and returns it in one step, with no `await` between. So
 //! cancelling one loses nothing.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use tokio::io::Interest;
@@ -11,12 +11,15 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime;
 
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::sys::bell::Bell;
+use crate::worker::Sleep;
 use crate::{AsyncEvent, CompChannel, Context, Event, ObjectId, Worker};
 
 /// A descriptor's place in one runtime's reactor. It is a duplicate, because a descriptor can be
 /// registered only once and several tasks may wait on the same one.
 pub(crate) struct Registration {
     fd: AsyncFd<OwnedFd>,
+    original: RawFd,
     runtime: runtime::Id,
 }
 
@@ -28,11 +31,12 @@ fn current_runtime() -> Result<runtime::Id> {
 
 impl Registration {
     fn new(fd: BorrowedFd<'_>) -> Result<Self> {
-        let runtime = current_runtime()?;
+        let (runtime, original) = (current_runtime()?, fd.as_raw_fd());
         let fd = fd.try_clone_to_owned().map_err(|error| Error::from_io("dup", &error))?;
         // SAFETY: the registration owns the descriptor, so it stays open and the same.
         let fd = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
-        Ok(Self { fd: fd.map_err(|error| Error::from_io("epoll_ctl", &error.into()))?, runtime })
+        let fd = fd.map_err(|error| Error::from_io("epoll_ctl", &error.into()))?;
+        Ok(Self { fd, original, runtime })
     }
 
     /// Waits until the descriptor has become readable since this last returned. The caller must
@@ -78,21 +82,26 @@ impl Worker {
             if let Some(event) = self.poll()? {
                 return Ok(event);
             }
-            let Some(channel) = self.own_channel() else {
-                tokio::time::sleep(Duration::from_millis(1)).await;
-                continue;
+            let (runtime, old) = (current_runtime(), self.registration.take());
+            // Arming empties the channel and looks at the CQ once more, so no wake-up is lost.
+            let fd = match self.prepare_sleep(true)? {
+                Sleep::OnChannel(channel, bell) => bell.map_or(channel.as_fd(), Bell::either),
+                Sleep::InNaps => {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                    continue;
+                }
+                Sleep::No => {
+                    self.registration = old;
+                    continue;
+                }
             };
             // The worker may have moved to another runtime, and the old one may be idle.
-            let runtime = current_runtime()?;
-            if self.registration.as_ref().is_none_or(|old| old.runtime != runtime) {
-                self.registration = Some(Registration::new(channel.as_fd())?);
-            }
-            // Arming empties the channel and looks at the CQ once more, so no wake-up is lost.
-            if self.arm()?
-                && let Some(registration) = &self.registration
-            {
-                registration.changed().await?;
-            }
+            let wanted = (fd.as_raw_fd(), runtime?);
+            let registration = match old.filter(|old| (old.original, old.runtime) == wanted) {
+                Some(old) => old,
+                None => Registration::new(fd)?,
+            };
+            self.registration.insert(registration).changed().await?;
         }
     }
 }

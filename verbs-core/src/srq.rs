@@ -21,18 +21,18 @@ pub struct SrqOptions {
 }
 
 impl SrqOptions {
-    /// A queue of `depth` receives, of one piece each.
+    /// A queue of `depth` receives, of one SGE each.
     pub fn new(depth: u32) -> Self {
         Self { depth, sge: 1, for_ud: false }
     }
 
-    /// Lets a receive scatter over up to `sge` pieces.
+    /// Lets a receive scatter over up to `sge` SGEs.
     pub fn sge(self, sge: u32) -> Self {
         Self { sge, ..self }
     }
 
-    /// Makes it for UD queue pairs, and no others: each receive gets one more piece, for the 40
-    /// bytes that come before a datagram. A [`Worker`](crate::Worker) supplies that piece itself.
+    /// Makes it for UD queue pairs, and no others: each receive gets one more SGE, for the 40
+    /// bytes of the GRH. A [`Worker`](crate::Worker) supplies that SGE itself.
     pub fn for_ud(self) -> Self {
         Self { for_ud: true, ..self }
     }
@@ -45,7 +45,7 @@ impl SrqOptions {
 pub struct SrqAttr {
     /// How many receives it holds.
     pub depth: u32,
-    /// Pieces in one receive.
+    /// SGEs in one receive.
     pub sge: u32,
     /// The armed limit, or 0.
     pub limit: u32,
@@ -97,19 +97,16 @@ impl Srq {
                 context.error(ErrorKind::Unsupported, "the device has no shared receive queues")
             );
         };
-        let header = u32::from(options.for_ud);
-        let most = limits.max_srq_sge.saturating_sub(header);
+        let grh = u32::from(options.for_ud);
+        let most = limits.max_srq_sge.saturating_sub(grh);
         context.require_within("the SRQ's depth", options.depth, 1, limits.max_srq_wr)?;
         context.require_within("the SRQ's SGE count", options.sge, 1, most)?;
 
         let create = context.verbs().ibv_create_srq.get()?;
         let destroy = context.verbs().ibv_destroy_srq.named()?;
         let id = ObjectId::next();
-        let attr = sys::ibv_srq_attr {
-            max_wr: options.depth,
-            max_sge: options.sge + header,
-            srq_limit: 0,
-        };
+        let attr =
+            sys::ibv_srq_attr { max_wr: options.depth, max_sge: options.sge + grh, srq_limit: 0 };
         // libibverbs copies this struct over a longer one, and reads its padding as a mask.
         let mut padded = std::mem::MaybeUninit::<sys::ibv_srq_init_attr>::zeroed();
         // SAFETY: all zeroes is a valid value of the struct.
@@ -158,11 +155,11 @@ impl Srq {
     ///
     /// # Safety
     /// As for [`Qp::post_recv`](crate::Qp::post_recv). A receive that never completes holds its
-    /// memory until this queue is destroyed. No piece is empty: mlx5 would take that for 2 GiB.
+    /// memory until this queue is destroyed. No SGE is empty: mlx5 would take that for 2 GiB.
     #[doc(alias = "ibv_post_srq_recv")]
     #[inline]
     pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
-        let excess = |wr: &RecvWr<'_>| Excess::of_pieces(wr.pieces(), self.0.sge);
+        let excess = |wr: &RecvWr<'_>| Excess::of_sges(wr.sges(), self.0.sge);
         // SAFETY: the queue is live, and the caller vouches for the requests.
         post_list("ibv_post_srq_recv", self.context(), requests, excess, |first, bad| unsafe {
             (self.0.post)(self.0.raw(), first, bad)

@@ -39,11 +39,11 @@ provider::display_flags!(EfaFlags);
 pub struct EfaCaps {
     /// The deepest send queue, of narrow entries.
     pub max_sq_wr: u32,
-    /// The most pieces in all the receives of a queue together.
+    /// The most SGEs in all the receives of a queue together.
     pub max_rq_wr: u32,
-    /// Pieces in one send.
+    /// SGEs in one send.
     pub max_sq_sge: u32,
-    /// Pieces in one receive.
+    /// SGEs in one receive.
     pub max_rq_sge: u32,
     /// Bytes of inline data in a narrow send queue entry.
     pub inline_buf_size: u32,
@@ -58,8 +58,8 @@ pub struct EfaCaps {
 
 impl fmt::Display for EfaCaps {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} sends of {} pieces, ", self.max_sq_wr, self.max_sq_sge)?;
-        write!(f, "{} receives of {} pieces, ", self.max_rq_wr, self.max_rq_sge)?;
+        write!(f, "{} sends of {} SGEs, ", self.max_sq_wr, self.max_sq_sge)?;
+        write!(f, "{} receives of {} SGEs, ", self.max_rq_wr, self.max_rq_sge)?;
         write!(f, "{} bytes inline, ", self.inline_buf_size_ex)?;
         write!(f, "{} bytes of RDMA, capabilities {}", self.max_rdma_size, self.flags)
     }

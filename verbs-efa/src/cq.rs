@@ -117,6 +117,7 @@ impl EfaCq {
         let vendor = CqVendor {
             read_extra: fields.reader(),
             address_number: Some(|ah| crate::query::address_number(ah).ok()),
+            unsolicited: fields.unsolicited_writes,
             ..CqVendor::default()
         };
         let inlen = sys::inlen(&own);

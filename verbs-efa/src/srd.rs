@@ -151,7 +151,7 @@ unsafe impl QpVendor for Options {
         abilities.ops.set(SendOps::READ, caps.contains(EfaFlags::RDMA_READ));
         abilities.ops.set(writes, caps.contains(EfaFlags::RDMA_WRITE));
         abilities.max_rdma_len = efa.caps().max_rdma_size;
-        // An entry has room for one local piece beside the remote one.
+        // An entry has room for one local SGE beside the remote one.
         abilities.write_sge = 1;
         abilities.inline_write = self.inline_writes;
         Ok(())

@@ -3,13 +3,13 @@
 use std::ffi::c_void;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::device::Context;
 use crate::error::{ErrorExt, Result};
-use crate::handle::{Handle, ObjectId, sole_owner};
+use crate::handle::{Handle, ObjectId, lock, sole_owner};
+use crate::sys::bell::Bell;
 use crate::sys::{self, fd};
 
 /// Carries the events of [armed](crate::CompletionQueue::arm) completion queues. Clones share the
@@ -21,7 +21,10 @@ pub struct CompChannel(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     handle: Handle<sys::ibv_comp_channel, Context>,
-    queues: AtomicUsize,
+    /// How many queues have the channel.
+    queues: Mutex<usize>,
+    /// Wakes a worker that sleeps on the channel, when somebody else takes an event from under it.
+    bell: OnceLock<Bell>,
 }
 
 impl Context {
@@ -34,7 +37,8 @@ impl Context {
         let raw = self.pointer("ibv_create_comp_channel", || unsafe { create(self.raw()) })?;
         // SAFETY: the channel is new, and this is its library's destructor.
         let handle = unsafe { self.own(raw, destroy, self.clone()) };
-        let channel = CompChannel(Arc::new(Inner { handle, queues: AtomicUsize::new(0) }));
+        let (queues, bell) = Default::default();
+        let channel = CompChannel(Arc::new(Inner { handle, queues, bell }));
         fd::set_nonblocking(channel.as_fd())?;
         Ok(channel)
     }
@@ -50,9 +54,18 @@ impl CompChannel {
     /// queue](crate::CompletionQueue::id). It is already acknowledged, so it never delays a destroy.
     #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
     pub fn poll_event(&self) -> Result<Option<ObjectId>> {
+        let event = self.read_event()?;
+        if let (Some(_), Some(bell)) = (event, self.0.bell.get()) {
+            bell.ring();
+        }
+        Ok(event)
+    }
+
+    fn read_event(&self) -> Result<Option<ObjectId>> {
         let get = self.context().verbs().ibv_get_cq_event.get()?;
         let ack = self.context().verbs().ibv_ack_cq_events.get()?;
         let (mut cq, mut id) = (ptr::null_mut(), ptr::null_mut());
+        let _reading = self.context().presence().reading_event();
         // SAFETY: the channel is live, and the other pointers are to locals.
         let took =
             fd::took_event("ibv_get_cq_event", || unsafe { get(self.raw(), &mut cq, &mut id) });
@@ -86,7 +99,26 @@ impl CompChannel {
 
     /// Whether taking an event might take another queue's.
     pub(crate) fn is_shared(&self) -> bool {
-        self.0.queues.load(Ordering::Relaxed) > 1
+        *lock(&self.0.queues) > 1
+    }
+
+    /// Takes the old events, for the holder of the channel's only queue.
+    pub(crate) fn discard_events(&self) -> Result<()> {
+        self.0.bell.get().inspect(|bell| bell.silence());
+        // While this is locked no other queue can join, and get an event.
+        let queues = lock(&self.0.queues);
+        while *queues == 1 && self.read_event()?.is_some() {}
+        Ok(())
+    }
+
+    /// What the holder of the channel's only queue must sleep on beside the channel, asked for before
+    /// the queue is armed. There is no need while nobody else has a handle to take events with.
+    pub(crate) fn bell(&self) -> Result<Option<&Bell>> {
+        if self.0.bell.get().is_none() && Arc::strong_count(&self.0) > 1 {
+            let bell = Bell::beside(self.as_fd())?;
+            self.0.bell.get_or_init(|| bell);
+        }
+        Ok(self.0.bell.get())
     }
 }
 
@@ -102,7 +134,7 @@ pub(super) struct Membership(CompChannel);
 
 impl Membership {
     pub(super) fn new(channel: CompChannel) -> Self {
-        channel.0.queues.fetch_add(1, Ordering::Relaxed);
+        *lock(&channel.0.queues) += 1;
         Self(channel)
     }
 
@@ -113,6 +145,6 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.0.0.queues.fetch_sub(1, Ordering::Relaxed);
+        *lock(&self.0.0.queues) -= 1;
     }
 }

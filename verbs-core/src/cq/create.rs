@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::channel::Membership;
+use super::orphans::Orphans;
 use super::{CompChannel, Cq, CqCore, Parents, poll};
 use crate::device::{Context, Gid};
 use crate::domain::{Pd, ProtectionDomain};
@@ -119,8 +120,7 @@ impl CqOptions {
         if (self.timestamps || self.wall_clock) && context.attr().timestamp_mask == 0 {
             return refuse(ErrorKind::Unsupported, "the device has no completion timestamps");
         }
-        let release = context.device().library().release();
-        if self.wall_clock && context.family().wall_clock_is_broken(release) {
+        if self.wall_clock && context.quirks().wall_clock_is_broken {
             let cause = "libmlx5 before rdma-core 65 loses completions of a CQ with a wall clock";
             let error = context.error(ErrorKind::Unsupported, cause);
             return Err(error.with_remedy("use `timestamps`"));
@@ -185,6 +185,8 @@ pub struct CqVendor {
     pub refusal: Option<&'static str>,
     /// Reads the vendor's fields of the current completion, which is a receive or has no request.
     pub read_extra: Option<unsafe fn(*mut sys::ibv_cq_ex) -> CqExtra>,
+    /// Peers can put entries in it that belong to no request.
+    pub unsolicited: bool,
     /// The number by which its completions name senders that have this address handle.
     pub address_number: Option<fn(&crate::Ah) -> Option<u16>>,
     /// Makes what a `Worker` on this queue posts and polls with, in place of the library.
@@ -261,7 +263,7 @@ pub unsafe fn create_cq_with(
     };
     let (raw, channel) = match &options.channel {
         Events::Given(channel) => attempt(Some(channel.clone())),
-        Events::Own if context.family().has_data_path() => {
+        Events::Own if context.quirks().has_data_path => {
             match context.create_comp_channel().and_then(|channel| attempt(Some(channel))) {
                 // Early EFA devices have no events.
                 Err(error) if error.kind() == ErrorKind::Unsupported => attempt(None),
@@ -283,29 +285,37 @@ pub unsafe fn create_cq_with(
     };
     // SAFETY: the caller's promise.
     let handle = unsafe { context.own(raw, destroy, parents) };
-    let release = context.device().library().release();
-    let garbles_reads = context.family().garbles_reads(vendor.entry_size, release);
-    let pollable = vendor.refusal.is_none() && context.family().has_data_path();
+    let garbles_reads = context.quirks().garbles_reads(vendor.entry_size);
+    let keeps_orphans = vendor.unsolicited && context.quirks().keeps_orphaned_completions;
+    let orphans = keeps_orphans.then(Orphans::default);
+    let pollable = vendor.refusal.is_none() && context.quirks().has_data_path;
     // SAFETY: the context and the queue are live, and the queue is extended if the vendor says so.
     // Nothing can raise an event on it yet, so nothing else reads its user context.
     let (poll_cq, (start_poll, next_poll)) = unsafe {
         (*raw.as_ptr()).cq_context = id.as_context();
         let classic = (*context.raw()).ops.poll_cq.filter(|_| pollable);
         let in_place = (pollable && extended).then(|| raw.cast::<sys::ibv_cq_ex>().as_ref());
-        (classic.unwrap_or(poll::refuse_poll), poll::functions(in_place, context.family()))
+        (classic.unwrap_or(poll::refuse_poll), poll::functions(in_place, context.quirks()))
     };
     Ok(Cq {
         raw: raw.as_ptr(),
         poll_cq,
         start_poll,
         next_poll,
-        restarts: context.family().next_poll_is_broken(),
-        gate: lock_free.then(Mutex::default),
+        restarts: context.quirks().next_poll_is_broken,
+        gate: (lock_free || orphans.is_some()).then(Mutex::default),
         extended,
         timestamps: options.timestamps,
         wall_clock: options.wall_clock,
         vendor,
-        core: Arc::new(CqCore { handle, id, lock_free, garbles_reads, used: false.into() }),
+        core: Arc::new(CqCore {
+            handle,
+            id,
+            lock_free,
+            garbles_reads,
+            used: false.into(),
+            orphans,
+        }),
     })
 }
 
@@ -313,5 +323,5 @@ pub unsafe fn create_cq_with(
 pub fn refuse_polling(cq: &mut Cq, why: &'static str) {
     cq.vendor.refusal = Some(why);
     cq.poll_cq = poll::refuse_poll;
-    (cq.start_poll, cq.next_poll) = poll::functions(None, cq.core.context().family());
+    (cq.start_poll, cq.next_poll) = poll::functions(None, cq.core.context().quirks());
 }

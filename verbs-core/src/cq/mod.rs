@@ -2,6 +2,7 @@
 
 mod channel;
 mod create;
+mod orphans;
 mod poll;
 mod wc;
 
@@ -76,7 +77,8 @@ pub trait CompletionQueue {
     /// The provider holds a spinlock until the [`Poll`] is dropped. Until then this thread must not
     /// poll this queue again, nor post to, modify or drop a QP that uses it. The `Poll` must not be
     /// leaked. If the queue has no lock, no other thread may use it or its QPs meanwhile.
-    /// On EFA before rdma-core 58, the queue must hold no completion of a destroyed QP.
+    /// On EFA the queue must hold no unsolicited write to a destroyed QP, and before rdma-core 58 no
+    /// completion of one at all.
     #[doc(alias = "ibv_start_poll")]
     #[inline]
     unsafe fn start_poll(&self) -> Result<Option<Poll<'_>>> {
@@ -124,7 +126,8 @@ pub struct Cq {
     next_poll: NextPoll,
     /// `next_poll` ends the poll and starts another, so it has ended when that fails.
     restarts: bool,
-    /// Stands in for the provider's lock, on a queue that has none.
+    /// Stands in for the provider's lock, on a queue that has none. A queue that may have
+    /// [orphans](orphans) has it too, so that other queues' polls pay for one test only.
     gate: Option<Mutex<()>>,
     extended: bool,
     pub(crate) timestamps: bool,
@@ -147,6 +150,8 @@ pub(crate) struct CqCore {
     pub(crate) garbles_reads: bool,
     /// It has had a QP, whose completions rxe, siw and libefa keep when that is destroyed.
     pub(crate) used: AtomicBool,
+    /// Set if peers can put entries in it that belong to no request, and so outlive their QP.
+    pub(crate) orphans: Option<orphans::Orphans>,
 }
 
 struct Parents {
@@ -204,7 +209,12 @@ impl Cq {
     fn poll_gated<'a>(&self, gate: &Mutex<()>, into: &'a mut [Wc]) -> Result<&'a [Wc]> {
         let _held = lock(gate);
         // SAFETY: the gate keeps other safe callers out.
-        unsafe { self.poll_unlocked(into) }
+        unsafe {
+            match &self.core.orphans {
+                Some(orphans) => orphans.poll(self, into),
+                None => self.poll_unlocked(into),
+            }
+        }
     }
 
     /// Whether the library can poll this queue at all.

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use super::{Cq, NextPoll, StartPoll, WcFlags, WcOpcode, WcStatus};
 use crate::error::Result;
-use crate::quirks::Family;
+use crate::quirks::Quirks;
 use crate::sys;
 
 pub(super) unsafe extern "C" fn refuse_poll(
@@ -21,7 +21,7 @@ unsafe extern "C" fn refuse_start(_: *mut sys::ibv_cq_ex, _: *mut sys::ibv_poll_
     libc::EOPNOTSUPP
 }
 
-/// `ibv_next_poll` for [providers whose own is broken](Family::next_poll_is_broken). Unlike the
+/// `ibv_next_poll` for [providers whose own is broken](Quirks::next_poll_is_broken). Unlike the
 /// real one, it has ended the poll when it fails.
 unsafe extern "C" fn restart(cq: *mut sys::ibv_cq_ex) -> c_int {
     // SAFETY: the queue is in a poll, and `functions` checked both pointers.
@@ -33,20 +33,20 @@ unsafe extern "C" fn restart(cq: *mut sys::ibv_cq_ex) -> c_int {
 
 /// The functions that start and advance a poll. Unless the queue has everything that a [`Poll`]
 /// calls without checking, the start is a refusal.
-pub(super) fn functions(cq: Option<&sys::ibv_cq_ex>, family: Family) -> (StartPoll, NextPoll) {
+pub(super) fn functions(cq: Option<&sys::ibv_cq_ex>, quirks: &Quirks) -> (StartPoll, NextPoll) {
     let complete = |cq: &sys::ibv_cq_ex| {
         cq.end_poll?;
         cq.read_opcode.and(cq.read_vendor_err).and(cq.read_wc_flags)?;
         cq.read_byte_len.and(cq.read_imm_data).and(cq.read_qp_num).and(cq.read_src_qp)?;
         cq.read_slid.and(cq.read_sl)?;
-        Some((cq.start_poll?, if family.next_poll_is_broken() { restart } else { cq.next_poll? }))
+        Some((cq.start_poll?, if quirks.next_poll_is_broken { restart } else { cq.next_poll? }))
     };
     cq.and_then(complete).unwrap_or((refuse_start, restart))
 }
 
 impl Cq {
     /// Has each poll end and restart at every entry, or no longer, on a provider that
-    /// [needs that](Family::keeps_orphaned_completions) only for some entries.
+    /// [needs that](Quirks::keeps_orphaned_completions) only for some entries.
     pub(crate) fn set_restarts(&mut self, restarts: bool) {
         if self.extended {
             // SAFETY: the queue is live and extended.

@@ -157,9 +157,9 @@ pub struct DeviceAttr {
     pub max_qp: u32,
     /// Requests in one work queue.
     pub max_qp_wr: u32,
-    /// Pieces in one request.
+    /// SGEs in one request.
     pub max_sge: u32,
-    /// Pieces in one RDMA read.
+    /// SGEs in one RDMA read.
     pub max_sge_rd: u32,
     /// Completion queues.
     pub max_cq: u32,
@@ -179,7 +179,7 @@ pub struct DeviceAttr {
     pub max_srq: u32,
     /// Receives in one shared receive queue.
     pub max_srq_wr: u32,
-    /// Pieces in one shared receive.
+    /// SGEs in one shared receive.
     pub max_srq_sge: u32,
     /// Memory windows.
     pub max_mw: u32,

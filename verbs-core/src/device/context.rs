@@ -3,27 +3,33 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::fmt;
-use std::os::fd::AsFd;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use super::{Device, DeviceAttr, Gid};
+use super::held_events::HeldEvents;
+use super::{Device, DeviceAttr, Gid, Presence};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::{Destructor, Handle, lock, sole_owner};
-use crate::quirks::Family;
+use crate::quirks::Quirks;
 use crate::sys::library::Verbs;
+use crate::sys::loader::file_of;
 use crate::sys::{self, call, fd};
 
 /// An open device: the root of all other objects. Clones share the one C context.
 ///
-/// Its [`AsFd`] descriptor is readable while an [`AsyncEvent`](crate::AsyncEvent) is waiting.
+/// Its [`AsFd`] descriptor is readable while an [`AsyncEvent`](crate::AsyncEvent) is waiting. It is
+/// only for waiting on, and need not be the C context's `async_fd`: a [`Worker`](crate::Worker) that
+/// closes a queue pair on an SRQ reads the kernel's events, and keeps them for [`Self::poll_event`].
 #[doc(alias = "ibv_context")]
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
 
 struct Inner {
     handle: Handle<sys::ibv_context, Parents>,
-    family: Family,
+    quirks: Quirks,
+    presence: Arc<Presence>,
+    held_events: HeldEvents,
     attr: DeviceAttr,
     qp_numbers: Mutex<()>,
     qp_table: Mutex<()>,
@@ -32,7 +38,7 @@ struct Inner {
 
 impl Inner {
     fn close(&mut self) -> Result<()> {
-        let _turn = hbl_turn(self.family);
+        let _turn = hbl_turn(&self.quirks);
         self.handle.destroy()
     }
 }
@@ -60,7 +66,7 @@ impl Context {
     /// opens at all.
     pub fn open_first() -> Result<Self> {
         let (mut usable, others): (Vec<_>, Vec<_>) =
-            Device::list()?.into_iter().partition(|device| device.family().has_data_path());
+            Device::list()?.into_iter().partition(|device| device.guess_quirks().has_data_path);
         if usable.is_empty() {
             usable = others;
         }
@@ -132,20 +138,29 @@ impl Context {
         &self.device().library().verbs
     }
 
-    pub(crate) fn family(&self) -> Family {
-        self.0.family
+    #[inline]
+    pub(crate) fn quirks(&self) -> &Quirks {
+        &self.0.quirks
+    }
+
+    pub(crate) fn presence(&self) -> &Presence {
+        &self.0.presence
+    }
+
+    pub(super) fn held_events(&self) -> &HeldEvents {
+        &self.0.held_events
     }
 
     /// Held while a QP number is taken, or is freed with completions still in a CQ. libefa 44
     /// crashes if it polls one of those after the number has gone to a new QP.
     pub(crate) fn lock_qp_numbers(&self) -> Option<std::sync::MutexGuard<'_, ()>> {
-        (self.family() == Family::Efa).then(|| lock(&self.0.qp_numbers))
+        self.quirks().keeps_orphaned_completions.then(|| lock(&self.0.qp_numbers))
     }
 
     /// Held across each call that creates or destroys a QP, and no longer. libefa 65 clears a
     /// number's entry in its table after the kernel may have given that number to a new QP.
     pub(crate) fn lock_qp_table(&self) -> Option<std::sync::MutexGuard<'_, ()>> {
-        (self.family() == Family::Efa).then(|| lock(&self.0.qp_table))
+        self.quirks().keeps_orphaned_completions.then(|| lock(&self.0.qp_table))
     }
 
     /// The GIDs behind address handle numbers, by which EFA names the senders that it knows.
@@ -178,7 +193,7 @@ impl Context {
     }
 
     fn explain(&self, error: Error) -> Error {
-        self.family().explain(error).with_device(self.name())
+        self.quirks().explain(error).with_device(self.name())
     }
 
     /// [`Handle::new`] for an object of this device.
@@ -193,10 +208,11 @@ impl Context {
     ) -> Handle<T, P> {
         // SAFETY: the caller's promise.
         unsafe { Handle::new(raw, destructor, Arc::clone(&self.device().name), parents) }
+            .on_device(Arc::clone(&self.0.presence))
     }
 
     pub(crate) fn require_data_path(&self, what: &str) -> Result<()> {
-        if self.family().has_data_path() {
+        if self.quirks().has_data_path {
             return Ok(());
         }
         let cause = format!("{what} is not possible: the hbl provider has a control path only");
@@ -283,18 +299,14 @@ unsafe fn open_as(
     open: impl FnOnce(*mut sys::ibv_device) -> *mut sys::ibv_context,
 ) -> Result<Context> {
     let named = |error: Error| error.with_device(device.name());
-    let family = device.family();
-    if family == Family::Mlx5 && std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|v| v == "1")
-    {
-        let cause = "MLX5_SINGLE_THREADED=1 removes the locks that sharing between threads needs";
-        let remedy = "unset it; a Worker on a thread domain takes no locks either";
-        return Err(named(Error::new(ErrorKind::Unsupported, cause).with_remedy(remedy)));
-    }
-    let claim = (family == Family::Hbl).then(|| HblClaim::take(device, plain));
+    let family = device.guess_family();
+    let guess = device.quirks_as(family);
+    guess.check_environment().map_err(named)?;
+    let claim = guess.one_context.then(|| HblClaim::take(device, plain));
     let claim = claim.transpose().map_err(named)?;
     let verbs = &device.library().verbs;
     let close = verbs.ibv_close_device.named()?;
-    let turn = hbl_turn(family);
+    let turn = hbl_turn(&guess);
     let raw = call::pointer(verb, || open(device.raw.as_ptr()))
         .map_err(|error| named(super::diagnose::unopened(verb, device, error)))?;
     let parents = Parents { device: device.clone(), _vendor: vendor, _claim: claim };
@@ -309,27 +321,37 @@ unsafe fn open_as(
     .map_err(named)?;
     drop(turn);
     let attr = DeviceAttr::from_c(&attr);
-    let context = Context(Arc::new(Inner {
+    // SAFETY: the context is live, and neither field ever changes.
+    let (poll_cq, async_fd) = unsafe { (raw.as_ref().ops.poll_cq, raw.as_ref().async_fd) };
+    let library = poll_cq.and_then(|poll| file_of(NonNull::new(poll as *mut c_void)?));
+    let library = library.as_ref().and_then(|path| path.file_name()?.to_str());
+    let quirks = device.quirks_as(family.refine(device.name(), attr.vendor_id, library));
+    quirks.check_environment().map_err(named)?;
+    if async_fd < 0 {
+        let cause = "the context has no descriptor for events";
+        return Err(named(Error::new(ErrorKind::Other, cause)));
+    }
+    // SAFETY: the context owns the descriptor, and `handle` keeps it open.
+    let async_fd = unsafe { BorrowedFd::borrow_raw(async_fd) };
+    fd::set_nonblocking(async_fd).map_err(named)?;
+    let may_hold = quirks.needs_last_wqe_event && attr.max_srq > 0;
+    Ok(Context(Arc::new(Inner {
+        held_events: HeldEvents::new(async_fd, may_hold).map_err(named)?,
+        presence: Arc::new(Presence::new(device, raw)),
         handle,
-        family: family.refine(device.name(), attr.vendor_id),
+        quirks,
         attr,
         qp_numbers: Mutex::default(),
         qp_table: Mutex::default(),
         address_numbers: Mutex::default(),
-    }));
-    // SAFETY: the context is live, and the field never changes.
-    if unsafe { raw.as_ref().async_fd } < 0 {
-        return Err(context.error(ErrorKind::Other, "the context has no descriptor for events"));
-    }
-    fd::set_nonblocking(context.as_fd()).map_err(named)?;
-    Ok(context)
+    })))
 }
 
 /// Held while an hbl device is opened or closed. In libhbl every open reads the latest context,
 /// of whatever device, through a global that a close frees without a lock.
-fn hbl_turn(family: Family) -> Option<std::sync::MutexGuard<'static, ()>> {
+fn hbl_turn(quirks: &Quirks) -> Option<std::sync::MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
-    (family == Family::Hbl).then(|| lock(&TURN))
+    quirks.one_context.then(|| lock(&TURN))
 }
 
 /// The right to have an hbl device open.

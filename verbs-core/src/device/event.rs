@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::Context;
 use crate::error::{ErrorExt, Result};
 use crate::handle::ObjectId;
-use crate::sys::{self, fd};
+use crate::sys;
+use crate::sys::bell::Bell;
+use crate::sys::fd::{self, Deadline};
 
 /// An asynchronous event, with the port number or the id of the object that it is about.
 ///
@@ -60,6 +62,21 @@ pub enum AsyncEvent {
 }
 
 impl AsyncEvent {
+    /// The queue pair that the event is about, if any.
+    pub(super) fn qp(self) -> Option<ObjectId> {
+        match self {
+            Self::QpFatal(qp)
+            | Self::QpRequestError(qp)
+            | Self::QpAccessError(qp)
+            | Self::CommunicationEstablished(qp)
+            | Self::SendQueueDrained(qp)
+            | Self::PathMigrated(qp)
+            | Self::PathMigrationFailed(qp)
+            | Self::LastWqeReached(qp) => Some(qp),
+            _ => None,
+        }
+    }
+
     /// # Safety
     /// The event came from `ibv_get_async_event` and is not yet acknowledged.
     unsafe fn from_c(event: &sys::ibv_async_event) -> Self {
@@ -102,9 +119,28 @@ impl Context {
     /// Takes the next asynchronous event, if one is waiting.
     #[doc(alias = "ibv_get_async_event")]
     pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
+        self.held_events().next(|| self.read_event())
+    }
+
+    /// Sleeps until the next asynchronous event, or fails with `TimedOut`.
+    pub fn wait_event(&self, timeout: Duration) -> Result<AsyncEvent> {
+        let (deadline, bell) = (Deadline::after(timeout), self.held_events().bell());
+        loop {
+            if let Some(event) = self.poll_event()? {
+                return Ok(event);
+            }
+            if !fd::wait_readable_or_rung(self.kernel_events(), bell, deadline)? {
+                return Err(fd::timed_out());
+            }
+        }
+    }
+
+    /// Takes the kernel's next event.
+    pub(super) fn read_event(&self) -> Result<Option<AsyncEvent>> {
         let get = self.verbs().ibv_get_async_event.get()?;
         let ack = self.verbs().ibv_ack_async_event.get()?;
         let mut event = sys::ibv_async_event::default();
+        let _reading = self.presence().reading_event();
         // SAFETY: the context is live and `event` is a local.
         let took = fd::took_event("ibv_get_async_event", || unsafe { get(self.raw(), &mut event) });
         // SAFETY: the event was just taken, and is acknowledged once, after it is read.
@@ -115,15 +151,14 @@ impl Context {
         }))
     }
 
-    /// Sleeps until the next asynchronous event, or fails with `TimedOut`.
-    pub fn wait_event(&self, timeout: Duration) -> Result<AsyncEvent> {
-        fd::wait_for(self.as_fd(), timeout, || self.poll_event())
+    fn kernel_events(&self) -> BorrowedFd<'_> {
+        // SAFETY: opening checked the descriptor, and the context owns it until it is closed.
+        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
     }
 }
 
 impl AsFd for Context {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: opening checked the descriptor, and the context owns it until it is closed.
-        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
+        self.held_events().bell().map_or_else(|| self.kernel_events(), Bell::either)
     }
 }

@@ -5,7 +5,9 @@ mod context;
 mod diagnose;
 mod event;
 mod gid;
+mod held_events;
 mod port;
+mod removal;
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::fmt;
@@ -19,11 +21,13 @@ pub use context::{Context, open_with};
 pub use event::AsyncEvent;
 pub(crate) use gid::best_gid;
 pub use gid::{Gid, GidEntry, GidType};
+pub(crate) use held_events::LastWqe;
 pub(crate) use port::PORT_REMEDY;
 pub use port::{LinkLayer, Mtu, PortAttr, PortState};
+pub(crate) use removal::Presence;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::quirks::Family;
+use crate::quirks::{Family, Quirks};
 use crate::sys::library::Library;
 use crate::sys::{self, call};
 
@@ -147,16 +151,31 @@ impl Device {
         self.raw.as_ptr().cast()
     }
 
-    pub(crate) fn family(&self) -> Family {
+    /// The quirks as far as they can be told without opening the device.
+    pub(crate) fn guess_quirks(&self) -> Quirks {
+        self.quirks_as(self.guess_family())
+    }
+
+    fn quirks_as(&self, family: Family) -> Quirks {
+        Quirks::new(family, self.library().release(), self.is_iwarp())
+    }
+
+    fn guess_family(&self) -> Family {
         let vendor = self.attribute("device/vendor");
         let vendor = vendor.and_then(|id| u32::from_str_radix(id.strip_prefix("0x")?, 16).ok());
-        Family::of(&self.name, self.driver().as_deref(), vendor)
+        Family::guess(&self.name, self.driver().as_deref(), vendor)
     }
 
     /// The name of its node in `/dev/infiniband`.
     fn node(&self) -> &OsStr {
         // SAFETY: the device is live and read-only.
         OsStr::from_bytes(c_bytes(&unsafe { self.raw.as_ref() }.dev_name))
+    }
+
+    /// That node's directory in sysfs.
+    fn node_sysfs_path(&self) -> &Path {
+        // SAFETY: the device is live and read-only.
+        OsStr::from_bytes(c_bytes(&unsafe { self.raw.as_ref() }.dev_path)).as_ref()
     }
 
     fn attribute(&self, file: &str) -> Option<String> {

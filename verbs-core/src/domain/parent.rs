@@ -8,9 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::allocator::{Allocator, Callbacks};
 use super::{Parents, Pd, PdCore, ProtectionDomain};
 use crate::device::Context;
-use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::Handle;
-use crate::quirks::Family;
 use crate::sys::{self, inline};
 
 /// A promise to the provider that some queues are used by one thread at a time, for which it
@@ -43,23 +42,11 @@ impl Context {
         let raw = self
             // SAFETY: the context is live and `attr` is a local.
             .pointer("ibv_alloc_td", || unsafe { inline::ibv_alloc_td(self.raw(), &mut attr) })
-            .map_err(|error| explain(self, error, "thread domains"))?;
+            .map_err(|error| self.quirks().explain_domain(error, "thread domains", false))?;
         // SAFETY: the thread domain is new, and this is its destructor.
         let handle =
             unsafe { self.own(raw, ("ibv_dealloc_td", inline::ibv_dealloc_td), self.clone()) };
         Ok(ThreadDomain { handle, claimed: AtomicBool::new(false) })
-    }
-}
-
-fn explain(context: &Context, error: Error, feature: &str) -> Error {
-    match (error.kind(), context.family()) {
-        (ErrorKind::Unsupported, Family::Efa) => error
-            .because(format_args!("this provider has no {feature}"))
-            .with_remedy("EFA has them from rdma-core 59 on"),
-        (ErrorKind::Unsupported, _) => {
-            error.because(format_args!("this provider has no {feature}"))
-        }
-        _ => error,
     }
 }
 
@@ -155,6 +142,7 @@ impl ParentDomainBuilder {
     pub fn build(self) -> Result<ParentDomain> {
         let Self { plain, thread_domain, allocator } = self;
         let (context, keys) = (plain.context().clone(), plain.keys);
+        let quirks = context.quirks();
         let mut attr = sys::ibv_parent_domain_init_attr { pd: plain.raw(), ..Default::default() };
         if let Some(thread_domain) = &thread_domain {
             context.require_same(thread_domain.handle.parents(), "thread domain")?;
@@ -167,12 +155,9 @@ impl ParentDomainBuilder {
             .pointer("ibv_alloc_parent_domain", || unsafe {
                 inline::ibv_alloc_parent_domain(context.raw(), &mut attr)
             })
-            .map_err(|error| match (&callbacks, context.family()) {
-                (Some(_), Family::Efa) if error.kind() == ErrorKind::Unsupported => {
-                    error.because("the EFA provider takes no allocators")
-                }
-                (Some(_), _) => explain(&context, error, "parent domains with allocators"),
-                (None, _) => explain(&context, error, "parent domains"),
+            .map_err(|error| match callbacks {
+                Some(_) => quirks.explain_domain(error, "parent domains with allocators", true),
+                None => quirks.explain_domain(error, "parent domains", false),
             })?;
         let parent = Some(Parts { plain, thread_domain, callbacks });
         // SAFETY: the domain is new, and parent domains are freed as plain ones are.

@@ -191,10 +191,10 @@ impl Bufs {
         std::iter::successors(self.0.as_ref(), |buf| buf.0.next.as_ref())
     }
 
-    /// The buffer, if there is exactly one, and every provider understands its capacity.
+    /// The buffer, if there is exactly one.
     #[inline]
     pub(crate) fn only(&self) -> Option<&Buf> {
-        self.0.as_ref().filter(|buf| buf.0.next.is_none() && buf.0.capacity.cast_signed() > 0)
+        self.0.as_ref().filter(|buf| buf.0.next.is_none())
     }
 
     #[inline]
@@ -206,14 +206,23 @@ impl Bufs {
         *link = other.0.take();
     }
 
-    /// Sets the lengths to cover the first `len` bytes of the capacities.
+    /// Sets the lengths to cover the first `len` bytes of the capacities. False if they have fewer.
     #[inline]
-    pub(crate) fn fill_to(&mut self, mut len: u32) {
+    pub(crate) fn fill_to(&mut self, mut len: u32) -> bool {
         let mut link = &mut self.0;
         while let Some(buf) = link {
             len -= buf.fill_to(len);
             link = &mut buf.0.next;
         }
+        len == 0
+    }
+
+    /// The buffers' whole capacities, whatever their lengths.
+    pub(crate) fn capacities_mut(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        self.iter().map(|buf| {
+            // SAFETY: the header's invariant, and the list is borrowed exclusively.
+            unsafe { std::slice::from_raw_parts_mut(buf.start(), buf.capacity()) }
+        })
     }
 
     /// Scatters `bytes` over the capacities, and sets the lengths. False if they do not fit.
@@ -265,7 +274,7 @@ impl Iterator for Bufs {
     fn next(&mut self) -> Option<Buf> {
         let mut first = self.0.take()?;
         if first.0.next.is_some() {
-            // The field is `None` now, so nothing needs dropping.
+            // The field is `None` now, so nothing needs dropping. Saying so saves 1 instruction a report.
             std::mem::forget(std::mem::replace(&mut self.0, first.0.next.take()));
         }
         Some(first)

@@ -4,13 +4,17 @@ mod block;
 mod buf;
 mod cache;
 mod copy;
+#[cfg(test)]
+mod fakes;
 mod header;
 mod idle;
 mod mr;
 mod pool;
 mod region;
 mod remote;
-pub(crate) mod tally;
+mod use_count;
+#[cfg(test)]
+mod use_count_tests;
 
 use std::ops::{Bound, RangeBounds};
 
@@ -23,8 +27,14 @@ pub(crate) use mr::Mr;
 pub use pool::BufPool;
 pub use region::{DmaBuf, Region, RegionSlice};
 pub use remote::{RemoteKey, RemoteRegion};
+pub(crate) use use_count::{DeferredDrops, UseCount, UseRef};
 
 use crate::error::{Error, ErrorKind, Result};
+
+/// What [`use_count`] synchronises with. Its tests compile it again, on loom's.
+mod sync {
+    pub(super) use std::sync::{Arc, Mutex, atomic};
+}
 
 /// The start and length of `range` within `len` bytes.
 #[inline]

@@ -5,17 +5,15 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::tally::{Keeper, Tally, Users};
+use super::use_count::{DeferredDrops, Shared, StillUsed, UseCount};
 use super::{Access, Block, Mr, RemoteKey, RemoteRegion, resolve};
 use crate::domain::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result};
-use crate::handle::{ObjectId, sole_owner};
+use crate::handle::ObjectId;
 use crate::qp::Sge;
 
-/// Registered memory that any number of requests, threads and peers may use at once.
+/// A memory region (MR): registered memory that any number of requests, threads and peers may use at once.
 ///
 /// Its bytes can change at any time, so it never lends them out: it gives [copies](Self::read) and
 /// [atomics](Self::load_u64). Clones share the one registration. When the last is dropped the
@@ -24,7 +22,8 @@ use crate::qp::Sge;
 ///
 /// [`ProtectionDomain::alloc_region`] makes one of fresh host memory.
 #[doc(alias = "ibv_mr", alias = "MemoryRegion")]
-pub struct Region(Arc<Core>);
+#[derive(Clone)]
+pub struct Region(Shared<Core>);
 
 struct Core {
     /// The address of the first byte, in requests.
@@ -36,9 +35,7 @@ struct Core {
     keys: ObjectId,
     /// The memory, if the CPU can access it.
     host: Option<NonNull<u8>>,
-    handles: AtomicUsize,
-    users: Users,
-    /// `None` only while closing.
+    /// `None` only in tests that have no device.
     mr: Option<Mr>,
 }
 
@@ -138,7 +135,7 @@ impl Region {
             let cause = format!("offset {offset:#x} and iova {iova:#x} lie differently in a page");
             return Err(pd.context().error(ErrorKind::InvalidInput, cause));
         }
-        Ok(Self::new(Mr::dma_buf(pd, &part, access)?, pd.keys, iova, len, access, None))
+        Ok(Self::new(Some(Mr::dma_buf(pd, &part, access)?), pd.keys, iova, len, access, None))
     }
 
     /// The process's limit on registered memory in bytes (`ulimit -l`), or `None` if unlimited.
@@ -162,20 +159,19 @@ impl Region {
         let (pd, access) = (pd.as_pd().core(), access.with_implied());
         // SAFETY: the caller's promise.
         let mr = unsafe { Mr::by_address(pd, start, len, access, owner) }?;
-        Ok(Self::new(mr, pd.keys, start.addr() as u64, len, access, host))
+        Ok(Self::new(Some(mr), pd.keys, start.addr() as u64, len, access, host))
     }
 
-    fn new(
-        mr: Mr,
+    pub(super) fn new(
+        mr: Option<Mr>,
         keys: ObjectId,
         iova: u64,
         len: usize,
         access: Access,
         host: Option<NonNull<u8>>,
     ) -> Self {
-        let (lkey, rkey) = mr.keys();
-        let (handles, users, mr) = (AtomicUsize::new(1), Users::default(), Some(mr));
-        Self(Arc::new(Core { iova, len, lkey, rkey, access, keys, host, handles, users, mr }))
+        let (lkey, rkey) = mr.as_ref().map_or((0, 0), Mr::keys);
+        Self(Shared::new(Core { iova, len, lkey, rkey, access, keys, host, mr }))
     }
 
     /// The size in bytes, which is never 0.
@@ -220,51 +216,33 @@ impl Region {
     /// then deregisters it.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn close(self) -> Result<()> {
-        let core = Arc::clone(&self.0);
-        drop(self);
-        let mut core = sole_owner(core, "region")?;
-        if core.users.in_use() {
-            let cause =
-                "the region is leaked: a queue that could not be destroyed may still use it";
-            return Err(Error::new(ErrorKind::Busy, cause));
-        }
-        core.mr.take().map_or(Ok(()), Mr::close)
+        let cause = match self.0.into_inner() {
+            Ok(core) => return core.mr.map_or(Ok(()), Mr::close),
+            Err(StillUsed::ForNow) => {
+                "the region is still in use; it is destroyed with its last user"
+            }
+            Err(StillUsed::ForEver) => {
+                "the region is leaked: a queue that could not be destroyed may still use it"
+            }
+        };
+        Err(Error::new(ErrorKind::Busy, cause))
     }
 
-    /// The keeper's tally of this region, or `None` if it is of another domain.
+    /// The count of one worker's requests in this region, or `None` if the region is not of the
+    /// protection domain `keys`. That must be the same whenever `worker` is.
     #[inline]
-    pub(crate) fn tally(&self, keeper: &Keeper) -> Option<&Tally> {
-        self.0.users.first_tally(keeper).or_else(|| self.other_tally(keeper))
+    pub(crate) fn use_count(&self, worker: &DeferredDrops, keys: &ObjectId) -> Option<&UseCount> {
+        self.0.first_use_count(worker).or_else(|| self.other_use_count(worker, keys))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.0.is_in_use()
     }
 
     #[inline(never)]
-    fn other_tally(&self, keeper: &Keeper) -> Option<&Tally> {
-        (self.0.keys == keeper.keys).then(|| self.0.users.tally_or_new(keeper))
-    }
-}
-
-impl Clone for Region {
-    fn clone(&self) -> Self {
-        self.0.handles.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::clone(&self.0))
-    }
-}
-
-impl Drop for Region {
-    fn drop(&mut self) {
-        // Acquire and release, so that the last handle sees the requests posted through all.
-        if self.0.handles.fetch_sub(1, Ordering::AcqRel) == 1 {
-            self.0.users.hand_over(&self.0);
-        }
-    }
-}
-
-impl Drop for Core {
-    fn drop(&mut self) {
-        // Requests that outlive their worker's hold are on a queue that could not be destroyed.
-        if self.users.in_use() {
-            std::mem::forget(self.mr.take());
-        }
+    fn other_use_count(&self, worker: &DeferredDrops, keys: &ObjectId) -> Option<&UseCount> {
+        (self.0.keys == *keys).then(|| self.0.use_count(worker))
     }
 }
 
@@ -316,7 +294,7 @@ impl RegionSlice<'_> {
     /// The range as the raw tier takes it. That is `MessageTooLong` from 4 GiB on.
     #[inline]
     pub fn sge(&self) -> Result<Sge> {
-        let too_long = |_| Error::new(ErrorKind::MessageTooLong, "one piece must be under 4 GiB");
+        let too_long = |_| Error::new(ErrorKind::MessageTooLong, "one SGE must be under 4 GiB");
         Ok(Sge::new(self.address, self.len.try_into().map_err(too_long)?, self.lkey()))
     }
 

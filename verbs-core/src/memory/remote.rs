@@ -7,7 +7,7 @@ use super::resolve;
 use crate::error::{Error, ErrorKind, Result};
 use crate::wire::{self, Fields, Record};
 
-/// The key that lets a peer reach a region.
+/// The rkey that lets a peer reach a memory region.
 #[doc(alias = "rkey")]
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteKey(u32);
@@ -32,7 +32,7 @@ impl fmt::Debug for RemoteKey {
     }
 }
 
-/// A range of a peer's memory, and the key to it: the target of a read, a write or an atomic.
+/// A range of a peer's memory, and the rkey for it: the target of a read, a write or an atomic.
 ///
 /// The owner gets it from [`Region::remote`](crate::Region::remote) and sends it over. A wrong one
 /// is no danger on this side; the peer's device fails the request.
@@ -76,7 +76,7 @@ impl RemoteRegion {
         self.len == 0
     }
 
-    /// The key.
+    /// The rkey.
     #[inline]
     pub fn key(&self) -> RemoteKey {
         self.key

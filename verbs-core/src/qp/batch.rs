@@ -102,9 +102,9 @@ impl Builder {
     }
 
     #[inline(always)]
-    pub(crate) unsafe fn set_piece(self, piece: &Sge) {
+    pub(crate) unsafe fn set_sge(self, sge: &Sge) {
         // SAFETY: the caller's promise.
-        unsafe { wr!(self.0, wr_set_sge, piece.lkey(), piece.address(), piece.len()) }
+        unsafe { wr!(self.0, wr_set_sge, sge.lkey(), sge.address(), sge.len()) }
     }
 
     #[inline(always)]
@@ -201,13 +201,11 @@ impl Batch<'_> {
                     let (compare, swap) = (atomic.compare_add, atomic.swap);
                     wr!(qp, wr_atomic_cmp_swp, atomic.rkey, atomic.remote_addr, compare, swap);
                 }
-                _ => wr!(
-                    qp,
-                    wr_atomic_fetch_add,
-                    atomic.rkey,
-                    atomic.remote_addr,
-                    atomic.compare_add
-                ),
+                sys::IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                    let amount = atomic.compare_add;
+                    wr!(qp, wr_atomic_fetch_add, atomic.rkey, atomic.remote_addr, amount);
+                }
+                _ => unreachable!("no constructor of a request gives another opcode"),
             }
             if !request.to.ah.is_null() {
                 let to = request.to;
@@ -261,7 +259,8 @@ impl Drop for Batch<'_> {
     }
 }
 
-/// It takes the destination in parts, so that callers need not keep that in memory.
+/// It takes the destination in parts, so that callers need not keep that in memory. That saves up to
+/// 3 instructions for each request on EFA.
 ///
 /// # Safety
 /// A request is being built on `qp`, and the handle is alive.
@@ -274,27 +273,27 @@ unsafe fn set_vendor_address(qp: &Qp, ah: *mut sys::ibv_ah, qp_num: u32, key: u6
 }
 
 #[inline(always)]
-fn pointer(piece: &Sge) -> *mut c_void {
-    with_exposed_provenance_mut(piece.address() as usize)
+fn pointer(sge: &Sge) -> *mut c_void {
+    with_exposed_provenance_mut(sge.address() as usize)
 }
 
 /// # Safety
-/// A request is being built on `qp`, and the pieces are as [`Qp::post_send`] requires.
+/// A request is being built on `qp`, and the SGEs are as [`Qp::post_send`] requires.
 unsafe fn set_list(qp: &Qp, list: &[Sge]) -> Option<Fault> {
     // SAFETY: the caller's promise.
     unsafe { wr!(qp.posting.extended, wr_set_sge_list, list.len(), list.as_ptr().cast()) };
-    let unequal = || list.iter().any(|piece| piece.len() != list[0].len());
-    let excess = Excess::of_pieces(list.len(), qp.caps.send_sge).map(Fault::Excess);
+    let unequal = || list.iter().any(|sge| sge.len() != list[0].len());
+    let excess = Excess::of_sges(list.len(), qp.caps.send_sge).map(Fault::Excess);
     excess.or((qp.posting.lists_are_broken && unequal()).then_some(Fault::UnequalList))
 }
 
-/// Gathers the pieces here, which gives the same request and avoids rxe's broken
+/// Gathers the SGEs here, which gives the same request and avoids rxe's broken
 /// `ibv_wr_set_inline_data_list`.
 ///
 /// # Safety
-/// A request is being built on `qp`, and the pieces are readable.
+/// A request is being built on `qp`, and the SGEs are readable.
 unsafe fn set_inline_list(qp: &Qp, list: &[Sge]) -> Option<Fault> {
-    let total: usize = list.iter().map(|piece| piece.len() as usize).sum();
+    let total: usize = list.iter().map(|sge| sge.len() as usize).sum();
     // One byte too many is enough for the provider to refuse the request.
     let total = total.min(qp.caps.max_inline as usize + 1);
     let (mut small, mut large) = ([0u8; 1024], Vec::new());
@@ -303,10 +302,10 @@ unsafe fn set_inline_list(qp: &Qp, list: &[Sge]) -> Option<Fault> {
         &mut large
     });
     let mut filled = 0;
-    for piece in list {
-        let len = (piece.len() as usize).min(total - filled);
-        // SAFETY: the piece is readable, and `len` bytes are left in `bytes`.
-        unsafe { bytes[filled..].as_mut_ptr().copy_from(pointer(piece).cast(), len) };
+    for sge in list {
+        let len = (sge.len() as usize).min(total - filled);
+        // SAFETY: the SGE is readable, and `len` bytes are left in `bytes`.
+        unsafe { bytes[filled..].as_mut_ptr().copy_from(pointer(sge).cast(), len) };
         filled += len;
     }
     // SAFETY: the caller's promise. The provider copies the bytes before it returns.
@@ -320,7 +319,7 @@ impl Fault {
         if let Self::Excess(excess) = self {
             return excess.error("ibv_wr_complete", qp.context());
         }
-        let cause = "rxe before rdma-core 64 sends the wrong length for pieces of unequal size";
+        let cause = "rxe before rdma-core 64 sends the wrong length for SGEs of unequal size";
         qp.context()
             .error(ErrorKind::Unsupported, cause)
             .with_verb("ibv_wr_set_sge_list")

@@ -5,13 +5,12 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use super::{Abilities, Parents, Qp, QpCaps, QpSpec, SendOps, Settings, Transport, post};
+use super::{Abilities, Control, Parents, Qp, QpCaps, QpSpec, SendOps, Settings, Transport, post};
 use crate::cq::{CompletionQueue, CqCore};
 use crate::device::{AtomicCap, Context, PortAttr};
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
-use crate::quirks::Family;
 use crate::srq::{Srq, SrqCore};
 use crate::sys::{self, inline};
 
@@ -142,7 +141,7 @@ impl QpBuilder {
         let parents = Parents {
             attached: Mutex::default(),
             _srq: self.srq.clone(),
-            _cqs: [Arc::clone(&self.send_cq), Arc::clone(&self.recv_cq)],
+            cqs: [Arc::clone(&self.send_cq), Arc::clone(&self.recv_cq)],
             pd: Arc::clone(&self.pd),
         };
         // SAFETY: the queue pair is new, and this is its library's destructor.
@@ -155,8 +154,10 @@ impl QpBuilder {
             post::Functions::of(context, raw.as_ptr(), extended, settings)
         };
         let caps = self.granted(&attr.cap, &abilities);
-        let (control, route) = Default::default();
+        let control = Mutex::new(Control { in_worker: self.in_worker, ..Control::default() });
+        let route = Mutex::default();
         let qp = Qp { handle, posting, caps, id, port: port.port, control, route, spec: self.spec };
+        self.recv_cq.orphans.as_ref().inspect(|orphans| orphans.add_qp(qp.qp_num()));
         for (counter, ops) in &qp.spec.0.comp_cntrs {
             qp.attach_comp_cntr(counter, *ops)?;
         }
@@ -165,8 +166,8 @@ impl QpBuilder {
 
     fn abilities(&self, port: &PortAttr) -> Result<Abilities> {
         let (context, settings) = (self.pd.context(), &self.spec.0);
-        let efa = context.family() == Family::Efa;
-        if efa && settings.transport.is_connected() {
+        let quirks = context.quirks();
+        if !quirks.has_connected_transports && settings.transport.is_connected() {
             let cause = format!("EFA has no {} transport", settings.transport);
             let error = context.error(ErrorKind::Unsupported, cause);
             return Err(error.with_remedy("use Srd from the `efa` feature, or Ud"));
@@ -203,7 +204,7 @@ impl QpBuilder {
             max_rdma_len: longest,
             write_sge: u32::MAX,
             inline_write: true,
-            extended: context.family().has_data_path() && !ops.is_empty(),
+            extended: quirks.has_data_path && !ops.is_empty(),
             receives: true,
             reads_in_cqe: self.signal_all && settings.transport == Transport::Rc,
             not_in_worker: None,
@@ -211,16 +212,14 @@ impl QpBuilder {
         if let Some(vendor) = &settings.vendor {
             vendor.describe(context, settings, &mut abilities)?;
         }
-        // libefa's `ibv_post_send` takes only sends.
-        if efa && self.classic {
+        if quirks.classic_post_only_sends && self.classic {
             abilities.ops &= sends;
         }
         if let Some(ops) = self.send_ops {
             // Bits that we have no name for are the provider's to judge.
             let lacking = (ops - abilities.ops) & SendOps::all();
             if !lacking.is_empty() {
-                let why =
-                    context.family().why_lacking(context.device().library().release(), lacking);
+                let why = quirks.why_lacking(lacking);
                 let cause = format!("{} on this device has no {lacking}{why}", settings.transport);
                 return Err(context.error(ErrorKind::Unsupported, cause));
             }
@@ -252,9 +251,8 @@ impl QpBuilder {
         }
         let (limits, cap) = (context.attr(), self.to_c(ObjectId(0), abilities, false).cap);
         // An hbl port's queue array sets its limits, not the device.
-        if context.family().has_data_path() {
-            // The verbs limits of EFA are the smaller of its send and receive limits.
-            let own_limits = settings.vendor.is_some() && context.family() == Family::Efa;
+        if context.quirks().has_data_path {
+            let own_limits = settings.vendor.is_some() && context.quirks().specs_check_own_limits;
             let (depth, sge) =
                 if own_limits { (u32::MAX, u32::MAX) } else { (limits.max_qp_wr, limits.max_sge) };
             context.require_within("send_depth", cap.max_send_wr, 0, depth)?;
@@ -278,8 +276,8 @@ impl QpBuilder {
         }
     }
 
-    /// A worker puts each datagram's header in a piece of its own.
-    fn header_sge(&self) -> u32 {
+    /// A worker puts each datagram's GRH in an SGE of its own.
+    fn grh_sge(&self) -> u32 {
         (self.in_worker && self.spec.0.transport == Transport::Ud).into()
     }
 
@@ -296,11 +294,11 @@ impl QpBuilder {
             max_recv_wr: if receives { settings.recv_depth } else { 0 },
             max_send_sge: settings.send_sge.unwrap_or(context.attr().max_sge.clamp(1, 4)),
             max_recv_sge: if receives {
-                settings.recv_sge.saturating_add(self.header_sge())
+                settings.recv_sge.saturating_add(self.grh_sge())
             } else {
                 0
             },
-            max_inline_data: settings.max_inline.unwrap_or(context.family().free_inline()),
+            max_inline_data: settings.max_inline.unwrap_or(context.quirks().free_inline),
         };
         let with_ops = if extended { sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS } else { 0 };
         sys::ibv_qp_init_attr_ex {
@@ -349,7 +347,7 @@ impl QpBuilder {
             send_sge: cap.max_send_sge,
             write_sge: cap.max_send_sge.min(abilities.write_sge),
             read_sge: cap.max_send_sge.min(read_limit),
-            recv_sge: if receives { cap.max_recv_sge.saturating_sub(self.header_sge()) } else { 0 },
+            recv_sge: if receives { cap.max_recv_sge.saturating_sub(self.grh_sge()) } else { 0 },
             max_inline: cap.max_inline_data,
             inline_write: abilities.inline_write,
             max_send_len: abilities.max_send_len,

@@ -9,7 +9,6 @@ use crate::endpoint::{Endpoint, MASK_24};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::lock;
 use crate::memory::Access;
-use crate::quirks::Family;
 
 /// The local side of a queue pair's paths: what its endpoint announces.
 #[derive(Clone, Debug)]
@@ -48,7 +47,7 @@ impl Route {
 impl Qp {
     /// What a peer needs to reach this queue pair.
     pub fn endpoint(&self) -> Result<Endpoint> {
-        if self.context().family() == Family::Hbl {
+        if self.context().quirks().hides_qp_numbers {
             let cause = "peers know an hbl QP by a hardware number that only libhbl can tell";
             let error = self.context().error(ErrorKind::Unsupported, cause);
             return Err(error.with_remedy("use HblQp from the `hbl` feature"));

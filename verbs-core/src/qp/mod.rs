@@ -30,7 +30,6 @@ use crate::device::Context;
 use crate::domain::PdCore;
 use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::{Handle, ObjectId, lock};
-use crate::quirks::Family;
 use crate::srq::SrqCore;
 use crate::sys;
 
@@ -47,13 +46,13 @@ pub struct QpCaps {
     pub send_depth: u32,
     /// How many receives can be outstanding; 0 on an SRQ.
     pub recv_depth: u32,
-    /// Pieces in one send.
+    /// SGEs in one send.
     pub send_sge: u32,
-    /// Pieces in one write.
+    /// SGEs in one write.
     pub write_sge: u32,
-    /// Pieces in one read.
+    /// SGEs in one read.
     pub read_sge: u32,
-    /// Pieces in one receive.
+    /// SGEs in one receive.
     pub recv_sge: u32,
     /// Bytes of inline data.
     pub max_inline: u32,
@@ -95,13 +94,16 @@ struct Control {
     /// The connection manager has it. Its state does not show that while a request awaits its
     /// answer, nor at all on iWARP, where the kernel makes the transitions.
     managed: bool,
+    /// A worker has it, and would not know that a reset had rewound its queues.
+    in_worker: bool,
 }
 
 struct Parents {
     /// Whatever else must outlive the queue pair, such as counters.
     attached: Mutex<Vec<Box<dyn Send + Sync>>>,
     _srq: Option<Arc<SrqCore>>,
-    _cqs: [Arc<CqCore>; 2],
+    /// For sends, and for receives.
+    cqs: [Arc<CqCore>; 2],
     pd: Arc<PdCore>,
 }
 
@@ -154,11 +156,13 @@ impl Qp {
             context.require_port(port)?;
         }
         let mut control = lock(&self.control);
-        // libefa rewinds its table of request ids without rebuilding it.
-        if attr.state == Some(QpState::RESET) && control.used && context.family() == Family::Efa {
+        if attr.state == Some(QpState::RESET) && control.used && !context.quirks().can_reset_qps {
             let error =
                 context.error(ErrorKind::Unsupported, "an EFA QP cannot be reset and reused");
             return Err(error.with_remedy("destroy it and create another"));
+        }
+        if attr.state == Some(QpState::RESET) && control.in_worker {
+            return Err(context.error(ErrorKind::InvalidState, "a Worker's QP cannot be reset"));
         }
         let (mut raw, mask) = attr.to_c();
         let from = self.last_state(&control);
@@ -228,9 +232,16 @@ impl Qp {
     }
 
     fn destroy_in_place(&mut self) -> Result<()> {
-        let context = self.context().clone();
+        if !self.handle.is_alive() {
+            return Ok(());
+        }
+        let (context, recv_cq) =
+            (self.context().clone(), Arc::clone(&self.handle.parents().cqs[1]));
+        let _no_polls = recv_cq.orphans.as_ref().map(|orphans| orphans.remove_qp(self.qp_num()));
         let _table = context.lock_qp_table();
-        self.handle.destroy()
+        let result = self.handle.destroy();
+        context.discard_held_events(self.id);
+        result
     }
 
     /// Whether its connection allows no reads or atomics.
@@ -256,9 +267,8 @@ impl Qp {
         self.context().status("ibv_query_qp", || unsafe {
             query(self.raw(), &mut attr, mask as c_int, &mut init)
         })?;
-        // The hbl driver puts event data where the access flags belong.
         let hidden =
-            if self.context().family() == Family::Hbl { sys::IBV_QP_ACCESS_FLAGS } else { 0 };
+            if self.context().quirks().hides_access_flags { sys::IBV_QP_ACCESS_FLAGS } else { 0 };
         Ok(QpAttr::from_c(&attr, mask & !hidden))
     }
 }

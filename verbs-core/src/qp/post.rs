@@ -6,7 +6,6 @@ use std::ptr;
 use super::{Qp, RecvWr, SendWr, SetAddress, Settings, Sge, Transport};
 use crate::device::Context;
 use crate::error::{Details, Error, ErrorExt, ErrorKind};
-use crate::quirks::Family;
 use crate::sys::{self, call};
 
 type Post<Wr> = unsafe extern "C" fn(*mut sys::ibv_qp, *mut Wr, *mut *mut Wr) -> c_int;
@@ -40,9 +39,8 @@ impl Functions {
     ) -> Self {
         let transport = settings.transport;
         // A DC target has no work queues, and a DC initiator's sends need a batch for their address.
-        let classic = context.family().has_data_path()
-            && !matches!(transport, Transport::Dci | Transport::Dct);
-        let release = context.device().library().release();
+        let classic =
+            context.quirks().has_data_path && !matches!(transport, Transport::Dci | Transport::Dct);
         let to_extended = context.verbs().ibv_qp_to_qp_ex.get().ok().filter(|_| extended);
         // SAFETY: the caller's promise.
         unsafe {
@@ -53,7 +51,7 @@ impl Functions {
                 recv: (*context.raw()).ops.post_recv.filter(|_| classic).unwrap_or(refuse),
                 extended,
                 set_address: vendor.and_then(|vendor| vendor.address_setter(extended)),
-                lists_are_broken: context.family().wr_lists_are_broken(release),
+                lists_are_broken: context.quirks().wr_lists_are_broken,
                 screened: matches!(transport, Transport::Ud | Transport::Srd),
             }
         }
@@ -120,27 +118,27 @@ impl Linked for RecvWr<'_> {
 /// queue too, with ENOMEM or EINVAL.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Excess {
-    Pieces(usize, u32),
+    Sges(usize, u32),
     Inline(usize, u32),
     NoReceiveQueue,
 }
 
 impl Excess {
-    pub(crate) fn of_pieces(count: usize, most: u32) -> Option<Self> {
-        (count > most as usize).then_some(Self::Pieces(count, most))
+    pub(crate) fn of_sges(count: usize, most: u32) -> Option<Self> {
+        (count > most as usize).then_some(Self::Sges(count, most))
     }
 
-    pub(super) fn of_inline(pieces: &[Sge], most: u32) -> Option<Self> {
-        let len = pieces.iter().map(|piece| piece.len() as usize).sum();
+    pub(super) fn of_inline(sges: &[Sge], most: u32) -> Option<Self> {
+        let len = sges.iter().map(|sge| sge.len() as usize).sum();
         (len > most as usize).then_some(Self::Inline(len, most))
     }
 
     #[cold]
     pub(super) fn error(self, verb: &'static str, context: &Context) -> Error {
         let (kind, cause) = match self {
-            Self::Pieces(count, most) => (
+            Self::Sges(count, most) => (
                 ErrorKind::TooManySges,
-                format!("a request has {count} pieces, and the queue takes {most}"),
+                format!("a request has {count} SGEs, and the queue takes {most}"),
             ),
             Self::Inline(len, most) => (
                 ErrorKind::InlineTooLong,
@@ -215,11 +213,11 @@ impl Qp {
     ///
     /// # Safety
     /// For each request that is posted:
-    /// - Its pieces are registered, and stay so, with its address handle, until its completion or
+    /// - Its SGEs are registered, and stay so, with its address handle, until its completion or
     ///   a later one of an ordered queue is polled, or the queue pair is reset or destroyed.
     /// - Until then nothing writes them, nor reads them if the request does, by a Rust reference.
-    ///   Inline pieces need only be readable during the call.
-    /// - On iWARP, a read has a piece, if only an empty one: siw would use an earlier request's.
+    ///   Inline SGEs need only be readable during the call.
+    /// - On iWARP, a read has an SGE, if only an empty one: siw would use an earlier request's.
     /// - On EFA, its completion is polled before the queue pair is dropped, or never.
     ///
     /// No other thread modifies the queue pair meanwhile, and this one is not inside a batch on it
@@ -233,7 +231,7 @@ impl Qp {
         }
         let excess = |wr: &SendWr<'_>| {
             let inline = wr.raw.send_flags & sys::IBV_SEND_INLINE != 0;
-            Excess::of_pieces(wr.local().len(), self.caps.send_sge)
+            Excess::of_sges(wr.local().len(), self.caps.send_sge)
                 .or_else(|| Excess::of_inline(wr.local(), self.caps.max_inline).filter(|_| inline))
         };
         // SAFETY: the queue pair is live, and the caller vouches for the requests.
@@ -242,22 +240,23 @@ impl Qp {
         })
     }
 
-    /// Posts receives. On UD, the first 40 bytes of each are for the header.
+    /// Posts receives. On UD, the first 40 bytes of each are for the GRH.
     ///
     /// # Safety
-    /// As for [`post_send`](Self::post_send). The pieces are host memory, since libmlx5 copies
-    /// small messages into them with the CPU while polling.
+    /// As for [`post_send`](Self::post_send). The SGEs are host memory, since libmlx5 copies
+    /// small messages into them with the CPU while polling. That copy ignores the end of the list, so
+    /// on mlx5 a receive of under 64 bytes trusts the NIC to refuse a longer message.
     #[doc(alias = "ibv_post_recv")]
     #[inline(always)]
     pub unsafe fn post_recv(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
         let awkward = |wr: &RecvWr<'_>| {
-            wr.pieces() == 0 || wr.local().iter().any(|piece| piece.len() > LONGEST_EFA_PIECE)
+            wr.sges() == 0 || wr.local().iter().any(|sge| sge.len() > LONGEST_EFA_SGE)
         };
         // SAFETY: the caller's promise.
         unsafe {
             if self.posting.screened
                 && requests.iter().any(awkward)
-                && self.context().family() == Family::Efa
+                && self.context().quirks().narrow_recv_descriptors
             {
                 return self.post_recv_shortened(requests);
             }
@@ -265,24 +264,23 @@ impl Qp {
         }
     }
 
-    /// Cuts each piece to what an EFA descriptor holds, which is more than any message. libefa 65
+    /// Cuts each SGE to what an EFA descriptor holds, which is more than any message. libefa 65
     /// does so itself, and 44 drops the upper bits of the length instead.
     ///
     /// # Safety
     /// As for [`post_recv`](Self::post_recv).
     #[inline(never)]
     unsafe fn post_recv_shortened(&self, requests: &[RecvWr<'_>]) -> Result<(), PostError> {
-        screen(requests.iter().all(|wr| wr.pieces() > 0), &NO_PIECES)?;
+        screen(requests.iter().all(|wr| wr.sges() > 0), &NO_SGES)?;
         for (index, wr) in requests.iter().enumerate() {
             let mut room = [Sge::default(); 16];
-            for (short, piece) in room.iter_mut().zip(wr.local()) {
-                *short =
-                    Sge::new(piece.address(), piece.len().min(LONGEST_EFA_PIECE), piece.lkey());
+            for (short, sge) in room.iter_mut().zip(wr.local()) {
+                *short = Sge::new(sge.address(), sge.len().min(LONGEST_EFA_SGE), sge.lkey());
             }
             // No EFA takes a list that is too long for the room, so libefa refuses that.
-            let pieces = room.get(..wr.pieces()).unwrap_or(wr.local());
-            // SAFETY: the caller vouches for the pieces, and these lie within them.
-            unsafe { self.post_recv_as_given(&mut [RecvWr::new(wr.raw.wr_id, pieces)]) }.map_err(
+            let sges = room.get(..wr.sges()).unwrap_or(wr.local());
+            // SAFETY: the caller vouches for the SGEs, and these lie within them.
+            unsafe { self.post_recv_as_given(&mut [RecvWr::new(wr.raw.wr_id, sges)]) }.map_err(
                 |failure| PostError { posted: failure.posted.map(|_| index), ..failure },
             )?;
         }
@@ -295,7 +293,7 @@ impl Qp {
     unsafe fn post_recv_as_given(&self, requests: &mut [RecvWr<'_>]) -> Result<(), PostError> {
         let excess = |wr: &RecvWr<'_>| match self.caps.recv_depth {
             0 => Some(Excess::NoReceiveQueue),
-            _ => Excess::of_pieces(wr.pieces(), self.caps.recv_sge),
+            _ => Excess::of_sges(wr.sges(), self.caps.recv_sge),
         };
         // SAFETY: the queue pair is live, and the caller vouches for the requests.
         post_list("ibv_post_recv", self.context(), requests, excess, |first, bad| unsafe {
@@ -304,7 +302,7 @@ impl Qp {
     }
 }
 
-const LONGEST_EFA_PIECE: u32 = u16::MAX as u32;
+const LONGEST_EFA_SGE: u32 = u16::MAX as u32;
 
 static NO_DESTINATION: Details =
     Details::fixed(ErrorKind::NoDestination, "a request on UD or SRD must be addressed with `to`");
@@ -312,9 +310,9 @@ static ONLY_SENDS: Details = Details::fixed(
     ErrorKind::Unsupported,
     "ibv_post_send on UD and SRD takes only sends; SRD reads and writes through a batch",
 );
-static NO_PIECES: Details = Details::fixed(
+static NO_SGES: Details = Details::fixed(
     ErrorKind::InvalidInput,
-    "libefa loses a receive that has no pieces; give it one",
+    "libefa loses a receive that has no SGE, and so no pieces of memory; give it one",
 );
 
 #[inline]

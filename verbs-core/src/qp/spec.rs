@@ -138,9 +138,9 @@ setters! { $
     send_depth: u32;
     /// How many receives can be outstanding. The default is 128.
     recv_depth: u32;
-    /// Pieces in one send, write or read. The default is 4, or the device's limit if lower.
+    /// SGEs in one send, write or read. The default is 4, or the device's limit if lower.
     send_sge: u32;
-    /// Pieces in one receive. The default is 1.
+    /// SGEs in one receive. The default is 1.
     recv_sge: u32;
     /// Bytes of inline data. The default is 64 on mlx5 and rxe, 32 on EFA, and otherwise 0.
     max_inline: u32;

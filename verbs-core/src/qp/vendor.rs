@@ -48,7 +48,7 @@ pub struct Abilities {
     pub max_send_len: u32,
     /// Bytes in one write or read.
     pub max_rdma_len: u32,
-    /// Pieces in one write.
+    /// SGEs in one write.
     pub write_sge: u32,
     /// Whether writes can be inline.
     pub inline_write: bool,

@@ -8,14 +8,14 @@ use crate::ah::Ah;
 use crate::memory::RemoteKey;
 use crate::sys;
 
-/// One piece of registered memory: an address, a length and a local key.
+/// A scatter/gather entry (SGE): the address, length and lkey of a range of registered memory.
 #[doc(alias = "ibv_sge")]
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Sge(sys::ibv_sge);
 
 impl Sge {
-    /// A piece by its numbers. [`Buf::sge`](crate::Buf::sge) and
+    /// An SGE by its numbers. [`Buf::sge`](crate::Buf::sge) and
     /// [`RegionSlice::sge`](crate::RegionSlice::sge) fill them in for you.
     #[inline]
     pub const fn new(address: u64, len: u32, lkey: u32) -> Self {
@@ -273,10 +273,10 @@ impl<'a> RecvWr<'a> {
     #[inline]
     pub(super) fn local(&self) -> &'a [Sge] {
         // SAFETY: these are the parts of a slice that is borrowed for `'a`.
-        unsafe { std::slice::from_raw_parts(self.raw.sg_list.cast(), self.pieces()) }
+        unsafe { std::slice::from_raw_parts(self.raw.sg_list.cast(), self.sges()) }
     }
 
-    pub(crate) fn pieces(&self) -> usize {
+    pub(crate) fn sges(&self) -> usize {
         self.raw.num_sge as usize
     }
 }

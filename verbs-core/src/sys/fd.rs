@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use super::bell::Bell;
 use super::call;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 
@@ -56,6 +57,17 @@ pub fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
 
 /// Sleeps until `fd` is readable. False if the deadline came first.
 pub fn wait_readable(fd: BorrowedFd<'_>, deadline: Deadline) -> Result<bool> {
+    wait_readable_or_rung(fd, None, deadline)
+}
+
+/// [`wait_readable`], which `bell` ends too.
+pub(crate) fn wait_readable_or_rung(
+    fd: BorrowedFd<'_>,
+    bell: Option<&Bell>,
+    deadline: Deadline,
+) -> Result<bool> {
+    // The kernel skips a negative descriptor.
+    let fds = [fd.as_raw_fd(), bell.map_or(-1, |bell| bell.rung().as_raw_fd())];
     loop {
         let left = deadline.remaining();
         if left.is_zero() {
@@ -65,16 +77,16 @@ pub fn wait_readable(fd: BorrowedFd<'_>, deadline: Deadline) -> Result<bool> {
             tv_sec: left.as_secs().min(i32::MAX as u64) as _,
             tv_nsec: left.subsec_nanos().into(),
         };
-        let mut entry = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: both pointers are to live locals, and the count is 1.
-        if unsafe { libc::ppoll(&mut entry, 1, &timeout, std::ptr::null()) } < 0 {
+        let mut entries = fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+        // SAFETY: both pointers are to live locals, and there are two entries.
+        if unsafe { libc::ppoll(entries.as_mut_ptr(), 2, &timeout, std::ptr::null()) } < 0 {
             let error = io::Error::last_os_error();
             if error.kind() != io::ErrorKind::Interrupted {
                 return Err(Error::from_io("ppoll", &error));
             }
-        } else if entry.revents & libc::POLLIN != 0 {
+        } else if entries.iter().any(|entry| entry.revents & libc::POLLIN != 0) {
             return Ok(true);
-        } else if entry.revents != 0 {
+        } else if entries[0].revents != 0 {
             return Err(Error::new(ErrorKind::DeviceGone, "the kernel closed the event channel"));
         }
     }

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use super::bindings::*;
 use super::loader::{SharedObject, Symbol, file_of, library_variable};
@@ -71,6 +72,9 @@ pub struct Library {
     path: Option<PathBuf>,
     /// It is exported, but no installed header declares it.
     sysfs_path: Symbol<unsafe extern "C" fn() -> *const c_char>,
+    /// `verbs_allow_disassociate_destroy`, which makes a destroy take the kernel's `EIO` for success.
+    /// It is exported for providers, and `RDMAV_ALLOW_DISASSOC_DESTROY` sets it for a whole process.
+    pub(crate) allow_disassociate_destroy: Option<&'static AtomicBool>,
 }
 
 impl Library {
@@ -92,10 +96,15 @@ impl Library {
         let object = unsafe { SharedObject::open(&chosen.unwrap_or("libibverbs.so.1".into())) }
             .map_err(|why| no_library(format!("libibverbs could not be loaded: {why}")))?;
         // SAFETY: a versioned symbol of libibverbs has the type in its header.
-        let library = unsafe { library_from(|name, version| object.address(name, Some(version))) };
+        let mut library =
+            unsafe { library_from(|name, version| object.address(name, Some(version))) };
         if library.verbs.ibv_get_device_list.get().is_err() {
             return Err(no_library("the loaded library is not libibverbs".to_owned()));
         }
+        // The symbol's version is private, and changes from release to release.
+        let allow = object.address("verbs_allow_disassociate_destroy", None);
+        // SAFETY: it is a C `bool`, in a library that is never unloaded.
+        library.allow_disassociate_destroy = allow.map(|flag| unsafe { flag.cast().as_ref() });
         Ok(library)
     }
 
@@ -139,7 +148,7 @@ pub unsafe fn library_from(find: impl Fn(&str, &str) -> Option<NonNull<c_void>>)
     // SAFETY: the caller's promise.
     unsafe {
         let sysfs_path = Symbol::new(find(name, "IBVERBS_1.0"), name, 0);
-        Library { verbs: Verbs::load(find), path, sysfs_path }
+        Library { verbs: Verbs::load(find), path, sysfs_path, allow_disassociate_destroy: None }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The C side: generated types, the loader, and the headers' inline functions.
 
+pub(crate) mod bell;
 mod bindings;
 pub mod call;
 pub mod fd;

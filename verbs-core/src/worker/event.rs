@@ -4,7 +4,8 @@ use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use super::id::{Id, QpId};
-use super::slot::{Flags, Head, Outcome, opcode};
+use super::opcode::Opcode;
+use super::outcome::{Flags, Head, Notes, Outcome};
 use crate::cq::WcStatus;
 use crate::device::Gid;
 use crate::error::{Error, ErrorKind};
@@ -53,7 +54,7 @@ pub enum OpKind {
     RecvWrite,
 }
 
-/// The one report of a request, with the buffers that it took. Dropping it returns them to their
+/// The one report of a work request: what its work completion said, with the buffers that it took. Dropping it returns them to their
 /// pools.
 ///
 /// A failed request has no length, immediate value, sender or stamps. Its buffers keep their
@@ -63,7 +64,7 @@ pub struct Done {
     pub(super) tag: u64,
     pub(super) qp: Id,
     pub(super) head: Head,
-    /// [`Flags::FAILED`] again. Where the compiler knows it, a caller's test for success is free.
+    /// [`Flags::FAILED`] again. Where the compiler knows it, it drops a caller's test for success.
     pub(super) failed: bool,
     pub(super) len: u32,
     pub(super) bufs: Bufs,
@@ -88,13 +89,13 @@ impl Done {
     #[inline]
     pub fn kind(&self) -> OpKind {
         match self.head.opcode {
-            opcode::WRITE | opcode::WRITE_IMM => OpKind::Write,
-            opcode::SEND | opcode::SEND_IMM => OpKind::Send,
-            opcode::READ => OpKind::Read,
-            opcode::COMPARE_SWAP => OpKind::CompareSwap,
-            opcode::FETCH_ADD => OpKind::FetchAdd,
-            opcode::RECV => OpKind::Recv,
-            _ => OpKind::RecvWrite,
+            _ if self.head.notes.contains(Notes::WRITTEN) => OpKind::RecvWrite,
+            _ if self.head.flags.contains(Flags::RECV) => OpKind::Recv,
+            Opcode::Write | Opcode::WriteImm => OpKind::Write,
+            Opcode::Send | Opcode::SendImm => OpKind::Send,
+            Opcode::Read => OpKind::Read,
+            Opcode::CompareSwap => OpKind::CompareSwap,
+            Opcode::FetchAdd => OpKind::FetchAdd,
         }
     }
 
@@ -125,14 +126,14 @@ impl Done {
     /// The immediate value that came with a receive.
     #[inline]
     pub fn imm(&self) -> Option<u32> {
-        self.head.flags.contains(Flags::IMM).then_some(self.outcome.imm)
+        self.head.notes.contains(Notes::IMM).then_some(self.outcome.imm)
     }
 
     /// Who sent what a UD or SRD queue pair received. See
     /// [`Worker::reply_to`](crate::Worker::reply_to).
     #[inline]
     pub fn sender(&self) -> Option<Sender> {
-        self.outcome.sender(self.qp, self.head.flags)
+        self.outcome.sender(self.qp, self.head.notes)
     }
 
     /// When the request completed, on the [device's clock](crate::Context::read_clock), if the CQ
@@ -140,14 +141,14 @@ impl Done {
     /// ordered queue, only the last has one.
     #[inline]
     pub fn timestamp(&self) -> Option<u64> {
-        self.head.flags.contains(Flags::TIMESTAMP).then_some(self.outcome.timestamp)
+        self.head.notes.contains(Notes::TIMESTAMP).then_some(self.outcome.timestamp)
     }
 
     /// As [`timestamp`](Self::timestamp), but the time of day, if the CQ has a
     /// [wall clock](crate::CqOptions::wall_clock).
     pub fn wall_clock(&self) -> Option<SystemTime> {
         let since_epoch = Duration::from_nanos(self.outcome.wall_clock);
-        self.head.flags.contains(Flags::WALL_CLOCK).then(|| SystemTime::UNIX_EPOCH + since_epoch)
+        self.head.notes.contains(Notes::WALL_CLOCK).then(|| SystemTime::UNIX_EPOCH + since_epoch)
     }
 
     /// The bytes of the request's buffer, or of the first of them. There are none if it had no
@@ -193,7 +194,7 @@ impl fmt::Debug for Done {
 #[derive(Clone, Copy)]
 pub struct Unsolicited {
     pub(super) qp: Id,
-    pub(super) flags: Flags,
+    pub(super) notes: Notes,
     pub(super) len: u32,
     pub(super) outcome: Outcome,
 }
@@ -206,7 +207,7 @@ impl Unsolicited {
 
     /// Whether the write arrived well.
     pub fn result(&self) -> Result<(), Failure> {
-        self.outcome.result(self.flags.contains(Flags::FAILED))
+        self.outcome.result(!self.outcome.status.is_success())
     }
 
     /// How many bytes the peer wrote; 0 after a failure.
@@ -221,12 +222,12 @@ impl Unsolicited {
 
     /// The immediate value, unless the write failed.
     pub fn imm(&self) -> Option<u32> {
-        self.flags.contains(Flags::IMM).then_some(self.outcome.imm)
+        self.notes.contains(Notes::IMM).then_some(self.outcome.imm)
     }
 
     /// Who wrote, unless the write failed.
     pub fn sender(&self) -> Option<Sender> {
-        self.outcome.sender(self.qp, self.flags)
+        self.outcome.sender(self.qp, self.notes)
     }
 }
 
@@ -276,12 +277,12 @@ impl Outcome {
     }
 
     #[inline]
-    fn sender(&self, qp: Id, flags: Flags) -> Option<Sender> {
-        flags.contains(Flags::SENDER).then(|| Sender {
+    fn sender(&self, qp: Id, notes: Notes) -> Option<Sender> {
+        notes.contains(Notes::SENDER).then(|| Sender {
             received_on: QpId(qp),
             qp_num: self.src_qp,
             lid: self.slid,
-            gid: flags.contains(Flags::SENDER_GID).then_some(self.sgid),
+            gid: notes.contains(Notes::SENDER_GID).then_some(self.sgid),
         })
     }
 }

@@ -1,13 +1,15 @@
-//! The ids of a worker's objects, and the table that they index.
+//! The ids of a worker's objects.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::hash::{BuildHasherDefault, Hasher};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::handle::ObjectId;
 
 const INDEX_BITS: u32 = 24;
 
-/// An index into a [`Table`], under a serial number that is unique in the process. So an id finds
+/// An index into a table, under a serial number that is unique in the process. So an id finds
 /// nothing once its object is closed, or in another worker.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(u64);
@@ -81,39 +83,31 @@ impl sealed::Queue for SrqId {
     }
 }
 
-/// Objects by [`Id`]. A vacant entry holds a default value under an id that nobody has, so a
-/// look-up is one bounds check and one comparison.
-pub(super) struct Table<T> {
-    entries: Vec<(Id, T)>,
-    vacant: Vec<usize>,
-}
+/// A hash map for keys that the library or the device chooses, and no peer.
+pub(super) type IdMap<K, V> = HashMap<K, V, BuildHasherDefault<IdHasher>>;
 
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self { entries: Vec::new(), vacant: Vec::new() }
-    }
-}
+/// Hashes an id or a QP number with one multiplication.
+#[derive(Default)]
+pub(super) struct IdHasher(u64);
 
-impl<T: Default> Table<T> {
-    pub(super) fn insert(&mut self, value: T) -> Result<Id> {
-        let index = self.vacant.pop().unwrap_or(self.entries.len());
-        let id = Id::new(index)?;
-        match self.entries.get_mut(index) {
-            Some(entry) => *entry = (id, value),
-            None => self.entries.push((id, value)),
-        }
-        Ok(id)
-    }
-
-    pub(super) fn remove(&mut self, id: Id) -> Option<T> {
-        self.get(id)?;
-        self.vacant.push(id.index());
-        Some(std::mem::replace(&mut self.entries[id.index()], (Id::NONE, T::default())).1)
+impl Hasher for IdHasher {
+    #[inline]
+    fn write_u64(&mut self, number: u64) {
+        self.0 = (self.0 ^ number).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
     }
 
     #[inline]
-    pub(super) fn get(&self, id: Id) -> Option<&T> {
-        self.entries.get(id.index()).filter(|entry| entry.0 == id).map(|entry| &entry.1)
+    fn write_u32(&mut self, number: u32) {
+        self.write_u64(number.into());
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
     }
 }
 

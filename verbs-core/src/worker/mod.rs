@@ -1,49 +1,72 @@
 //! The safe data path.
 //!
-//! A request's life: `post` checks it and puts it in a slot (`post.rs`, `recv.rs`), `flush` hands
-//! it to the back end (`backend.rs`), a completion moves the slot to the ready list
-//! (`complete.rs`), and `poll` gives it back (`event.rs`). `docs/safety.md` argues why that is sound.
+//! It has four layers, and each imports only from those below it. `docs/safety.md` argues why that is
+//! sound, and the test `layers` of this crate checks the imports.
+//!
+//! | Layer | Modules | `unsafe` |
+//! |---|---|---|
+//! | the public methods | this one, `send`, `recv`, `setup`, `peer`, `wait` | no |
+//! | reading completions, and recovery | `completion`, `grh`, `recovery` | no |
+//! | the only code that calls a provider | `backend` | yes |
+//! | the request table | `requests` | yes |
+//!
+//! The other modules are values, which any layer may use.
+
+#![deny(unsafe_code)]
 
 mod backend;
-mod close;
-mod complete;
-mod doorbell;
+mod completion;
 mod event;
+mod grh;
 mod id;
-mod lane;
-mod lanes;
-mod ledger;
-mod library;
+mod limits;
 mod op;
+mod opcode;
+mod outcome;
 mod peer;
-mod post;
-mod queues;
+mod queue;
+mod recovery;
 mod recv;
+mod recv_marker;
 mod refusal;
-mod slot;
+mod requests;
+mod send;
+mod setup;
 mod wait;
+mod work_completion;
 
 use std::fmt;
-use std::sync::Arc;
 
-pub use backend::{DataPath, Direct, OpenDataPath, QueueRef};
-pub use complete::Entry;
-pub use doorbell::{Doorbell, Payload, Staged};
+pub use backend::{DataPath, Direct, OpenDataPath, QueueHandle};
 pub use event::{Done, Event, Failure, OpKind, Sender, Unsolicited};
 pub use id::{PeerId, QpId, RecvQueue, SrqId};
 pub use op::{Inline, Op, Sink, Source};
+pub use opcode::Opcode;
+pub use outcome::FastPath;
 pub use refusal::Refused;
+pub use requests::{Doorbell, Payload, Staged};
+#[cfg(feature = "tokio")]
+pub(crate) use wait::Sleep;
+pub use work_completion::WorkCompletion;
 
-use crate::cq::{CompletionQueue, Cq};
+use crate::cq::CompletionQueue;
 use crate::device::Context;
 use crate::domain::{Pd, ProtectionDomain};
-use crate::error::{ErrorExt, ErrorKind, Result};
-use ledger::Ledger;
+use crate::error::{Error, Result};
+use completion::Completions;
+use id::Id;
+use recovery::Engine;
+use refusal::{RefusedBy, Why};
+
+/// Compiles a worker's loops for a provider crate's data path.
+pub fn direct(path: impl DataPath) -> Direct {
+    Direct::new::<_, Completions>(path)
+}
 
 /// The safe data path: one completion queue, with its queue pairs, SRQs, peers, and the buffers of
 /// their requests.
 ///
-/// [`post`](Self::post) checks a request and stages it, [`flush`](Self::flush) rings one doorbell
+/// [`post`](Self::post) checks a work request and stages it, [`flush`](Self::flush) rings one doorbell
 /// for each queue pair, and [`poll`](Self::poll) or [`wait`](Self::wait) returns what has happened.
 /// **Every accepted request yields exactly one [`Done`]**, with your tag and the request's
 /// buffers, whether it succeeds, fails, or its queue pair is closed.
@@ -81,17 +104,8 @@ use ledger::Ledger;
 /// }
 /// ```
 pub struct Worker {
-    /// First, so that the queue pairs are destroyed before their CQ.
-    ledger: Ledger,
-    peers: peer::Peers,
-    cq: Cq,
-    pd: Pd,
-    /// Where queue pairs are created: `pd`, with a thread domain if the direct path needs one.
-    qp_domain: Pd,
-    /// An EFA queue pair could not be destroyed, so the CQ may give an error for its completions.
-    has_orphans: bool,
-    /// Why a new queue pair could be given the completions of an old one.
-    no_more_qps: Option<crate::Error>,
+    engine: Engine,
+    peers: peer::Addresses,
     #[cfg(feature = "tokio")]
     pub(crate) registration: Option<crate::reactor::Registration>,
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
@@ -104,36 +118,11 @@ impl Worker {
     /// cannot overrun. A [`ParentDomain`](crate::ParentDomain) with a thread domain and a
     /// [single-threaded](crate::CqOptions::single_threaded) CQ remove the provider's locks.
     pub fn new(pd: &(impl ProtectionDomain + ?Sized), cq: impl CompletionQueue) -> Result<Self> {
-        let (pd, mut cq) = (pd.as_pd().clone(), Box::new(cq).into_cq());
-        let context = pd.context();
-        context.require_data_path("a Worker")?;
-        context.require_same(cq.context(), "completion queue")?;
-        cq.require_pollable()?;
-        // What an earlier queue pair has left in it could pass for completions of the worker's.
-        if Arc::get_mut(&mut cq.core).is_none_or(|core| *core.used.get_mut()) {
-            let error = context.error(ErrorKind::Busy, "another QP uses or has used the CQ");
-            return Err(error.with_remedy("give the Worker a CQ of its own"));
-        }
-        let mut ledger = Ledger::new(pd.core(), &cq)?;
-        let mut qp_domain = pd.clone();
-        if let Some(open) = cq.vendor.data_path {
-            // Other queue pairs share their doorbell registers, under a lock of the library's.
-            qp_domain = pd.with_thread_domain()?;
-            // SAFETY: the CQ is the worker's alone, and has no queue pair.
-            let direct = unsafe { open(&cq) }?;
-            (ledger.backend, ledger.direct) = (direct.backend, Some(direct.path));
-        }
-        if ledger.stamped {
-            ledger.backend = ledger.backend.without_shortcut();
-        }
+        let (pd, cq) = (pd.as_pd().clone(), Box::new(cq).into_cq());
+        let completions = Completions::new(cq.vendor.unsolicited);
         Ok(Self {
-            ledger,
-            qp_domain,
-            has_orphans: false,
-            no_more_qps: None,
-            peers: peer::Peers::default(),
-            cq,
-            pd,
+            engine: Engine::new(pd, cq, completions)?,
+            peers: peer::Addresses::default(),
             #[cfg(feature = "tokio")]
             registration: None,
             _not_sync: Default::default(),
@@ -142,39 +131,12 @@ impl Worker {
 
     /// The device.
     pub fn context(&self) -> &Context {
-        self.pd.context()
+        self.engine.context()
     }
 
     /// The protection domain, for allocating buffers and regions.
     pub fn pd(&self) -> &Pd {
-        &self.pd
-    }
-
-    /// Hands all staged requests to the device, with one doorbell for each queue pair. Polling
-    /// does this too whenever it has run out of events.
-    ///
-    /// If the provider fails, so does that queue pair, and its requests are reported as failed.
-    #[inline]
-    pub fn flush(&mut self) {
-        self.ring_next();
-        if self.ledger.has_staged() {
-            self.ring_rest();
-        }
-    }
-
-    #[inline(always)]
-    fn ring_next(&mut self) {
-        if let Some(at) = self.ledger.lanes.next_staged() {
-            // SAFETY: this is that lane's function.
-            unsafe { (self.ledger.lanes[at].ring.0)(self, at) };
-        }
-    }
-
-    #[inline(never)]
-    fn ring_rest(&mut self) {
-        while self.ledger.has_staged() {
-            self.ring_next();
-        }
+        self.engine.pd()
     }
 
     /// The next event, or `None` if nothing has happened. It never blocks.
@@ -182,35 +144,48 @@ impl Worker {
     /// A failed request is an event. An error means that the completion queue could not be read.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Event>> {
-        // SAFETY: the back end is this worker's, and is called when nothing is ready. Either way
-        // the slot is that of the oldest finished request.
-        unsafe {
-            match self.ledger.ready().or_else(|| (self.ledger.backend.refill)(self)) {
-                Some(at) => Ok(Some(Event::Done(self.ledger.report(at)))),
-                None => Ok(self.idle()?.map(Event::Unsolicited)),
-            }
+        match self.engine.poll() {
+            Some(done) => Ok(Some(Event::Done(done))),
+            None => Ok(self.idle()?.map(Event::Unsolicited)),
         }
     }
 
     /// What a poll does when it has no request to report.
     #[inline(never)]
     fn idle(&mut self) -> Result<Option<Unsolicited>> {
-        self.ledger.keeper.check_mail();
-        self.ledger.unreadable.take().map_or_else(|| Ok(self.ledger.unsolicited.pop_front()), Err)
+        self.engine.idle().map(|()| self.engine.handler_mut().unsolicited.pop_front())
     }
 
     /// The `struct ibv_cq *`, valid as long as `self` is. Polling it would lose requests.
     pub fn cq_as_raw(&self) -> *mut std::ffi::c_void {
-        self.cq.as_raw()
+        self.engine.cq_as_raw()
+    }
+
+    /// Destroys everything now and reports the first failure, which dropping does not. Outstanding
+    /// requests are not reported, and their buffers return to their pools.
+    pub fn close(self) -> Result<()> {
+        self.engine.close()
+    }
+
+    /// Puts the reason for a refusal into words.
+    #[cold]
+    fn explain(&self, id: Id, why: Why) -> Error {
+        let Some(queue) = self.engine.queue(id) else { return id::unknown("queue") };
+        why.explain(RefusedBy {
+            context: self.context(),
+            limits: queue.limits(),
+            error: self.queue_error(id),
+            has_srq: self.engine.srq_of(id).is_some(),
+        })
+    }
+
+    fn queue_error(&self, id: Id) -> Option<&Error> {
+        self.engine.handler().queue(id)?.error()
     }
 }
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker")
-            .field("cq", &self.cq)
-            .field("direct", &self.ledger.direct.is_some())
-            .field("queues", &self.ledger.lanes.iter().count())
-            .finish_non_exhaustive()
+        self.engine.fmt(f)
     }
 }

@@ -1,10 +1,10 @@
 //! Operations: what a request does, and with which memory.
 
 use super::id::PeerId;
-use super::lane::needs;
-use super::slot::opcode;
+use super::limits::Needs;
+use super::opcode::Opcode;
 use crate::memory::{Buf, Bufs, Region, RegionSlice, RemoteRegion};
-use sealed::{Local, Piece, Shape};
+use sealed::{Entry, Local, Shape};
 
 /// Local memory that a send or a write can take its bytes from: any [`Sink`], or [`Inline`] bytes.
 pub trait Source: Local {}
@@ -23,8 +23,9 @@ pub struct Inline<'a>(&'a [u8]);
 pub(super) mod sealed {
     use super::{Buf, Bufs, RegionSlice};
 
+    /// The memory of one scatter/gather entry.
     #[derive(Clone, Copy, Debug)]
-    pub enum Piece<'a> {
+    pub enum Entry<'a> {
         Buf(&'a Buf),
         Slice(RegionSlice<'a>),
     }
@@ -32,24 +33,26 @@ pub(super) mod sealed {
     /// Known at compile time for each type, so that only one arm of a match on it is built.
     #[derive(Debug)]
     pub enum Shape<'a> {
-        One(Piece<'a>),
+        One(Entry<'a>),
         Inline(&'a [u8]),
         List,
     }
 
-    pub trait Local {
+    /// The request table relies on these methods to describe memory that the value owns or borrows,
+    /// so only this file can implement them.
+    pub trait Local: super::only_here::Implemented {
         fn shape(&self) -> Shape<'_> {
             Shape::List
         }
 
-        /// Visits the pieces in order. It gives the same ones every time.
-        fn each(&self, visit: &mut dyn FnMut(Piece<'_>)) {
-            if let Shape::One(piece) = self.shape() {
-                visit(piece);
+        /// Visits the scatter/gather entries in order. It gives the same ones every time.
+        fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
+            if let Shape::One(sge) = self.shape() {
+                visit(sge);
             }
         }
 
-        /// Gives up the buffers among the pieces, or `None` for a type that never has any.
+        /// Gives up the buffers among the entries, or `None` for a type that never has any.
         #[inline]
         fn into_bufs(self) -> Option<Bufs>
         where
@@ -60,6 +63,11 @@ pub(super) mod sealed {
     }
 }
 
+mod only_here {
+    pub trait Implemented {}
+}
+
+impl only_here::Implemented for Inline<'_> {}
 impl Source for Inline<'_> {}
 impl Local for Inline<'_> {
     #[inline]
@@ -70,6 +78,7 @@ impl Local for Inline<'_> {
 
 macro_rules! sink {
     ([$($generics:tt)*] $type:ty { $($body:tt)* }) => {
+        impl<$($generics)*> only_here::Implemented for $type {}
         impl<$($generics)*> Source for $type {}
         impl<$($generics)*> Sink for $type {}
         impl<$($generics)*> Local for $type { $($body)* }
@@ -79,7 +88,7 @@ macro_rules! sink {
 sink!([] Buf {
     #[inline]
     fn shape(&self) -> Shape<'_> {
-        Shape::One(Piece::Buf(self))
+        Shape::One(Entry::Buf(self))
     }
 
     #[inline]
@@ -91,20 +100,20 @@ sink!([] Buf {
 sink!([] RegionSlice<'_> {
     #[inline]
     fn shape(&self) -> Shape<'_> {
-        Shape::One(Piece::Slice(*self))
+        Shape::One(Entry::Slice(*self))
     }
 });
 
 sink!([] &Region {
     #[inline]
     fn shape(&self) -> Shape<'_> {
-        Shape::One(Piece::Slice((*self).into()))
+        Shape::One(Entry::Slice((*self).into()))
     }
 });
 
 sink!([] Bufs {
-    fn each(&self, visit: &mut dyn FnMut(Piece<'_>)) {
-        self.iter().map(Piece::Buf).for_each(visit);
+    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
+        self.iter().map(Entry::Buf).for_each(visit);
     }
 
     fn into_bufs(self) -> Option<Bufs> {
@@ -113,19 +122,19 @@ sink!([] Bufs {
 });
 
 sink!([] &[RegionSlice<'_>] {
-    fn each(&self, visit: &mut dyn FnMut(Piece<'_>)) {
-        self.iter().copied().map(Piece::Slice).for_each(visit);
+    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
+        self.iter().copied().map(Entry::Slice).for_each(visit);
     }
 });
 
 sink!([const N: usize] [RegionSlice<'_>; N] {
-    fn each(&self, visit: &mut dyn FnMut(Piece<'_>)) {
+    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
         self.as_slice().each(visit);
     }
 });
 
 sink!([A: Sink, B: Sink] (A, B) {
-    fn each(&self, visit: &mut dyn FnMut(Piece<'_>)) {
+    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
         self.0.each(visit);
         self.1.each(visit);
     }
@@ -138,7 +147,7 @@ sink!([A: Sink, B: Sink] (A, B) {
 });
 
 sink!([A: Sink, B: Sink, C: Sink] (A, B, C) {
-    fn each(&self, visit: &mut dyn FnMut(Piece<'_>)) {
+    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
         self.0.each(visit);
         self.1.each(visit);
         self.2.each(visit);
@@ -149,7 +158,7 @@ sink!([A: Sink, B: Sink, C: Sink] (A, B, C) {
     }
 });
 
-/// A request for [`Worker::post`](crate::Worker::post), on the local memory `L`.
+/// A work request for [`Worker::post`](crate::Worker::post), on the local memory `L`.
 ///
 /// A [`Buf`] moves into the request and comes back with its [`Done`](crate::Done). A [`Region`] is
 /// borrowed only for the post, and stays registered until the request is reported.
@@ -166,63 +175,86 @@ sink!([A: Sink, B: Sink, C: Sink] (A, B, C) {
 #[derive(Debug)]
 #[must_use = "an operation does nothing until it is posted"]
 pub struct Op<L> {
-    pub(super) local: L,
-    pub(super) request: Request,
+    local: L,
+    request: Request,
 }
 
-/// An operation without its memory.
+/// An operation without its local memory. Only [`Op`] makes one, so its fields suit its opcode.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Request {
-    pub(super) opcode: u8,
-    /// `None` for a send.
-    pub(super) remote: Option<Remote>,
-    pub(super) imm: Option<u32>,
-    pub(super) operands: Option<[u64; 2]>,
-    pub(super) peer: Option<PeerId>,
-    pub(super) fence: bool,
+    opcode: Opcode,
+    remote: Option<Remote>,
+    imm: Option<u32>,
+    operands: Option<[u64; 2]>,
+    peer: Option<PeerId>,
+    fence: bool,
 }
 
-/// A [`RemoteRegion`] without padding, which the compiler would copy about.
+/// The remote side of a request.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Remote {
     pub(super) address: u64,
     pub(super) len: usize,
-    pub(super) key: u64,
+    pub(super) rkey: u32,
 }
 
 impl Request {
-    /// A copy that is made field by field. Passing the original to a function that is not inlined
-    /// would keep it in memory, even where that call is not reached.
-    #[inline(always)]
-    #[allow(clippy::map_identity, reason = "the copy is the point")]
-    pub(super) fn rebuilt(self) -> Self {
-        let remote = self.remote.map(|Remote { address, len, key }| Remote { address, len, key });
-        Self { remote, ..self }
+    #[inline]
+    pub(super) fn opcode(&self) -> Opcode {
+        self.opcode
     }
 
-    #[inline(always)]
-    pub(super) fn fills_local(&self) -> bool {
-        self.opcode >= opcode::READ
+    /// `None` for a send.
+    #[inline]
+    pub(super) fn remote(&self) -> Option<Remote> {
+        self.remote
     }
 
+    #[inline]
+    pub(super) fn imm(&self) -> Option<u32> {
+        self.imm
+    }
+
+    /// What an atomic compares with or adds, and what it swaps in.
+    #[inline]
+    pub(super) fn operands(&self) -> Option<[u64; 2]> {
+        self.operands
+    }
+
+    #[inline]
+    pub(super) fn peer(&self) -> Option<PeerId> {
+        self.peer
+    }
+
+    #[inline]
+    pub(super) fn is_fenced(&self) -> bool {
+        self.fence
+    }
+
+    /// What it needs of its queue. `inline` is whether its bytes are.
     #[inline(always)]
-    pub(super) fn needs(&self, inline: bool) -> u32 {
-        let when = |wanted: bool, bit: u32| if wanted { bit } else { 0 };
-        1 << self.opcode
-            | if self.peer.is_some() { needs::NAMED_PEER } else { needs::OWN_PEER }
-            | when(self.fence, needs::FENCE)
-            | when(inline && self.remote.is_some(), needs::INLINE_WRITE)
-            | when(self.imm.is_some() && self.fills_local(), needs::STRAY_IMM)
+    pub(super) fn needs(&self, inline: bool) -> Needs {
+        let when = |wanted: bool, need: Needs| if wanted { need } else { Needs::empty() };
+        Needs::of(self.opcode.send_op())
+            | if self.peer.is_some() { Needs::NAMED_PEER } else { Needs::OWN_PEER }
+            | when(self.fence, Needs::FENCE)
+            | when(inline && self.remote.is_some(), Needs::INLINE_WRITE)
+            | when(self.imm.is_some() && self.opcode.with_imm().is_none(), Needs::STRAY_IMM)
     }
 }
 
 impl<L> Op<L> {
     #[inline(always)]
-    fn new(opcode: u8, local: L, remote: Option<RemoteRegion>, operands: Option<[u64; 2]>) -> Self {
+    fn new(
+        opcode: Opcode,
+        local: L,
+        remote: Option<RemoteRegion>,
+        operands: Option<[u64; 2]>,
+    ) -> Self {
         let remote = remote.map(|far| Remote {
             address: far.address(),
             len: far.len(),
-            key: far.key().raw().into(),
+            rkey: far.key().raw(),
         });
         Self {
             local,
@@ -230,15 +262,21 @@ impl<L> Op<L> {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn parts(&self) -> (&L, Request) {
+        (&self.local, self.request)
+    }
+
+    #[inline(always)]
+    pub(super) fn into_local(self) -> L {
+        self.local
+    }
+
     /// Adds an immediate value to a send or a write, which the peer gets with a receive. So such a
     /// write uses up a receive, though not its buffer. A read or an atomic with one is refused.
     #[inline(always)]
     pub fn with_imm(mut self, imm: u32) -> Self {
-        self.request.opcode = match self.request.opcode {
-            opcode::SEND => opcode::SEND_IMM,
-            opcode::WRITE => opcode::WRITE_IMM,
-            other => other,
-        };
+        self.request.opcode = self.request.opcode.with_imm().unwrap_or(self.request.opcode);
         self.request.imm = Some(imm);
         self
     }
@@ -263,13 +301,13 @@ impl<L: Source> Op<L> {
     /// Sends `from` to the peer's next receive.
     #[inline(always)]
     pub fn send(from: L) -> Self {
-        Self::new(opcode::SEND, from, None, None)
+        Self::new(Opcode::Send, from, None, None)
     }
 
     /// Writes `from` to the start of `to`, which must be at least as long.
     #[inline(always)]
     pub fn write(from: L, to: RemoteRegion) -> Self {
-        Self::new(opcode::WRITE, from, Some(to), None)
+        Self::new(Opcode::Write, from, Some(to), None)
     }
 }
 
@@ -292,20 +330,20 @@ impl<L: Sink> Op<L> {
     /// Fills `into` from the start of `from`, which must be at least as long.
     #[inline(always)]
     pub fn read(into: L, from: RemoteRegion) -> Self {
-        Self::new(opcode::READ, into, Some(from), None)
+        Self::new(Opcode::Read, into, Some(from), None)
     }
 
     /// Stores `swap` in the aligned word at the start of `word` if that holds `compare`. `old` is
-    /// one piece of 8 bytes, and gets what the word held.
+    /// one SGE of 8 bytes, and gets what the word held.
     #[inline(always)]
     pub fn compare_swap(old: L, word: RemoteRegion, compare: u64, swap: u64) -> Self {
-        Self::new(opcode::COMPARE_SWAP, old, Some(word), Some([compare, swap]))
+        Self::new(Opcode::CompareSwap, old, Some(word), Some([compare, swap]))
     }
 
-    /// Adds `amount` to the aligned word at the start of `word`. `old` is one piece of 8 bytes, and
+    /// Adds `amount` to the aligned word at the start of `word`. `old` is one SGE of 8 bytes, and
     /// gets what the word held.
     #[inline(always)]
     pub fn fetch_add(old: L, word: RemoteRegion, amount: u64) -> Self {
-        Self::new(opcode::FETCH_ADD, old, Some(word), Some([amount, 0]))
+        Self::new(Opcode::FetchAdd, old, Some(word), Some([amount, 0]))
     }
 }

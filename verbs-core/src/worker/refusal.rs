@@ -2,12 +2,12 @@
 
 use std::{fmt, io};
 
-use super::Worker;
-use super::id::{Id, unknown};
-use super::lane::{Lane, needs};
+use super::id::unknown;
+use super::limits::{Limits, Needs};
+use crate::device::Context;
 use crate::error::{Details, Error, ErrorExt, ErrorKind};
 use crate::memory::{Buf, Bufs};
-use crate::qp::{SendOps, Transport};
+use crate::qp::Transport;
 
 /// A request that was not accepted, with the buffers that it would have taken. It has had no
 /// effect, and gets no [`Done`](crate::Done). It converts to [`Error`], which drops the buffers.
@@ -63,18 +63,24 @@ impl From<Refused> for io::Error {
 pub(super) enum Why {
     UnknownQueue,
     UnknownPeer,
-    Denied(u32),
+    Denied(Needs),
     WrongDomain,
     ReadOnly,
     NoBuffer,
+    /// A short receive has that many SGEs, and needs room for one more.
+    NoRoomForGuard(usize),
     InlineTooLong(usize),
-    TooManyPieces(usize, u32),
+    TooManySges(usize, u32),
     TooLong(usize, u32),
     RemoteTooShort(usize, usize),
     BadAtomic(usize, u64),
     SendQueueFull,
     RecvQueueFull,
     CqFull,
+    /// Receives hold all of that many entries of the CQ.
+    CqFullOfReceives(usize),
+    /// The staging area has no room until the next flush.
+    StagingFull,
 }
 
 // A sender that runs flat out meets these all the time, so they do not allocate.
@@ -87,89 +93,103 @@ static CQ_FULL: Details = Details::fixed(
     "the completion queue has no room for another request; poll, then retry",
 );
 
-impl Worker {
+/// What is known about the queue that refused a request.
+#[derive(Clone, Copy)]
+pub(super) struct RefusedBy<'a> {
+    pub(super) context: &'a Context,
+    pub(super) limits: &'a Limits,
+    /// Why it has failed, if it has.
+    pub(super) error: Option<&'a Error>,
+    pub(super) has_srq: bool,
+}
+
+impl Why {
     #[cold]
-    pub(super) fn explain(&self, id: Id, why: Why) -> Error {
+    pub(super) fn explain(self, queue: RefusedBy<'_>) -> Error {
         use ErrorKind as Kind;
-        let Some(lane) = self.ledger.lanes.get(id) else { return unknown("queue") };
-        let (kind, cause) = match why {
-            Why::UnknownQueue => return unknown("queue"),
-            Why::UnknownPeer => return unknown("peer"),
-            Why::SendQueueFull => return Error::fixed(&SEND_QUEUE_FULL),
-            Why::RecvQueueFull => return Error::fixed(&RECV_QUEUE_FULL),
-            Why::CqFull if self.ledger.receives < self.ledger.slots.limit() => {
-                return Error::fixed(&CQ_FULL);
-            }
+        let RefusedBy { context, limits, .. } = queue;
+        let (kind, cause) = match self {
+            Self::UnknownQueue => return unknown("queue"),
+            Self::UnknownPeer => return unknown("peer"),
+            Self::SendQueueFull | Why::StagingFull => return Error::fixed(&SEND_QUEUE_FULL),
+            Self::RecvQueueFull => return Error::fixed(&RECV_QUEUE_FULL),
+            Self::CqFull => return Error::fixed(&CQ_FULL),
             // Retrying could go on for ever, if the peer is waiting for this very request.
-            Why::CqFull => {
-                let cause = format!("receives hold all {} entries of the CQ", self.ledger.receives);
-                let error = self.context().error(Kind::OutOfMemory, cause);
+            Self::CqFullOfReceives(entries) => {
+                let cause = format!("receives hold all {entries} entries of the CQ");
+                let error = context.error(Kind::OutOfMemory, cause);
                 return error.with_remedy("give the Worker a larger CQ");
             }
-            Why::Denied(needs) => denial(self.context(), lane, needs & lane.denied()),
-            Why::WrongDomain => {
+            Self::Denied(needs) => denial(queue, needs & limits.denied()),
+            Self::WrongDomain => {
                 (Kind::WrongDomain, "the memory belongs to another protection domain".into())
             }
-            Why::ReadOnly => {
+            Self::ReadOnly => {
                 (Kind::PermissionDenied, "the region was registered without LOCAL_WRITE".into())
             }
-            Why::NoBuffer => (Kind::InvalidInput, "a receive needs a buffer".into()),
-            Why::InlineTooLong(len) => (
-                Kind::InlineTooLong,
-                format!("{len} inline bytes exceed the QP's max_inline of {}", lane.max_inline),
-            ),
-            Why::TooManyPieces(count, most) => (
+            Self::NoBuffer => (Kind::InvalidInput, "a receive needs a buffer".into()),
+            Self::NoRoomForGuard(count) => (
                 Kind::TooManySges,
-                format!("the request has {count} pieces, and the queue takes {most} for it"),
+                format!(
+                    "on this SRQ a receive of under 64 bytes must have fewer than {count} SGEs"
+                ),
             ),
-            Why::TooLong(len, most) => (
+            Self::InlineTooLong(len) => (
+                Kind::InlineTooLong,
+                format!("{len} inline bytes exceed the QP's max_inline of {}", limits.max_inline),
+            ),
+            Self::TooManySges(count, most) => (
+                Kind::TooManySges,
+                format!("the request has {count} SGEs, and the queue takes {most} for it"),
+            ),
+            Self::TooLong(len, most) => (
                 Kind::MessageTooLong,
                 format!("{len} bytes exceed the limit of {most} for this operation; split them"),
             ),
-            Why::RemoteTooShort(len, remote) => {
+            Self::RemoteTooShort(len, remote) => {
                 (Kind::OutOfBounds, format!("{len} bytes exceed the remote range of {remote}"))
             }
-            Why::BadAtomic(8, address) => {
+            Self::BadAtomic(8, address) => {
                 (Kind::InvalidInput, format!("the remote word at {address:#x} is not aligned to 8"))
             }
-            Why::BadAtomic(len, _) => {
+            Self::BadAtomic(len, _) => {
                 (Kind::InvalidInput, format!("an atomic's result takes 8 bytes, not {len}"))
             }
         };
-        self.context().error(kind, cause)
+        context.error(kind, cause)
     }
 }
 
 /// Which of the `unmet` needs to blame.
-fn denial(context: &crate::Context, lane: &Lane, unmet: u32) -> (ErrorKind, String) {
+fn denial(queue: RefusedBy<'_>, unmet: Needs) -> (ErrorKind, String) {
     use ErrorKind as Kind;
-    if let Some(error) = &lane.details.error {
+    if let Some(error) = queue.error {
         return (Kind::QpFailed, format!("the queue has failed: {error}"));
     }
-    let Some(caps) = lane.details.caps else {
+    let Some(caps) = queue.limits.caps else {
         return (Kind::InvalidState, "the SRQ takes no receives".into());
     };
     let transport = caps.transport;
-    let lacking = SendOps::from_bits_retain((unmet & needs::OPS).into()) - caps.ops;
-    let has = |need: u32| unmet & need != 0;
-    if has(needs::RECV) && lane.details.srq.is_some() {
+    let lacking = unmet.ops() - caps.ops;
+    let has = |need| unmet.contains(need);
+    if has(Needs::RECV) && queue.has_srq {
         (Kind::InvalidInput, "this QP takes its receives from an SRQ; post them there".into())
-    } else if has(needs::RECV) {
+    } else if has(Needs::RECV) {
         (Kind::InvalidInput, format!("this {transport} QP has no receive queue"))
     } else if transport == Transport::Dct || caps.send_depth == 0 {
         (Kind::InvalidInput, format!("this {transport} QP has no send queue"))
-    } else if has(needs::STRAY_IMM) {
+    } else if has(Needs::STRAY_IMM) {
         (Kind::InvalidInput, "only sends and writes carry an immediate value".into())
     } else if !lacking.is_empty() {
-        let why = context.family().why_lacking(context.device().library().release(), lacking);
+        let why = queue.context.quirks().why_lacking(lacking);
         (Kind::Unsupported, format!("this {transport} QP has no {lacking}, only {}{why}", caps.ops))
-    } else if has(needs::NAMED_PEER) {
+    } else if has(Needs::NAMED_PEER) {
         (Kind::InvalidInput, format!("{transport} has one peer, so a request cannot name another"))
-    } else if has(needs::OWN_PEER) && transport.is_connected() {
+    } else if has(Needs::OWN_PEER) && transport.is_connected() {
         (Kind::InvalidState, "the QP is not connected yet".into())
-    } else if has(needs::OWN_PEER) {
+    } else if has(Needs::OWN_PEER) {
         (Kind::NoDestination, format!("a request on {transport} needs `to`, or a connected QP"))
-    } else if has(needs::FENCE) {
+    } else if has(Needs::FENCE) {
         (Kind::Unsupported, format!("{transport} has no fence"))
     } else {
         (Kind::Unsupported, format!("this {transport} QP has no inline writes"))

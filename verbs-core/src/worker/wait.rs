@@ -4,8 +4,9 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use super::{Event, Worker};
-use crate::cq::{CompChannel, CompletionQueue};
+use crate::cq::CompChannel;
 use crate::error::Result;
+use crate::sys::bell::Bell;
 use crate::sys::fd::{self, Deadline, Naps};
 
 impl Worker {
@@ -21,13 +22,12 @@ impl Worker {
         }
         let (deadline, mut naps) = (Deadline::after(timeout), Naps::default());
         loop {
-            let in_time = match self.own_channel().is_some() && !timeout.is_zero() {
-                true if !self.arm()? => true,
-                true => match self.own_channel() {
-                    Some(channel) => fd::wait_readable(channel.as_fd(), deadline)?,
-                    None => true,
-                },
-                false => naps.take(deadline),
+            let in_time = match self.prepare_sleep(!timeout.is_zero())? {
+                Sleep::No => true,
+                Sleep::OnChannel(channel, bell) => {
+                    fd::wait_readable_or_rung(channel.as_fd(), bell, deadline)?
+                }
+                Sleep::InNaps => naps.take(deadline),
             };
             match self.poll()? {
                 Some(event) => return Ok(event),
@@ -39,7 +39,7 @@ impl Worker {
 
     /// The CQ's channel, for an event loop of your own. See [`arm`](Self::arm).
     pub fn channel(&self) -> Option<&CompChannel> {
-        self.cq.channel()
+        self.engine.channel()
     }
 
     /// Flushes, and gets ready to sleep. If it returns true, the [channel](Self::channel) becomes
@@ -48,24 +48,33 @@ impl Worker {
     /// It takes the channel's old events, unless other CQs share the channel; then that is up to you.
     pub fn arm(&mut self) -> Result<bool> {
         self.flush();
-        if self.ledger.has_events() {
+        if self.engine.has_events() {
             return Ok(false);
         }
-        if let Some(channel) = self.own_channel() {
-            while channel.poll_event()?.is_some() {}
-        }
-        match &mut self.ledger.direct {
-            Some(path) if self.cq.channel().is_some() => path.arm(),
-            _ => self.cq.arm()?,
-        }
-        // What completed before the arming raises no event.
-        self.refill();
-        self.ledger.keeper.check_mail();
-        self.ledger.unreadable.take().map_or(Ok(!self.ledger.has_events()), Err)
+        self.channel().map_or(Ok(()), CompChannel::discard_events)?;
+        self.engine.arm().map(|()| !self.engine.has_events())
     }
 
-    /// The channel, unless sleeping on it could miss an event that another CQ's user takes.
-    pub(crate) fn own_channel(&self) -> Option<&CompChannel> {
-        self.cq.channel().filter(|channel| !channel.is_shared())
+    /// Says how to sleep until the next event, and arms the CQ if that takes it and `may_arm`.
+    pub(crate) fn prepare_sleep(&mut self, may_arm: bool) -> Result<Sleep<'_>> {
+        let is_usable = |channel: &CompChannel| !channel.is_shared() && channel.bell().is_ok();
+        if !(may_arm && self.channel().is_some_and(is_usable)) {
+            return Ok(Sleep::InNaps);
+        }
+        let armed = self.arm()?;
+        match self.channel().filter(|_| armed) {
+            Some(channel) => Ok(Sleep::OnChannel(channel, channel.bell()?)),
+            None => Ok(Sleep::No),
+        }
     }
+}
+
+/// How a worker can sleep until its next event.
+pub(crate) enum Sleep<'a> {
+    /// There is one already.
+    No,
+    /// Until the channel is readable, or its bell says that somebody else has taken an event.
+    OnChannel(&'a CompChannel, Option<&'a Bell>),
+    /// It has no channel, or one whose events may be other CQs', or no descriptors left for a bell.
+    InNaps,
 }

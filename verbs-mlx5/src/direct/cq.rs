@@ -1,6 +1,6 @@
 //! Reading CQEs, and arming the CQ.
 
-use verbs_core::provider::Entry;
+use verbs_core::provider::WorkCompletion;
 use verbs_core::raw::WcFlags;
 use verbs_core::sys as verbs;
 use verbs_core::{Cq, WcStatus};
@@ -210,29 +210,29 @@ impl Cqe {
     }
 }
 
-/// A CQE, which goes back to the device when this is dropped. A `PLAIN` one has the opcode [`SEND`].
-pub(super) struct Completion<'a, const PLAIN: bool> {
+/// A CQE, which goes back to the device when this is dropped. A `FAST` one has the opcode [`SEND`].
+pub(super) struct Completion<'a, const FAST: bool> {
     reader: &'a mut CqReader,
     cqe: Cqe,
     last: u8,
     wr_id: u64,
 }
 
-impl<const PLAIN: bool> Completion<'_, PLAIN> {
+impl<const FAST: bool> Completion<'_, FAST> {
     #[inline(always)]
     fn opcode(&self) -> u8 {
-        if PLAIN { SEND } else { self.last >> 4 }
+        if FAST { SEND } else { self.last >> 4 }
     }
 }
 
-impl<const PLAIN: bool> Drop for Completion<'_, PLAIN> {
+impl<const FAST: bool> Drop for Completion<'_, FAST> {
     #[inline(always)]
     fn drop(&mut self) {
         self.reader.advance();
     }
 }
 
-impl<const PLAIN: bool> Entry for Completion<'_, PLAIN> {
+impl<const FAST: bool> WorkCompletion for Completion<'_, FAST> {
     #[inline(always)]
     fn wr_id(&self) -> u64 {
         self.wr_id

@@ -76,13 +76,12 @@ impl Cursor {
         unsafe { self.segment(index).cast::<Segment>().write_unaligned(segment) }
     }
 
-    /// Writes the control segment, with this place's counter. As a vector it takes one store.
+    /// Writes the control segment, with this place's counter.
     #[inline(always)]
-    pub(super) unsafe fn put_control<T: Copy>(self, control: T) {
-        const { assert!(size_of::<T>() == SEGMENT) };
+    pub(super) unsafe fn put_control(self, control: Segment) {
         // SAFETY: the caller's promise.
         unsafe {
-            self.block().cast::<T>().write_unaligned(control);
+            self.block().cast::<Segment>().write_unaligned(control);
             self.block()
                 .add(wqe::COUNTER)
                 .cast::<u16>()

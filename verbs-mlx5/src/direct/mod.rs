@@ -16,7 +16,8 @@ mod wqe;
 use std::ptr::NonNull;
 
 use verbs_core::provider::{
-    ContextExt, DataPath, Direct, Doorbell, Entry, ErrorExt, QueueRef, stamps_of,
+    ContextExt, DataPath, Direct, Doorbell, ErrorExt, QueueHandle, WorkCompletion, direct,
+    stamps_of,
 };
 use verbs_core::raw::Sge;
 use verbs_core::{CompletionQueue, Context, Cq, ErrorKind, Qp, Result, Srq, Transport};
@@ -48,7 +49,7 @@ pub(crate) unsafe fn open(cq: &Cq) -> Result<Direct> {
     // SAFETY: the caller's promise.
     let reader = unsafe { CqReader::new(cq, CqRing::take(cq)?, stamps_of(cq).0) };
     let (queues, register) = (Queues::default(), Register::default());
-    Ok(Direct::new(Path { cq: reader, queues, register, init_obj }))
+    Ok(direct(Path { cq: reader, queues, register, init_obj }))
 }
 
 /// With one of these variables set, libmlx5 asks the device to check a signature in every WQE of the
@@ -65,7 +66,11 @@ fn refuse_signatures(context: &Context) -> Result<()> {
 // SAFETY: `send.rs` and `recv.rs` write each request as it is given, and keep its id at its place in
 // the ring, where `cq.rs` finds it by the counter that the device reports.
 unsafe impl DataPath for Path {
-    unsafe fn attach_qp(&mut self, qp: &Qp, srq: Option<QueueRef>) -> Result<QueueRef> {
+    fn completes_in_order(&self) -> bool {
+        true
+    }
+
+    unsafe fn attach_qp(&mut self, qp: &Qp, srq: Option<QueueHandle>) -> Result<QueueHandle> {
         refuse_signatures(qp.context())?;
         let (transport, srq) = (qp.caps().transport, srq.map(|srq| srq.0.cast()));
         let mut queue = Queue::new(qp.qp_num(), srq);
@@ -79,24 +84,24 @@ unsafe impl DataPath for Path {
             queue.send = SendRing::new(&rings, own_peer.then_some((transport, self.init_obj)));
             queue.recv = RecvRing::of_qp(&rings);
         }
-        Ok(QueueRef(self.queues.insert(queue).cast()))
+        Ok(QueueHandle(self.queues.insert(queue).cast()))
     }
 
-    unsafe fn attach_srq(&mut self, srq: &Srq) -> Result<QueueRef> {
+    unsafe fn attach_srq(&mut self, srq: &Srq) -> Result<QueueHandle> {
         refuse_signatures(srq.context())?;
-        let mut queue = Queue::new(Queue::NO_NUMBER, None);
+        let mut queue = Queue::new(self.queues.srq_number(), None);
         queue.recv = RecvRing::of_srq(&SrqRing::of(srq)?);
-        Ok(QueueRef(self.queues.insert(queue).cast()))
+        Ok(QueueHandle(self.queues.insert(queue).cast()))
     }
 
-    unsafe fn detach(&mut self, queue: QueueRef) {
+    unsafe fn detach(&mut self, queue: QueueHandle) {
         self.queues.remove(queue.0.cast());
     }
 
     #[inline(always)]
-    unsafe fn recv(&mut self, queue: QueueRef, wr_id: u64, pieces: &[Sge]) {
+    unsafe fn recv(&mut self, queue: QueueHandle, wr_id: u64, sges: &[Sge]) {
         // SAFETY: the caller's promise.
-        unsafe { as_queue(queue).as_mut().recv.post(wr_id, pieces) }
+        unsafe { as_queue(queue).as_mut().recv.post(wr_id, sges) }
     }
 
     fn arm(&mut self) {
@@ -104,7 +109,7 @@ unsafe impl DataPath for Path {
     }
 
     #[inline(always)]
-    unsafe fn send<const CONNECTED: bool>(&mut self, queue: QueueRef, requests: Doorbell<'_>) {
+    unsafe fn send<const CONNECTED: bool>(&mut self, queue: QueueHandle, requests: Doorbell<'_>) {
         // SAFETY: the caller's promise, and `attach_qp` found the register to be this queue's.
         unsafe { as_queue(queue).as_mut().send.post::<CONNECTED>(requests, &mut self.register) }
     }
@@ -115,17 +120,17 @@ unsafe impl DataPath for Path {
     }
 
     #[inline(always)]
-    fn take_received(&mut self) -> Option<impl Entry> {
+    fn take_received(&mut self) -> Option<impl WorkCompletion> {
         self.cq.take_received(&mut self.queues)
     }
 
     #[inline(always)]
-    fn take(&mut self) -> Option<impl Entry> {
+    fn take(&mut self) -> Option<impl WorkCompletion> {
         self.cq.take(&mut self.queues)
     }
 }
 
 #[inline(always)]
-fn as_queue(queue: QueueRef) -> NonNull<Queue> {
+fn as_queue(queue: QueueHandle) -> NonNull<Queue> {
     queue.0.cast()
 }

@@ -18,8 +18,8 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    /// An SRQ's number. A queue pair's has 24 bits.
-    pub(super) const NO_NUMBER: u32 = u32::MAX;
+    /// No CQE has this number, or any that [`Queues::srq_number`] gives: a queue pair's has 24 bits.
+    const NO_NUMBER: u32 = u32::MAX;
 
     /// A queue with no rings yet.
     pub(super) fn new(number: u32, srq: Option<NonNull<Queue>>) -> Self {
@@ -37,6 +37,7 @@ pub(super) struct Queues {
     buckets: Vec<Option<NonNull<Queue>>>,
     mask: usize,
     len: usize,
+    srqs_made: u32,
     /// The queue that the latest CQE was for, as the next one often is, or else `nobody`.
     recent: NonNull<Queue>,
     nobody: NonNull<Queue>,
@@ -45,11 +46,17 @@ pub(super) struct Queues {
 impl Default for Queues {
     fn default() -> Self {
         let nobody = NonNull::from(Box::leak(Box::new(Queue::new(Queue::NO_NUMBER, None))));
-        Self { buckets: vec![None; 64], mask: 63, len: 0, recent: nobody, nobody }
+        Self { buckets: vec![None; 64], mask: 63, len: 0, srqs_made: 0, recent: nobody, nobody }
     }
 }
 
 impl Queues {
+    /// A number for a new SRQ, which only spreads SRQs over the buckets.
+    pub(super) fn srq_number(&mut self) -> u32 {
+        self.srqs_made = self.srqs_made.wrapping_add(1);
+        self.srqs_made | 1 << 31
+    }
+
     pub(super) fn insert(&mut self, queue: Queue) -> NonNull<Queue> {
         if self.len * 2 >= self.buckets.len() {
             let all = self.all();

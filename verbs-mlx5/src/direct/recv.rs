@@ -8,7 +8,7 @@ use super::barrier;
 use super::wqe::{self, SEGMENT, Segment};
 use crate::{QpRings, SrqRing};
 
-/// Where an SRQ's WQE keeps the index of the next, in a segment before its pieces.
+/// Where an SRQ's WQE keeps the index of the next, in a segment before its SGEs.
 const LINK: usize = 2;
 
 /// A receive queue. It has more WQEs than the worker ever has receives outstanding on it, or on a
@@ -56,9 +56,9 @@ impl RecvRing {
     }
 
     /// # Safety
-    /// The queue is alive, and has room for one more receive of that many pieces.
+    /// The queue is alive, and has room for one more receive of that many SGEs.
     #[inline(always)]
-    pub(super) unsafe fn post(&mut self, wr_id: u64, pieces: &[Sge]) {
+    pub(super) unsafe fn post(&mut self, wr_id: u64, sges: &[Sge]) {
         let (index, id) = self.place(self.free.map_or(self.posted, |(head, _)| head));
         *id = wr_id;
         self.posted = self.posted.wrapping_add(1);
@@ -70,9 +70,9 @@ impl RecvRing {
                 *head = u16::from_be(at.add(LINK).cast::<u16>().read_unaligned());
                 at = at.add(SEGMENT);
             }
-            for piece in pieces {
-                if !piece.is_empty() {
-                    at.cast::<Segment>().write_unaligned(wqe::data(piece));
+            for sge in sges {
+                if !sge.is_empty() {
+                    at.cast::<Segment>().write_unaligned(wqe::data(sge));
                     at = at.add(SEGMENT);
                 }
             }

@@ -1,13 +1,9 @@
 //! Posting to a send queue.
 
-use std::arch::x86_64::__m128i;
-use std::{mem, ptr};
+use std::ptr;
 
-use verbs_core::provider::{Doorbell, Payload, Staged};
+use verbs_core::provider::{Doorbell, FastPath, Opcode, Payload, Staged};
 use verbs_core::raw::Sge;
-use verbs_core::sys::{
-    self as verbs, IBV_WR_RDMA_READ as READ, IBV_WR_RDMA_WRITE as WRITE, IBV_WR_SEND as SEND,
-};
 
 use super::address::{self, Addressing};
 use super::barrier;
@@ -25,8 +21,8 @@ pub(super) struct SendRing {
     /// The id of the request that starts at each block.
     ids: Box<[u64]>,
     record: *mut u32,
-    /// By opcode, the first word of a plain write's or read's control segment.
-    headings: [u64; READ as usize + 1],
+    /// By opcode, the first word of a one-SGE write's or read's control segment.
+    headings: [u64; Opcode::ALL.len()],
     qp_num: u32,
     addressing: Option<Addressing>,
 }
@@ -53,8 +49,8 @@ struct Written {
 }
 
 impl Written {
-    /// A write or a read of one piece.
-    const PLAIN: Self = Self { segments: 3, inline: false };
+    /// A write or a read of one SGE.
+    const ONE_SGE: Self = Self { segments: 3, inline: false };
 
     #[inline(always)]
     fn blocks(self) -> u32 {
@@ -65,12 +61,12 @@ impl Written {
 impl SendRing {
     pub(super) fn new(rings: &QpRings, addressing: Option<Addressing>) -> Self {
         let (blocks, qp_num) = (rings.send.entries.max(1), rings.qp_num);
-        let heading = |verb| wqe::control(qp_num, verb as u32, Written::PLAIN.segments, 0, 0)[0];
+        let heading = |opcode| wqe::control(qp_num, opcode, Written::ONE_SGE.segments, 0, 0)[0];
         Self {
             next: Cursor::new(rings.send.start, blocks),
             ids: vec![0; blocks as usize].into(),
             record: rings.doorbell_record.wrapping_add(1),
-            headings: std::array::from_fn(heading),
+            headings: Opcode::ALL.map(heading),
             qp_num,
             addressing,
         }
@@ -111,10 +107,10 @@ impl SendRing {
         unsafe {
             while let Some(rest) = requests.rest() {
                 let request = requests.first();
-                requests = if CONNECTED && request.plain(&[WRITE]).is_some() {
-                    self.write_run::<WRITE>(requests)
-                } else if CONNECTED && request.plain(&[READ]).is_some() {
-                    self.write_run::<READ>(requests)
+                requests = if CONNECTED && request.fast_sge(FastPath::WRITE).is_some() {
+                    self.write_all::<false>(requests)
+                } else if CONNECTED && request.fast_sge(FastPath::READ).is_some() {
+                    self.write_all::<true>(requests)
                 } else {
                     let blocks = self.write::<CONNECTED>(request, 0).blocks();
                     self.next.move_to(self.next.after(blocks));
@@ -125,24 +121,23 @@ impl SendRing {
         }
     }
 
-    /// Writes the plain requests of one kind that come first, short of the last, and returns the rest.
+    /// Writes the one-SGE writes, or reads, that come first, short of the last, and returns the rest.
     #[inline(never)]
-    unsafe fn write_run<'a, const VERB: u32>(
+    unsafe fn write_all<'a, const READS: bool>(
         &mut self,
         mut requests: Doorbell<'a>,
     ) -> Doorbell<'a> {
+        let (opcode, kind) =
+            if READS { (Opcode::Read, FastPath::READ) } else { (Opcode::Write, FastPath::WRITE) };
         let (mut at, ids) = (self.next, self.ids.as_mut_ptr());
-        // SAFETY: both types are 16 plain bytes. Hiding the value keeps it in one register.
-        let control: __m128i = std::hint::black_box(unsafe {
-            mem::transmute::<Segment, __m128i>([self.headings[VERB as usize], 0])
-        });
+        let control = [self.headings[opcode as usize], 0];
         while !requests.is_single()
-            && let Some(piece) = requests.first().plain(&[VERB])
+            && let Some(sge) = requests.first().fast_sge(kind)
         {
             // SAFETY: the caller's promise.
             unsafe {
                 keep_id(at, ids, requests.first());
-                write_plain(at, control, requests.first(), piece);
+                write_one_sge(at, control, requests.first(), sge);
             }
             (at, requests) = (at.after(1), requests.rest().unwrap_or(requests));
         }
@@ -158,17 +153,19 @@ impl SendRing {
         alone: bool,
         register: &mut Register,
     ) {
-        // SAFETY: the caller's promise. The opcode of a write or a read is an index of `headings`.
+        // SAFETY: the caller's promise.
         unsafe {
-            let Some(piece) = request.plain(&[WRITE, READ]).filter(|_| CONNECTED) else {
+            let Some(sge) =
+                request.fast_sge(FastPath::WRITE | FastPath::READ).filter(|_| CONNECTED)
+            else {
                 return self.post_last_any::<CONNECTED>(request, alone, register);
             };
             let at = self.next;
             keep_id(at, self.ids.as_mut_ptr(), request);
-            let heading = *self.headings.get_unchecked(request.opcode() as usize);
-            let control = [heading, wqe::control(0, WRITE, 0, SIGNALLED, 0)[1]];
-            write_plain(at, control, request, piece);
-            self.ring(at, Written::PLAIN, alone, register);
+            let heading = self.headings[request.opcode() as usize];
+            let control = [heading, wqe::control(0, Opcode::Write, 0, SIGNALLED, 0)[1]];
+            write_one_sge(at, control, request, sge);
+            self.ring(at, Written::ONE_SGE, alone, register);
         }
     }
 
@@ -211,7 +208,7 @@ impl SendRing {
         }
     }
 
-    /// Writes the next WQE, with short ways for a send that takes one block.
+    /// Writes the next WQE, with fast paths for a send that takes one block.
     #[inline(always)]
     unsafe fn write<const CONNECTED: bool>(&mut self, request: Staged<'_>, flags: u8) -> Written {
         let at = self.next;
@@ -219,13 +216,13 @@ impl SendRing {
         // SAFETY: the caller's promise.
         unsafe {
             keep_id(at, self.ids.as_mut_ptr(), request);
-            if let Some(piece) = request.plain(&[SEND]).filter(|_| CONNECTED) {
-                at.put_control(wqe::control(self.qp_num, SEND, 2, flags, 0));
-                at.put(1, wqe::data(piece));
+            if let Some(sge) = request.fast_sge(FastPath::SEND).filter(|_| CONNECTED) {
+                at.put_control(wqe::control(self.qp_num, Opcode::Send, 2, flags, 0));
+                at.put(1, wqe::data(sge));
                 Written { segments: 2, inline: false }
-            } else if let Some(bytes) = request.plain_inline_send().filter(fits) {
+            } else if let Some(bytes) = request.fast_inline_send().filter(fits) {
                 let segments = 1 + wqe::inline_segments(bytes);
-                at.put_control(wqe::control(self.qp_num, SEND, segments, flags, 0));
+                at.put_control(wqe::control(self.qp_num, Opcode::Send, segments, flags, 0));
                 at.put_unwrapped_inline(1, wqe::inline(bytes), bytes);
                 Written { segments, inline: true }
             } else {
@@ -236,7 +233,7 @@ impl SendRing {
 
     #[inline(never)]
     unsafe fn write_any(&self, request: Staged<'_>, flags: u8) -> Written {
-        let (at, verb, mut segments) = (self.next, request.opcode(), 1);
+        let (at, opcode, mut segments) = (self.next, request.opcode(), 1);
         let mut add = |segment| {
             // SAFETY: the caller's promise.
             unsafe { at.put(segments, segment) };
@@ -247,30 +244,30 @@ impl SendRing {
             let vector = unsafe { address::vector(addressing, request.destination()) };
             vector.into_iter().for_each(&mut add);
         }
-        if !matches!(verb, SEND | verbs::IBV_WR_SEND_WITH_IMM) {
-            add(wqe::remote(request.remote()));
-        }
-        match (verb, request.operands()) {
-            (verbs::IBV_WR_ATOMIC_CMP_AND_SWP, [compare, swap]) => add(wqe::atomic(swap, compare)),
-            (verbs::IBV_WR_ATOMIC_FETCH_AND_ADD, [amount, _]) => add(wqe::atomic(amount, 0)),
-            _ => {}
+        let (remote, [operand, swap]) = (wqe::remote(request.remote()), request.operands());
+        match opcode {
+            Opcode::Send | Opcode::SendImm => {}
+            Opcode::Write | Opcode::WriteImm | Opcode::Read => add(remote),
+            Opcode::CompareSwap => {
+                [remote, wqe::atomic(swap, operand)].into_iter().for_each(&mut add)
+            }
+            Opcode::FetchAdd => [remote, wqe::atomic(operand, 0)].into_iter().for_each(&mut add),
         }
         match request.payload() {
-            Payload::One(piece) if piece.is_empty() => {}
-            Payload::One(piece) => add(wqe::data(piece)),
-            Payload::List(pieces) => pieces.iter().map(wqe::data).for_each(add),
+            Payload::One(sge) if sge.is_empty() => {}
+            Payload::One(sge) => add(wqe::data(sge)),
+            Payload::List(sges) => sges.iter().map(wqe::data).for_each(add),
             Payload::Inline(bytes) => {
                 // SAFETY: the caller's promise.
                 unsafe { at.put_inline(segments, bytes) };
                 segments += wqe::inline_segments(bytes);
             }
         }
-        let has_imm =
-            matches!(verb, verbs::IBV_WR_SEND_WITH_IMM | verbs::IBV_WR_RDMA_WRITE_WITH_IMM);
+        let has_imm = matches!(opcode, Opcode::SendImm | Opcode::WriteImm);
         let imm = if has_imm { request.imm() } else { 0 };
         let flags = if request.is_fenced() { flags | wqe::FENCE } else { flags };
         // SAFETY: the caller's promise.
-        unsafe { at.put_control(wqe::control(self.qp_num, verb, segments, flags, imm)) };
+        unsafe { at.put_control(wqe::control(self.qp_num, opcode, segments, flags, imm)) };
         Written { segments, inline: matches!(request.payload(), Payload::Inline(_)) }
     }
 }
@@ -283,16 +280,16 @@ unsafe fn keep_id(at: Cursor, ids: *mut u64, request: Staged<'_>) {
     unsafe { ids.byte_add(at.id_offset()).write(request.wr_id()) }
 }
 
-/// Writes a [plain](Written::PLAIN) WQE on a connected transport.
+/// Writes a write or a read [of one SGE](Written::ONE_SGE) on a connected transport.
 ///
 /// # Safety
 /// As for [`SendRing::post`], and `at` is that ring's.
 #[inline(always)]
-unsafe fn write_plain(at: Cursor, control: impl Copy, request: Staged<'_>, piece: &Sge) {
+unsafe fn write_one_sge(at: Cursor, control: Segment, request: Staged<'_>, sge: &Sge) {
     // SAFETY: the caller's promise.
     unsafe {
         at.put_control(control);
         at.put(1, wqe::remote(request.remote()));
-        at.put(2, wqe::data(piece));
+        at.put(2, wqe::data(sge));
     }
 }

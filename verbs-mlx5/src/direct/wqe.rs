@@ -1,7 +1,7 @@
 //! The 16-byte segments that work queue entries are made of. Every field is big-endian.
 
+use verbs_core::provider::Opcode;
 use verbs_core::raw::Sge;
-use verbs_core::sys as verbs;
 
 /// A segment's bytes, as two words in the CPU's order.
 pub(super) type Segment = [u64; 2];
@@ -24,24 +24,24 @@ pub(super) const LONG_ADDRESS: u32 = 1 << 31;
 /// Ends a receive's list before its WQE does.
 pub(super) const END_OF_LIST: Sge = Sge::new(0, 0, 0x100);
 
-/// The device's code for an `enum ibv_wr_opcode`.
+/// The device's code for an operation: `MLX5_OPCODE_*`.
 #[inline(always)]
-pub(super) const fn opcode(verb: u32) -> u8 {
-    match verb {
-        verbs::IBV_WR_RDMA_WRITE => 0x08,
-        verbs::IBV_WR_RDMA_WRITE_WITH_IMM => 0x09,
-        verbs::IBV_WR_SEND => 0x0a,
-        verbs::IBV_WR_SEND_WITH_IMM => 0x0b,
-        verbs::IBV_WR_RDMA_READ => 0x10,
-        verbs::IBV_WR_ATOMIC_CMP_AND_SWP => 0x11,
-        _ => 0x12,
+const fn code(opcode: Opcode) -> u8 {
+    match opcode {
+        Opcode::Write => 0x08,
+        Opcode::WriteImm => 0x09,
+        Opcode::Send => 0x0a,
+        Opcode::SendImm => 0x0b,
+        Opcode::Read => 0x10,
+        Opcode::CompareSwap => 0x11,
+        Opcode::FetchAdd => 0x12,
     }
 }
 
 /// What starts a send WQE, but for its counter.
 #[inline(always)]
-pub(super) fn control(qp_num: u32, verb: u32, segments: u8, flags: u8, imm: u32) -> Segment {
-    let first = u64::from(opcode(verb)) << 32 | u64::from(qp_num << 8) | u64::from(segments);
+pub(super) fn control(qp_num: u32, opcode: Opcode, segments: u8, flags: u8, imm: u32) -> Segment {
+    let first = u64::from(code(opcode)) << 32 | u64::from(qp_num << 8) | u64::from(segments);
     [first.to_be(), (u64::from(flags) << 32 | u64::from(imm)).to_be()]
 }
 
@@ -57,11 +57,11 @@ pub(super) fn atomic(swap_or_add: u64, compare: u64) -> Segment {
     [swap_or_add.to_be(), compare.to_be()]
 }
 
-/// One piece of local memory. The device takes a length of 0 as 2 GiB.
+/// One SGE of local memory. The device takes a length of 0 as 2 GiB.
 #[inline(always)]
-pub(super) fn data(piece: &Sge) -> Segment {
+pub(super) fn data(sge: &Sge) -> Segment {
     // SAFETY: the type is a transparent `ibv_sge`: the address, then the length and the key.
-    let [address, len_and_key]: [u64; 2] = unsafe { std::mem::transmute(*piece) };
+    let [address, len_and_key]: [u64; 2] = unsafe { std::mem::transmute(*sge) };
     // Swapping all the bytes also swaps the two fields, and the rotation puts them back.
     [len_and_key.swap_bytes().rotate_left(32), address.to_be()]
 }

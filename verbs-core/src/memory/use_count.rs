@@ -1,0 +1,344 @@
+//! Keeping a shared object alive under requests, without an atomic read-modify-write for each.
+//!
+//! A [`Shared`] object, such as a region, has one [`UseCount`] for each worker that has used it. Only
+//! that worker writes it, so plain stores do. Posting borrows a handle, so no count rises once the
+//! last handle is being dropped. That drop reads the counts. If all are zero the object is dropped
+//! there and then. Otherwise it is mailed to each worker that still has requests in it, and goes when
+//! the last of them lets go. `use_count_tests.rs` checks this with loom.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::mem::{self, ManuallyDrop};
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::{OnceLock, PoisonError};
+
+use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use super::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use super::sync::{Arc, Mutex};
+use crate::handle::{ObjectId, lock};
+
+/// How many requests of one worker use an object. It has a cache line to itself.
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct UseCount {
+    requests: AtomicUsize,
+    /// The object's handles are gone, so the worker holds it, or soon will.
+    orphaned: AtomicBool,
+}
+
+impl UseCount {
+    /// Counts one more request.
+    ///
+    /// # Safety
+    /// The caller has the count's own [`DeferredDrops`], exclusively.
+    #[inline]
+    pub(crate) unsafe fn acquire(&self) -> UseRef {
+        self.requests.store(self.requests.load(Relaxed) + 1, Relaxed);
+        UseRef(NonNull::from(self))
+    }
+
+    /// Pairs with the release in [`DeferredDrops::release`].
+    fn is_zero(&self) -> bool {
+        self.requests.load(Acquire) == 0
+    }
+}
+
+/// One request's share of a [`UseCount`]. Dropping it without a
+/// [release](DeferredDrops::release) leaks the object.
+pub(crate) struct UseRef(NonNull<UseCount>);
+
+// SAFETY: a use count is `Sync`.
+unsafe impl Send for UseRef {}
+
+/// An object whose handles are gone, and the receiving worker's count in it.
+struct Letter {
+    count: UseRef,
+    object: Box<dyn Send>,
+}
+
+struct Mailbox {
+    has_mail: AtomicBool,
+    /// `None` once the worker is gone.
+    letters: Mutex<Option<Vec<Letter>>>,
+}
+
+impl Mailbox {
+    fn letters(&self) -> impl std::ops::DerefMut<Target = Option<Vec<Letter>>> {
+        self.letters.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A worker's side: it holds the objects that only its requests still use.
+///
+/// Dropping such an object can run a user's `Drop`, which can panic. So they are dropped one at a
+/// time, when nothing else is left to do, and a later call goes on with the rest.
+pub(crate) struct DeferredDrops {
+    id: u64,
+    seat: Seat,
+    mailbox: Arc<Mailbox>,
+    /// By the address of their counts.
+    in_use: HashMap<usize, Box<dyn Send>>,
+    unused: Vec<Box<dyn Send>>,
+}
+
+impl DeferredDrops {
+    pub(crate) fn new() -> Self {
+        let mailbox = Mailbox { has_mail: false.into(), letters: Mutex::new(Some(Vec::new())) };
+        let (id, seat, mailbox) = (ObjectId::next().0, Seat::take(), Arc::new(mailbox));
+        Self { id, seat, mailbox, in_use: HashMap::new(), unused: Vec::new() }
+    }
+
+    /// Ends a request's use of an object. If that was the last use, the object is dropped.
+    ///
+    /// # Safety
+    /// The reference is to one of this worker's counts.
+    #[inline]
+    pub(crate) unsafe fn release(&mut self, reference: UseRef) {
+        // SAFETY: the reference is still counted, so a handle, a letter or `in_use` holds the object.
+        // The store below may let another thread free it, and is the last access.
+        let count = unsafe { reference.0.as_ref() };
+        let (left, orphaned) = (count.requests.load(Relaxed) - 1, count.orphaned.load(Relaxed));
+        count.requests.store(left, Release);
+        if orphaned && left == 0 {
+            self.release_orphan(reference.0.addr().get());
+        }
+    }
+
+    #[cold]
+    fn release_orphan(&mut self, count: usize) {
+        self.unused.extend(self.in_use.remove(&count));
+        self.read_mail();
+    }
+
+    /// Takes over what was mailed. A last request can finish just as its object is being dropped,
+    /// and see no sign of that, so the worker calls this whenever it is idle.
+    #[inline]
+    pub(crate) fn check_mail(&mut self) {
+        if self.mailbox.has_mail.load(Relaxed) {
+            self.read_mail();
+        }
+    }
+
+    #[cold]
+    fn read_mail(&mut self) {
+        loop {
+            let mut letters = self.mailbox.letters();
+            for Letter { count, object } in letters.iter_mut().flat_map(mem::take) {
+                // SAFETY: the count lies in the object.
+                if unsafe { count.0.as_ref() }.is_zero() {
+                    self.unused.push(object);
+                } else {
+                    self.in_use.insert(count.0.addr().get(), object);
+                }
+            }
+            // The flag stays set while drops are left, in case this one panics.
+            let unused = self.unused.pop();
+            self.mailbox.has_mail.store(!self.unused.is_empty(), Relaxed);
+            drop(letters);
+            match unused {
+                Some(object) => drop(object),
+                None => return,
+            }
+        }
+    }
+}
+
+impl Drop for DeferredDrops {
+    fn drop(&mut self) {
+        let unread = self.mailbox.letters().take();
+        drop(unread);
+    }
+}
+
+/// A number that no other live worker has, and is as small as can be. It says where the worker's
+/// count is in each object, so finding that costs the same however many workers share the object.
+struct Seat {
+    number: usize,
+    row: usize,
+    place: usize,
+}
+
+/// How many seats there are, and which are free.
+static SEATS: std::sync::Mutex<(usize, BinaryHeap<Reverse<usize>>)> =
+    std::sync::Mutex::new((0, BinaryHeap::new()));
+
+impl Seat {
+    /// The seats in the first row. Each row has twice as many as the one before.
+    const FIRST_ROW: usize = 8;
+
+    fn take() -> Self {
+        let (count, free) = &mut *lock(&SEATS);
+        let number = free.pop().map_or_else(|| mem::replace(count, *count + 1), |free| free.0);
+        let row = (number / Self::FIRST_ROW + 1).ilog2() as usize;
+        Self { number, row, place: number + Self::FIRST_ROW - (Self::FIRST_ROW << row) }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        lock(&SEATS).1.push(Reverse(self.number));
+    }
+}
+
+/// A handle to an object that requests can keep alive. Clones share the one object.
+pub(super) struct Shared<T: Send + Sync + 'static>(Arc<Inner<T>>);
+
+struct Inner<T> {
+    value: ManuallyDrop<T>,
+    handles: AtomicUsize,
+    /// The first worker's count is in place, so the common case is one comparison and no allocation.
+    first: User,
+    /// The other workers' counts, by [`Seat`].
+    rows: OnceLock<Box<[OnceLock<Row>; 32]>>,
+}
+
+type Row = Box<[OnceLock<Box<User>>]>;
+
+#[derive(Default)]
+struct User {
+    /// The id of the worker's [`DeferredDrops`], or 0.
+    worker: AtomicU64,
+    mailbox: Mutex<Option<Arc<Mailbox>>>,
+    count: UseCount,
+}
+
+impl User {
+    fn mailbox(&self) -> impl std::ops::DerefMut<Target = Option<Arc<Mailbox>>> {
+        self.mailbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives this entry to `worker`, unless a worker has it that is alive. One that is gone leaves a
+    /// count of zero, or else requests on a leaked queue, which stay counted for ever.
+    fn claim(&self, worker: &DeferredDrops) -> bool {
+        let mut mailbox = self.mailbox();
+        let vacant = mailbox.as_ref().is_none_or(|mailbox| mailbox.letters().is_none());
+        if vacant {
+            *mailbox = Some(Arc::clone(&worker.mailbox));
+            self.worker.store(worker.id, Relaxed);
+        }
+        vacant
+    }
+}
+
+/// Why [`Shared::into_inner`] gave nothing.
+#[derive(Debug, PartialEq)]
+pub(super) enum StillUsed {
+    /// A handle or a request has the object, and the last of them drops it.
+    ForNow,
+    /// A request on a queue that could not be destroyed has it, so it is leaked.
+    ForEver,
+}
+
+impl<T: Send + Sync + 'static> Shared<T> {
+    pub(super) fn new(value: T) -> Self {
+        let (value, handles) = (ManuallyDrop::new(value), AtomicUsize::new(1));
+        Self(Arc::new(Inner { value, handles, first: User::default(), rows: OnceLock::new() }))
+    }
+
+    /// The worker's count, if it is the first user. Any other goes on to [`Self::use_count`].
+    #[inline]
+    pub(super) fn first_use_count(&self, worker: &DeferredDrops) -> Option<&UseCount> {
+        (self.0.first.worker.load(Relaxed) == worker.id).then_some(&self.0.first.count)
+    }
+
+    /// The worker's count. Only a worker's first use of an object takes a lock.
+    #[inline]
+    pub(super) fn use_count(&self, worker: &DeferredDrops) -> &UseCount {
+        let Seat { row, place, .. } = worker.seat;
+        let seated = || self.0.rows.get()?.get(row)?.get()?.get(place)?.get();
+        match seated().filter(|user| user.worker.load(Relaxed) == worker.id) {
+            Some(user) => &user.count,
+            None => self.new_use_count(worker),
+        }
+    }
+
+    #[cold]
+    fn new_use_count(&self, worker: &DeferredDrops) -> &UseCount {
+        let (Inner { first, rows, .. }, Seat { row, place, .. }) = (&*self.0, &worker.seat);
+        if first.worker.load(Relaxed) == worker.id || first.claim(worker) {
+            return &first.count;
+        }
+        let new_row = || (0..Seat::FIRST_ROW << row).map(|_| OnceLock::new()).collect();
+        let row = rows.get_or_init(Box::default)[*row].get_or_init(new_row);
+        let user = row[*place].get_or_init(Box::default);
+        assert!(user.claim(worker), "a worker closes its mailbox before it leaves its seat");
+        &user.count
+    }
+
+    #[cfg(test)]
+    pub(super) fn is_in_use(&self) -> bool {
+        self.0.in_use()
+    }
+
+    /// Drops the handle, and returns the object if nothing else uses it.
+    pub(super) fn into_inner(self) -> Result<T, StillUsed> {
+        let inner = Arc::clone(&self.0);
+        drop(self);
+        // If this fails and the others have gone since, dropping the error drops the object.
+        let mut inner = Arc::try_unwrap(inner).map_err(|_| StillUsed::ForNow)?;
+        if inner.in_use() {
+            return Err(StillUsed::ForEver);
+        }
+        // A count that is not zero keeps `Inner::drop` from the value.
+        inner.first.count.requests.store(1, Relaxed);
+        // SAFETY: so this is the value's last use.
+        Ok(unsafe { ManuallyDrop::take(&mut inner.value) })
+    }
+}
+
+impl<T> Inner<T> {
+    fn users(&self) -> impl Iterator<Item = &User> {
+        let rows = self.rows.get().into_iter().flat_map(|rows| rows.iter());
+        let others = rows.filter_map(OnceLock::get).flatten().filter_map(OnceLock::get);
+        std::iter::once(&self.first).chain(others.map(|user| &**user))
+    }
+
+    fn in_use(&self) -> bool {
+        self.users().any(|user| !user.count.is_zero())
+    }
+}
+
+impl<T: Send + Sync + 'static> Deref for Shared<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        &self.0.value
+    }
+}
+
+impl<T: Send + Sync + 'static> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        self.0.handles.fetch_add(1, Relaxed);
+        Self(Arc::clone(&self.0))
+    }
+}
+
+impl<T: Send + Sync + 'static> Drop for Shared<T> {
+    fn drop(&mut self) {
+        // Acquire and release, so that the last handle sees the requests posted through all.
+        if self.0.handles.fetch_sub(1, AcqRel) > 1 {
+            return;
+        }
+        for user in self.0.users().filter(|user| !user.count.is_zero()) {
+            user.count.orphaned.store(true, Relaxed);
+            let Some(mailbox) = user.mailbox().clone() else { continue };
+            if let Some(letters) = &mut *mailbox.letters() {
+                let (count, object) = (UseRef(NonNull::from(&user.count)), Arc::clone(&self.0));
+                letters.push(Letter { count, object: Box::new(object) });
+                mailbox.has_mail.store(true, Relaxed);
+            }
+        }
+    }
+}
+
+impl<T> Drop for Inner<T> {
+    fn drop(&mut self) {
+        // Requests that outlive their worker are on a queue that could not be destroyed.
+        if !self.in_use() {
+            // SAFETY: this is the field's last use.
+            unsafe { ManuallyDrop::drop(&mut self.value) }
+        }
+    }
+}

@@ -1,0 +1,330 @@
+//! The engine: a CQ, the queues on it, their request table, and the back end that drives them.
+//!
+//! **Invariant.** The back end alone says whether sends complete in order, and only a destroy that
+//! the engine saw succeed releases a request that has had no completion. The engine lends out neither
+//! its CQ nor its table's transitions, and its queue pairs refuse a reset.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, OnceLock};
+
+use super::direct::DataPath;
+use super::efa_drain::Orphans;
+use super::panics::Panics;
+use super::tracker::{RecvAids, Tracker};
+use super::{Functions, Handler};
+use crate::cq::{CompChannel, CompletionQueue, Cq};
+use crate::device::Context;
+use crate::domain::{Pd, ProtectionDomain, ThreadClaim};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::memory::Region;
+use crate::worker::event::Done;
+use crate::worker::id::Id;
+use crate::worker::op::Op;
+use crate::worker::op::sealed::Local;
+use crate::worker::recv_marker::RecvMarker;
+use crate::worker::refusal::Why;
+use crate::worker::requests::{QueueRef, ReadyRef, Requests, WorkQueue};
+
+pub(in crate::worker) struct Engine<H: Handler> {
+    /// First, so that the queue pairs are destroyed before their CQ.
+    pub(super) tracker: Tracker<H>,
+    pub(super) functions: Functions<H>,
+    /// What posts and polls in place of the library.
+    pub(super) direct: Option<Box<dyn DataPath>>,
+    /// Why the latest refill gave nothing, if the CQ could not be read.
+    unreadable: Option<Error>,
+    pub(super) orphans: Orphans,
+    /// The first address handle that could not be destroyed. A peer goes with its last request, when
+    /// there is nobody to tell.
+    pub(super) ah_failure: Arc<OnceLock<Error>>,
+    /// The claim on the thread domain, whose doorbell a queue has until it is known to be destroyed.
+    claim: ManuallyDrop<Option<ThreadClaim>>,
+    /// A queue could not be destroyed.
+    pub(super) has_leaked: bool,
+    /// `None` only at the end of [`Self::close`].
+    cq: Option<Cq>,
+    pub(super) pd: Pd,
+    /// Where queue pairs are created: `pd`, with a thread domain if the direct path needs one.
+    pub(super) qp_domain: Pd,
+}
+
+impl<H: Handler> Engine<H> {
+    /// Takes over `cq`, which must never have had a queue pair.
+    pub(in crate::worker) fn new(pd: Pd, mut cq: Cq, handler: H) -> Result<Self> {
+        let context = pd.context();
+        context.require_data_path("a Worker")?;
+        context.require_same(cq.context(), "completion queue")?;
+        cq.require_pollable()?;
+        // What an earlier queue pair has left in it could pass for completions of the worker's.
+        if Arc::get_mut(&mut cq.core).is_none_or(|core| *core.used.get_mut()) {
+            let error = context.error(ErrorKind::Busy, "another QP uses or has used the CQ");
+            return Err(error.with_remedy("give the Worker a CQ of its own"));
+        }
+        let claim = ThreadClaim::take(pd.core())?;
+        let table = Requests::new(cq.capacity(), pd.core().keys)?;
+        let (qp_domain, direct, mut functions) = match cq.vendor.data_path {
+            Some(open) => {
+                // Other queue pairs share their doorbell registers, under a lock of the library's.
+                let qp_domain = pd.with_thread_domain()?;
+                // SAFETY: the CQ is the engine's alone, and has no queue pair.
+                let (path, functions) = unsafe { open(&cq) }?.into_parts();
+                (qp_domain, Some(path), functions)
+            }
+            None => (pd.clone(), None, Functions::of_library(&cq)),
+        };
+        let stamped = cq.timestamps || cq.wall_clock;
+        if stamped {
+            functions.drop_fast_refill();
+        }
+        let needs_marker = context.quirks().reports_writes_as_sends && direct.is_none();
+        let marker = needs_marker.then(RecvMarker::random);
+        let aids = RecvAids { grhs: ManuallyDrop::new(None), marker };
+        Ok(Self {
+            tracker: Tracker { table, handler, expected: 0, stamped, aids },
+            functions,
+            direct,
+            unreadable: None,
+            orphans: Orphans::default(),
+            ah_failure: Arc::default(),
+            claim: ManuallyDrop::new(Some(claim)),
+            has_leaked: false,
+            cq: Some(cq),
+            pd,
+            qp_domain,
+        })
+    }
+
+    /// The CQ, and what its completions change.
+    #[inline]
+    pub(super) fn cq_and_tracker(&mut self) -> (&mut Cq, &mut Tracker<H>) {
+        // SAFETY: only `close` takes the CQ, and it does nothing more with the engine but drop it.
+        (unsafe { self.cq.as_mut().unwrap_unchecked() }, &mut self.tracker)
+    }
+
+    #[inline]
+    pub(super) fn cq(&self) -> &Cq {
+        // SAFETY: as in `cq_and_tracker`. The drop does not use the CQ.
+        unsafe { self.cq.as_ref().unwrap_unchecked() }
+    }
+
+    pub(in crate::worker) fn context(&self) -> &Context {
+        self.pd.context()
+    }
+
+    pub(in crate::worker) fn pd(&self) -> &Pd {
+        &self.pd
+    }
+
+    pub(in crate::worker) fn channel(&self) -> Option<&CompChannel> {
+        self.cq().channel()
+    }
+
+    pub(in crate::worker) fn cq_as_raw(&self) -> *mut c_void {
+        self.cq().as_raw()
+    }
+
+    #[inline]
+    pub(in crate::worker) fn handler(&self) -> &H {
+        &self.tracker.handler
+    }
+
+    #[inline]
+    pub(in crate::worker) fn handler_mut(&mut self) -> &mut H {
+        &mut self.tracker.handler
+    }
+
+    #[inline]
+    pub(in crate::worker) fn queue(&self, id: Id) -> Option<&WorkQueue> {
+        self.tracker.table.queue(id)
+    }
+
+    /// As [`Requests::lacks_slot`].
+    #[inline]
+    pub(in crate::worker) fn lacks_slot(&self) -> Option<Why> {
+        self.tracker.table.lacks_slot()
+    }
+
+    /// As [`Requests::stage`].
+    #[inline(always)]
+    pub(in crate::worker) fn stage<const FAST: bool, L: Local>(
+        &mut self,
+        id: Id,
+        op: Op<L>,
+        tag: u64,
+    ) -> Result<(), (Why, Op<L>)> {
+        self.tracker.table.stage::<FAST, L>(id, op, tag)
+    }
+
+    /// Posts all staged sends, with one doorbell for each queue pair.
+    #[inline]
+    pub(in crate::worker) fn flush(&mut self) {
+        self.post_next();
+        if self.tracker.table.has_staged() {
+            self.post_rest();
+        }
+    }
+
+    #[inline(always)]
+    fn post_next(&mut self) {
+        if let Some((at, attached)) = self.tracker.table.next_staged() {
+            // SAFETY: this is that queue's function.
+            unsafe { (attached.post)(self, at) };
+        }
+    }
+
+    #[inline(never)]
+    fn post_rest(&mut self) {
+        while self.tracker.table.has_staged() {
+            self.post_next();
+        }
+        self.recover();
+    }
+
+    /// Stops a queue whose post the provider has failed. If other queues have staged sends, the flush
+    /// that is under way recovers once it has posted them.
+    #[cold]
+    pub(super) fn post_failed(&mut self, id: Id, error: Error) {
+        self.tracker.table.stop(id);
+        self.tracker.handler.refused(id, error);
+        if !self.tracker.table.has_staged() {
+            self.recover();
+        }
+    }
+
+    /// [`Self::post_failed`].
+    ///
+    /// # Safety
+    /// The queue is this engine's.
+    #[cold]
+    pub(super) unsafe fn sends_failed(&mut self, at: QueueRef, error: Error) {
+        // SAFETY: the caller's promise.
+        self.post_failed(unsafe { self.tracker.table.id_of(at) }, error);
+    }
+
+    #[inline]
+    fn recover(&mut self) {
+        if self.tracker.handler.needs_recovery() {
+            H::recover(self);
+        }
+    }
+
+    /// The next report. If none is ready it flushes, and looks at the CQ.
+    #[inline(always)]
+    pub(in crate::worker) fn poll(&mut self) -> Option<Done> {
+        // SAFETY: the function is this engine's, and is called when nothing is ready. Either way the
+        // reference is fresh.
+        unsafe {
+            let ready = self.tracker.table.ready().or_else(|| (self.functions.refill)(self))?;
+            Some(self.tracker.table.report_ready(ready))
+        }
+    }
+
+    /// Does what is left to do when there is no report. It is an error if the CQ could not be read.
+    #[inline]
+    pub(in crate::worker) fn idle(&mut self) -> Result<()> {
+        self.tracker.table.drop_unused_regions();
+        self.unreadable.take().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    pub(in crate::worker) fn has_events(&self) -> bool {
+        self.tracker.has_events()
+    }
+
+    /// Asks for an event at the next completion, and takes those that came before, which raise none.
+    pub(in crate::worker) fn arm(&mut self) -> Result<()> {
+        let has_channel = self.channel().is_some();
+        match &mut self.direct {
+            Some(path) if has_channel => path.arm(),
+            _ => self.cq().arm()?,
+        }
+        self.refill();
+        self.idle()
+    }
+
+    /// Flushes, takes completions from the CQ, and returns the oldest finished request.
+    #[inline(never)]
+    pub(super) fn refill(&mut self) -> Option<ReadyRef> {
+        self.flush();
+        if self.tracker.handler.has_events() {
+            return self.tracker.table.ready();
+        }
+        // SAFETY: the function is this engine's.
+        let taken = unsafe { (self.functions.take)(self) };
+        self.after_taking(taken.map(drop))
+    }
+
+    /// Acts on the failures among the completions, and keeps an error for [`Self::idle`].
+    #[inline(always)]
+    pub(super) fn after_taking(&mut self, mut taken: Result<()>) -> Option<ReadyRef> {
+        if taken.is_err() && self.orphans.keep_coming {
+            self.empty_cq();
+            taken = Ok(());
+        }
+        self.recover();
+        match taken {
+            Ok(()) => self.tracker.table.ready(),
+            Err(error) => self.keep_error(error),
+        }
+    }
+
+    #[cold]
+    fn keep_error(&mut self, error: Error) -> Option<ReadyRef> {
+        self.unreadable = Some(error);
+        None
+    }
+
+    /// Takes all that is in the CQ now. libefa gives an error for each entry of a destroyed queue
+    /// pair, so errors do not end it. It ends after a CQ's worth, even if peers keep writing.
+    pub(in crate::worker) fn empty_cq(&mut self) {
+        for _ in 0..=self.tracker.table.capacity() {
+            // SAFETY: the function is this engine's.
+            if matches!(unsafe { (self.functions.take)(self) }, Ok(false)) {
+                return;
+            }
+        }
+    }
+
+    /// Destroys everything, and reports the first failure.
+    pub(in crate::worker) fn close(mut self) -> Result<()> {
+        let queues = self.shut_down();
+        let (cq, ah_failure) = (self.cq.take(), Arc::clone(&self.ah_failure));
+        drop(self);
+        let peers = ah_failure.get().cloned().map_or(Ok(()), Err);
+        queues.and(peers).and(cq.map_or(Ok(()), Cq::close))
+    }
+
+    /// Destroys all queues without waiting, since nobody will poll the CQ again.
+    fn shut_down(&mut self) -> Result<()> {
+        let mut panics = Panics::default();
+        let mut result = self.destroy_all(&mut panics);
+        let table = &mut self.tracker.table;
+        while panics.catch(|| table.report().is_some()) != Some(false) {}
+        while panics.catch(|| table.drop_unused_regions()).is_none() {}
+        if !self.has_leaked {
+            drop(self.claim.take());
+            result = result.and(self.tracker.aids.grhs.take().map_or(Ok(()), Region::close));
+        }
+        panics.resume();
+        result
+    }
+}
+
+impl<H: Handler> Drop for Engine<H> {
+    fn drop(&mut self) {
+        // `close` is how a caller learns of a failure.
+        let _ = self.shut_down();
+    }
+}
+
+impl<H: Handler> fmt::Debug for Engine<H> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("cq", self.cq())
+            .field("direct", &self.direct.is_some())
+            .field("queues", &self.tracker.table.queue_ids().count())
+            .finish_non_exhaustive()
+    }
+}

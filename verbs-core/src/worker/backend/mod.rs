@@ -1,0 +1,104 @@
+//! The back ends, and the engine that joins one to a request table. No other code of a worker posts,
+//! polls, or destroys a queue.
+//!
+//! The safe code above hears of completions and failures as a [`Handler`]. Whatever it answers or
+//! calls, it cannot make the device touch memory that a request does not hold.
+
+#![allow(unsafe_code)]
+
+mod direct;
+mod efa_drain;
+mod engine;
+mod lost_receives;
+mod panics;
+mod queues;
+mod recv;
+mod tracker;
+mod verbs;
+
+pub use direct::{DataPath, Direct, OpenDataPath, QueueHandle};
+pub(super) use engine::Engine;
+pub(super) use queues::SrqView;
+pub(super) use recv::NotPosted;
+pub(super) use tracker::RecvAids;
+
+use super::event::Failure;
+use super::id::Id;
+use super::requests::{Finished, NewRecv, QueueRef, ReadyRef};
+use super::work_completion::WorkCompletion;
+use crate::cq::WcStatus;
+use crate::error::{Error, Result};
+use crate::qp::PostError;
+
+/// The most completions that one visit to the CQ takes.
+pub(super) const POLL_BATCH: usize = 64;
+
+/// What an engine asks of the code above it. All but [`Self::recover`] may be called under a
+/// provider's lock, so they run no user code.
+pub(super) trait Handler: Sized + Send + 'static {
+    /// Reads a receive's completion into its report, and returns how it ended.
+    fn received(
+        &mut self,
+        recv: Finished<'_>,
+        wc: &impl WorkCompletion,
+        aids: &RecvAids,
+    ) -> WcStatus;
+
+    /// A completion belongs to no request.
+    fn unmatched(&mut self, wc: &impl WorkCompletion);
+
+    /// A request of `queue` has failed.
+    fn failed(&mut self, queue: Id, failure: Failure) -> Verdict;
+
+    /// The provider has failed a post to `queue`, which is stopped. It may have the requests.
+    fn refused(&mut self, queue: Id, error: Error);
+
+    /// Whether it has something to report that is not a request.
+    fn has_events(&self) -> bool;
+
+    /// Whether [`Self::recover`] has work.
+    fn needs_recovery(&self) -> bool;
+
+    /// Acts on failures. Nothing is staged, so it is not called from within itself unless it posts.
+    fn recover(engine: &mut Engine<Self>);
+}
+
+/// What a request's failure means for its queue.
+pub(super) struct Verdict {
+    /// The queue is to refuse requests from now on.
+    pub(super) is_fatal: bool,
+    /// The status that made the queue fail, or `SUCCESS`.
+    pub(super) cause: WcStatus,
+}
+
+/// Posts a queue's staged sends. The queue is the next to have any, and this is its function.
+type PostSends<H> = unsafe fn(&mut Engine<H>, QueueRef);
+
+/// A back end. A worker has no type parameters, so it calls this through function pointers: once for
+/// a doorbell, and once for a visit to the CQ.
+///
+/// Each function may be called only on the engine that it was chosen for. All were compiled for the
+/// same answer to whether sends complete in order, which is why nothing else needs to know it.
+struct Functions<H: Handler> {
+    /// For queue pairs that the back end has a handle for, by their transport.
+    post_connected: PostSends<H>,
+    post_addressed: PostSends<H>,
+    /// For the others.
+    post_any: PostSends<H>,
+    /// Posts a new receive whose one SGE is the whole of its one buffer.
+    post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> Option<Box<PostError>>,
+    /// [`Engine::refill`], with a fast path for a successful send. Nothing is ready.
+    refill: unsafe fn(&mut Engine<H>) -> Option<ReadyRef>,
+    /// Takes completions from the CQ. False if it had none. It may stop early, but never with
+    /// nothing to report: a caller may then sleep.
+    take: unsafe fn(&mut Engine<H>) -> Result<bool>,
+    /// `take`, which hides no error behind a good completion.
+    take_each: unsafe fn(&mut Engine<H>) -> Result<bool>,
+}
+
+impl<H: Handler> Functions<H> {
+    /// Has every completion read in full, and every error of a poll looked at.
+    fn drop_fast_refill(&mut self) {
+        self.refill = Engine::refill;
+    }
+}

@@ -1,0 +1,125 @@
+//! What is known of a request besides its memory: its kind, and what its completion said.
+
+use super::opcode::Opcode;
+use crate::cq::WcStatus;
+use crate::device::Gid;
+
+/// What kind of request a slot holds. A post sets it with one store.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(8))]
+pub(super) struct Head {
+    pub(super) awaits: Awaits,
+    /// A receive has none, and leaves this as it likes.
+    pub(super) opcode: Opcode,
+    pub(super) fast_path: FastPath,
+    pub(super) flags: Flags,
+    pub(super) notes: Notes,
+}
+
+impl Head {
+    /// That of a slot that has had no request.
+    pub(super) const UNUSED: Self =
+        Self::send(Opcode::Write, FastPath::empty(), Flags::empty()).awaiting(Awaits::Nothing);
+    pub(super) const RECV: Self =
+        Self::send(Opcode::Write, FastPath::empty(), Flags::RECV).awaiting(Awaits::Recv);
+
+    #[inline]
+    pub(super) const fn send(opcode: Opcode, fast_path: FastPath, flags: Flags) -> Self {
+        Self { awaits: Awaits::Send, opcode, fast_path, flags, notes: Notes::empty() }
+    }
+
+    const fn awaiting(self, awaits: Awaits) -> Self {
+        Self { awaits, ..self }
+    }
+}
+
+/// The completion that a request is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Awaits {
+    Nothing,
+    /// An ordered queue counts its completions instead, and leaves this in finished sends.
+    Send,
+    Recv,
+}
+
+bitflags::bitflags! {
+    /// What a request is, and which of its slot's optional fields it has set.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Flags: u8 {
+        const RECV = 1;
+        /// Its bytes are in the staging area.
+        const INLINE = 1 << 1;
+        /// Its SGEs are in the staging area, and it has a list of use references.
+        const LIST = 1 << 2;
+        /// Its one SGE is of a region, to which it has a use reference.
+        const IN_REGION = 1 << 3;
+        /// It names its own peer.
+        const ADDRESSED = 1 << 4;
+        const FENCE = 1 << 5;
+        /// Its slot is not one of the slab's.
+        const PARKED = 1 << 6;
+        const FAILED = 1 << 7;
+    }
+
+    /// What else is known of a request. A field of the [`Outcome`] without its note holds leftovers.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Notes: u32 {
+        /// A write with an immediate value used up the receive.
+        const WRITTEN = 1;
+        const IMM = 1 << 1;
+        const SENDER = 1 << 2;
+        const SENDER_GID = 1 << 3;
+        const TIMESTAMP = 1 << 4;
+        const WALL_CLOCK = 1 << 5;
+        /// A receive starts with a marker, and its slot has the bytes that were there.
+        const MARKED = 1 << 6;
+    }
+}
+
+bitflags::bitflags! {
+    /// The kinds of request that a back end may have a fast path for. Each has bytes to move, no
+    /// immediate value and no fence, and names no peer.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct FastPath: u8 {
+        /// A write of one SGE.
+        const WRITE = 1;
+        /// A read into one SGE.
+        const READ = 1 << 1;
+        /// A send of one SGE.
+        const SEND = 1 << 2;
+        /// An inline send.
+        const INLINE_SEND = 1 << 7;
+    }
+}
+
+/// What a completion said, as far as the [`Notes`] and [`Flags::FAILED`] vouch for it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outcome {
+    /// Until then, the immediate value to send.
+    pub(super) imm: u32,
+    pub(super) status: WcStatus,
+    pub(super) vendor_err: u32,
+    /// The first error of the request's queue pair, or `SUCCESS`.
+    pub(super) cause: WcStatus,
+    pub(super) src_qp: u32,
+    pub(super) slid: u16,
+    pub(super) sgid: Gid,
+    pub(super) timestamp: u64,
+    pub(super) wall_clock: u64,
+}
+
+impl Default for Outcome {
+    fn default() -> Self {
+        Self {
+            imm: 0,
+            status: WcStatus::SUCCESS,
+            vendor_err: 0,
+            cause: WcStatus::SUCCESS,
+            src_qp: 0,
+            slid: 0,
+            sgid: Gid::default(),
+            timestamp: 0,
+            wall_clock: 0,
+        }
+    }
+}

@@ -1,0 +1,481 @@
+//! The lists that slots are on, and the work queues that count their room.
+//!
+//! **Invariant.** A slot is on at most one list: the free list, one of its queue's, or the ready
+//! list. A queue's lists are in posting order, and have every request of the queue that has not
+//! finished. A queue's room is counted here and nowhere else.
+
+use std::mem::offset_of;
+use std::num::NonZeroU32;
+use std::ptr::{self, NonNull};
+
+use super::slab::{Links, SlotRef, State};
+use crate::qp::Destination;
+use crate::worker::id::Id;
+use crate::worker::limits::Limits;
+
+/// Consecutive slots of a list, oldest first. The last one's `next` is a leftover.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SlotList {
+    pub(super) first: SlotRef,
+    pub(super) last: SlotRef,
+}
+
+impl SlotList {
+    #[inline]
+    pub(super) fn of(slot: SlotRef) -> Self {
+        Self { first: slot, last: slot }
+    }
+
+    /// What follows the first slot.
+    ///
+    /// # Safety
+    /// The slots are still linked, and their table is borrowed.
+    #[inline]
+    pub(super) unsafe fn rest(self) -> Option<Self> {
+        // SAFETY: the caller's promise. Each slot but the last is linked to the next.
+        let next = || unsafe { self.first.next() };
+        (self.first != self.last).then(|| Self { first: next(), ..self })
+    }
+
+    /// [`Slot::transition`](super::slab::Slot::transition) for each slot.
+    ///
+    /// # Safety
+    /// As for [`Self::rest`], and the borrow is exclusive.
+    #[inline]
+    unsafe fn transition(self, from: State, to: State) {
+        let mut left = Some(self).filter(|_| cfg!(debug_assertions));
+        while let Some(list) = left {
+            // SAFETY: the caller's promise.
+            unsafe {
+                list.first.get_mut().transition(from, to);
+                left = list.rest();
+            }
+        }
+    }
+}
+
+/// One of a queue's lists: a ring of slots, which is closed by the links that this points to. Its
+/// functions need the queue's table borrowed exclusively. The first call on a list must be `clear`.
+#[derive(Clone, Copy)]
+struct List(*mut Links);
+
+impl List {
+    /// # Safety
+    /// See the type.
+    #[inline]
+    unsafe fn clear(self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.write(Links { next: self.0, previous: self.0 }) }
+    }
+
+    /// Adds a slot, and leaves the ring open after it. Until that is [closed](Self::close) or another
+    /// slot is added, the slot must not be taken off.
+    ///
+    /// # Safety
+    /// `slot` is on no list.
+    #[inline]
+    unsafe fn push(self, slot: SlotRef) {
+        // SAFETY: the caller's promise, and a ring's links are live.
+        unsafe {
+            let previous = ptr::replace(&raw mut (*self.0).previous, slot.links());
+            ((*previous).next, (*slot.links()).previous) = (slot.links(), previous);
+        }
+    }
+
+    /// # Safety
+    /// `last` is the list's last slot.
+    #[inline]
+    unsafe fn close(self, last: SlotRef) {
+        // SAFETY: the caller's promise.
+        unsafe { (*last.links()).next = self.0 }
+    }
+
+    /// # Safety
+    /// The slot is on a queue's list.
+    #[inline]
+    unsafe fn remove(slot: SlotRef) {
+        // SAFETY: the caller's promise, and a ring's links are live.
+        unsafe {
+            let Links { next, previous } = *slot.links();
+            ((*previous).next, (*next).previous) = (next, previous);
+        }
+    }
+
+    /// Takes off the slots up to `last`.
+    ///
+    /// # Safety
+    /// `last` is on the list.
+    #[inline]
+    unsafe fn cut(self, last: SlotRef) -> SlotList {
+        // SAFETY: the caller's promise, so the list is not empty.
+        unsafe {
+            let (first, next) = ((*self.0).next, (*last.links()).next);
+            ((*self.0).next, (*next).previous) = (next, self.0);
+            SlotList { first: SlotRef::with_links(first).unwrap_unchecked(), last }
+        }
+    }
+
+    /// # Safety
+    /// See the type.
+    #[inline]
+    unsafe fn all(self) -> Option<SlotList> {
+        // SAFETY: the caller's promise.
+        let Links { next, previous } = unsafe { *self.0 };
+        let (first, last) = (SlotRef::with_links(next)?, SlotRef::with_links(previous)?);
+        (next != self.0).then_some(SlotList { first, last })
+    }
+}
+
+/// The place of a queue's next send.
+pub(super) struct SendPlace {
+    sequence: u64,
+}
+
+/// The table's account of one queue pair or SRQ.
+#[repr(C)]
+pub(in crate::worker) struct WorkQueue {
+    /// The posted sends, and after them the staged ones. The ring is open while there are any of those.
+    sends: Links,
+    /// The first send that is staged.
+    staged: Option<SlotRef>,
+    /// The next queue that has staged sends.
+    pub(super) next_staged: Option<QueueRef>,
+    /// [`Id::NONE`] while it is vacant.
+    pub(super) id: Id,
+    /// A count of the sends that were accepted, and its value when the queue is full. They never
+    /// wrap, and go on from one queue to the next in this place, so that every send of an earlier
+    /// queue counts as completed.
+    head: u64,
+    limit: u64,
+    send_depth: u64,
+    receives: Links,
+    recv_room: u32,
+    recv_depth: u32,
+    pub(super) limits: Limits,
+    /// Where requests go that name no peer, on a transport that is not connected.
+    pub(super) own_peer: Destination,
+    pub(super) own_peer_ref: Option<NonZeroU32>,
+}
+
+impl WorkQueue {
+    pub(super) fn vacant() -> Self {
+        Self {
+            sends: Links::NONE,
+            staged: None,
+            next_staged: None,
+            id: Id::NONE,
+            head: 0,
+            limit: 0,
+            send_depth: 0,
+            receives: Links::NONE,
+            recv_room: 0,
+            recv_depth: 0,
+            limits: Limits::default(),
+            own_peer: Destination::NONE,
+            own_peer_ref: None,
+        }
+    }
+
+    #[inline]
+    pub(in crate::worker) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    #[inline]
+    pub(in crate::worker) fn own_peer(&self) -> &Destination {
+        &self.own_peer
+    }
+
+    #[inline]
+    pub(in crate::worker) fn has_send_room(&self) -> bool {
+        self.head != self.limit
+    }
+
+    /// `None` if the send queue is full.
+    #[inline]
+    pub(super) fn next_send(&self) -> Option<SendPlace> {
+        self.has_send_room().then(|| SendPlace { sequence: self.head + 1 })
+    }
+
+    #[inline]
+    pub(super) fn has_recv_room(&self) -> bool {
+        self.recv_room != 0
+    }
+
+    /// Sends that are staged or have had no completion.
+    pub(in crate::worker) fn sends_outstanding(&self) -> usize {
+        (self.send_depth - (self.limit - self.head)) as usize
+    }
+
+    pub(in crate::worker) fn recvs_outstanding(&self) -> usize {
+        (self.recv_depth - self.recv_room) as usize
+    }
+
+    /// The most requests that it can have at once.
+    pub(super) fn depth(&self) -> usize {
+        self.send_depth as usize + self.recv_depth as usize
+    }
+
+    /// How many sends were accepted from the one with this sequence number on.
+    #[inline]
+    pub(super) fn sends_since(&self, sequence: u64) -> u64 {
+        self.head - sequence + 1
+    }
+
+    /// Changes how many receives it can have, though not to fewer than it has.
+    pub(super) fn set_recv_depth(&mut self, depth: u32) {
+        let outstanding = self.recv_depth - self.recv_room;
+        self.recv_depth = depth.max(outstanding);
+        self.recv_room = self.recv_depth - outstanding;
+    }
+}
+
+/// Points to a work queue, which may be vacant or be another queue by now.
+///
+/// All its `unsafe` methods need the queue's table borrowed exclusively, with no reference to the
+/// queue or to one of its slots in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::worker) struct QueueRef(pub(super) NonNull<WorkQueue>);
+
+impl QueueRef {
+    /// The queue that `slot` was posted to.
+    ///
+    /// # Safety
+    /// The slot has had a request.
+    #[inline]
+    pub(super) unsafe fn of(slot: SlotRef) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { slot.get() }.queue.cast())
+    }
+
+    /// # Safety
+    /// The queue's table is borrowed for `'a`, and the queue is not changed meanwhile.
+    #[inline]
+    pub(super) unsafe fn get<'a>(self) -> &'a WorkQueue {
+        // SAFETY: the caller's promise, and queues live as long as their table.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// # Safety
+    /// Nothing else reaches the queue while the result is in use.
+    #[inline]
+    pub(super) unsafe fn get_mut<'a>(mut self) -> &'a mut WorkQueue {
+        // SAFETY: the caller's promise, and queues live as long as their table.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline]
+    fn sends(self) -> List {
+        List(self.0.as_ptr().wrapping_byte_add(offset_of!(WorkQueue, sends)).cast())
+    }
+
+    #[inline]
+    fn receives(self) -> List {
+        List(self.0.as_ptr().wrapping_byte_add(offset_of!(WorkQueue, receives)).cast())
+    }
+
+    /// Puts another queue in this place.
+    ///
+    /// # Safety
+    /// The one that is there has no requests.
+    pub(super) unsafe fn reset(self, id: Id, limits: Limits) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (head, send_depth) = (self.get().head, limits.send_depth().into());
+            *self.get_mut() = WorkQueue {
+                id,
+                head,
+                limit: head + send_depth,
+                send_depth,
+                recv_room: limits.recv_depth,
+                recv_depth: limits.recv_depth,
+                limits,
+                ..WorkQueue::vacant()
+            };
+            self.sends().clear();
+            self.receives().clear();
+        }
+    }
+
+    /// Adds a send as staged, and returns whether it is the queue's only staged one.
+    ///
+    /// # Safety
+    /// The place is this queue's next, and `slot` has just been taken.
+    #[inline(always)]
+    pub(super) unsafe fn stage(self, SendPlace { sequence }: SendPlace, slot: SlotRef) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (queue, new) = (self.get_mut(), slot.get_mut());
+            (queue.head, new.queue, new.sequence) = (sequence, self.0.cast(), sequence);
+            let is_first = queue.staged.is_none();
+            if is_first {
+                queue.staged = Some(slot);
+            }
+            self.sends().push(slot);
+            is_first
+        }
+    }
+
+    /// Counts the staged sends as posted, and returns them.
+    ///
+    /// # Safety
+    /// The queue has some.
+    #[inline(always)]
+    pub(super) unsafe fn commit(self) -> SlotList {
+        // SAFETY: the caller's promise, so the list ends in a slot.
+        unsafe {
+            let first = self.get_mut().staged.take().unwrap_unchecked();
+            let staged = SlotList {
+                first,
+                last: SlotRef::with_links(self.get().sends.previous).unwrap_unchecked(),
+            };
+            self.sends().close(staged.last);
+            staged.transition(State::Staged, State::Posted);
+            staged
+        }
+    }
+
+    /// Finishes a send of an ordered queue and all before it, unless it is finished already.
+    ///
+    /// # Safety
+    /// `slot` is or was a posted send of this queue or of an earlier one in its place, and no send of
+    /// this queue was ever finished [alone](Self::finish_send).
+    #[inline(always)]
+    pub(super) unsafe fn finish_sends_up_to(self, slot: SlotRef) -> Option<SlotList> {
+        // SAFETY: the caller's promise. The list has every send after the latest that finished.
+        unsafe {
+            let queue = self.get_mut();
+            let limit = slot.get().sequence + queue.send_depth;
+            if limit <= queue.limit {
+                return None;
+            }
+            queue.limit = limit;
+            let finished = self.sends().cut(slot);
+            finished.transition(State::Posted, State::Finished);
+            Some(finished)
+        }
+    }
+
+    /// # Safety
+    /// `slot` is a posted send of this queue, whose sends are only ever finished one by one.
+    #[inline(always)]
+    pub(super) unsafe fn finish_send(self, slot: SlotRef) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            slot.get_mut().transition(State::Posted, State::Finished);
+            self.get_mut().limit += 1;
+            List::remove(slot);
+        }
+    }
+
+    /// # Safety
+    /// The queue has room for a receive, and `slot` has just been taken.
+    #[inline(always)]
+    pub(super) unsafe fn add_recv(self, slot: SlotRef) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.get_mut().recv_room -= 1;
+            slot.get_mut().queue = self.0.cast();
+            self.receives().push(slot);
+            self.receives().close(slot);
+        }
+    }
+
+    /// # Safety
+    /// `slot` is on this queue's list of receives.
+    #[inline(always)]
+    pub(super) unsafe fn remove_recv(self, slot: SlotRef) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.get_mut().recv_room += 1;
+            List::remove(slot);
+        }
+    }
+
+    /// # Safety
+    /// The queue is not vacant. A shared borrow of the table is enough.
+    pub(super) unsafe fn all_recvs(self) -> Option<SlotList> {
+        // SAFETY: the caller's promise.
+        unsafe { self.receives().all() }
+    }
+
+    /// Takes all the sends and all the receives off the queue. They are still posted.
+    ///
+    /// # Safety
+    /// The queue is not vacant, and has nothing staged.
+    pub(super) unsafe fn take_all(self) -> [Option<SlotList>; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let queue = self.get_mut();
+            (queue.limit, queue.recv_room) = (queue.head + queue.send_depth, queue.recv_depth);
+            [self.sends(), self.receives()].map(|list| {
+                let all = list.all();
+                list.clear();
+                all
+            })
+        }
+    }
+}
+
+/// The finished requests, in the order of their reports. The last one's `next` is null.
+#[derive(Default)]
+pub(super) struct Ready {
+    first: Option<SlotRef>,
+    /// A leftover while the list is empty.
+    last: Option<SlotRef>,
+}
+
+impl Ready {
+    #[inline]
+    pub(super) fn first(&self) -> Option<SlotRef> {
+        self.first
+    }
+
+    /// # Safety
+    /// The slots are finished and on no list, and their table is borrowed exclusively.
+    #[inline(always)]
+    pub(super) unsafe fn append(&mut self, slots: SlotList) {
+        // SAFETY: the caller's promise. A list that has a first slot has a last.
+        unsafe {
+            if self.first.is_none() {
+                self.first = Some(self.start_with(slots));
+                return;
+            }
+            (*self.last.unwrap_unchecked().links()).next = slots.first.links();
+            (*slots.last.links()).next = ptr::null_mut();
+        }
+        self.last = Some(slots.last);
+    }
+
+    /// [`Self::append`] to an empty list, which returns the first slot instead of keeping it.
+    ///
+    /// # Safety
+    /// As for that, and the result goes to [`Self::remove_first`] before the list is used again.
+    #[inline(always)]
+    pub(super) unsafe fn start_with(&mut self, slots: SlotList) -> SlotRef {
+        debug_assert!(self.first.is_none());
+        // SAFETY: the caller's promise.
+        unsafe { (*slots.last.links()).next = ptr::null_mut() };
+        self.last = Some(slots.last);
+        slots.first
+    }
+
+    /// # Safety
+    /// `first` is the first slot.
+    #[inline(always)]
+    pub(super) unsafe fn remove_first(&mut self, first: SlotRef) {
+        debug_assert!(self.first.is_none_or(|kept| kept == first));
+        // SAFETY: the caller's promise.
+        self.first = SlotRef::with_links(unsafe { first.get() }.links.next);
+    }
+
+    /// Undoes [`Self::remove_first`].
+    ///
+    /// # Safety
+    /// That was the latest change of the list, and the slot is on no other.
+    pub(super) unsafe fn restore_first(&mut self, first: SlotRef) {
+        let next = self.first.replace(first).map_or(ptr::null_mut(), SlotRef::links);
+        // SAFETY: the caller's promise.
+        unsafe { (*first.links()).next = next };
+    }
+}

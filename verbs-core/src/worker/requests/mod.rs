@@ -1,0 +1,266 @@
+//! The request table: every request that a worker has accepted and not yet reported, with the memory
+//! that it holds. It knows no worker, CQ or vendor.
+//!
+//! **Invariant.** A slot is free, staged, posted or finished, and moves only by these transitions:
+//!
+//! | From | To | By | |
+//! |---|---|---|---|
+//! | free | staged | [`stage`](Requests::stage) | a send that has passed every check |
+//! | staged | posted | [`commit`](Requests::commit) | for a back end to post |
+//! | free | posted | [`accept_recv`](Requests::accept_recv) | a receive that has passed every check |
+//! | posted | free | [`cancel_recv`](Requests::cancel_recv) | the provider did not take it |
+//! | posted | finished | [`complete`](Requests::complete) | the device is done with it |
+//! | posted | finished | [`reclaim`](Requests::reclaim) | its queue is destroyed, or its memory leaked |
+//! | finished | free | [`report`](Requests::report) | its buffers and use references leave, once |
+//!
+//! Whatever only a back end can know, such as that the device is done with a request, is the contract
+//! of an `unsafe` function. No order of calls to the safe ones can break the invariant.
+
+#![allow(unsafe_code)]
+
+mod finish;
+mod lists;
+#[cfg(test)]
+mod model;
+mod queues;
+mod receives;
+mod report;
+mod slab;
+mod stage;
+mod staged;
+mod uses;
+
+pub(super) use finish::{Batch, Destroyed, Finished, Matched};
+pub(super) use lists::{QueueRef, WorkQueue};
+pub(super) use receives::{NewRecv, RecvToPost};
+pub use staged::{Doorbell, Payload, Staged};
+
+use super::id::{Id, IdMap};
+use super::limits::{Limits, MAX_SGES};
+use super::refusal::Why;
+use crate::error::Result;
+use crate::handle::ObjectId;
+use crate::memory::DeferredDrops;
+use crate::qp::{Destination, SendOps};
+use lists::Ready;
+use queues::Queues;
+use slab::{Slab, SlotRef};
+use staged::Staging;
+use uses::{Peers, UseLists};
+
+/// The requests of one worker, and its work queues. Each queue has an `A` for the table's owner.
+/// Dropping the table leaks what its unreported requests hold.
+pub(super) struct Requests<A> {
+    /// Before `peers`, whose address handles the queues may be using.
+    queues: Queues<A>,
+    slab: Slab,
+    ready: Ready,
+    staging: Staging,
+    /// The protection domain that all memory must be of.
+    keys: ObjectId,
+    deferred: DeferredDrops,
+    use_lists: UseLists,
+    peers: Peers,
+    /// How many of the slab's slots are posted receives.
+    receives: usize,
+    /// Receives that have given up their slots, by `wr_id`.
+    parked: IdMap<u64, SlotRef>,
+    ever_parked: u64,
+    /// The most requests, and the most SGEs of sends, that the queues can have at once.
+    depth: usize,
+    send_sges: usize,
+}
+
+// SAFETY: all the table's pointers are to memory that it owns, to use counts, which are `Sync`, or
+// to address handles, which it never follows.
+unsafe impl<A: Send> Send for Requests<A> {}
+
+/// The oldest finished request. It is good only for the table that returned it, and only until that
+/// next reports.
+pub(super) struct ReadyRef(SlotRef);
+
+impl<A> Requests<A> {
+    /// A table for up to `capacity` requests, with memory of the protection domain `keys`.
+    pub(super) fn new(capacity: u32, keys: ObjectId) -> Result<Self> {
+        Ok(Self {
+            queues: Queues::new(),
+            slab: Slab::new(capacity)?,
+            ready: Ready::default(),
+            staging: Staging::new(),
+            keys,
+            deferred: DeferredDrops::new(),
+            use_lists: UseLists::default(),
+            peers: Peers::default(),
+            receives: 0,
+            parked: IdMap::default(),
+            ever_parked: 0,
+            depth: 0,
+            send_sges: 0,
+        })
+    }
+
+    /// The most requests that it can have at once.
+    pub(super) fn capacity(&self) -> usize {
+        self.slab.limit()
+    }
+
+    /// Why a request can get no slot now, if it cannot.
+    #[inline]
+    pub(super) fn lacks_slot(&self) -> Option<Why> {
+        (!self.slab.has_free()).then(|| self.why_no_slot())
+    }
+
+    #[inline]
+    fn why_no_slot(&self) -> Why {
+        match self.receives < self.slab.limit() {
+            true => Why::CqFull,
+            false => Why::CqFullOfReceives(self.receives),
+        }
+    }
+
+    /// Adds a queue, with all the memory that its requests will need.
+    pub(super) fn add_queue(&mut self, limits: Limits, attached: A) -> Result<Id> {
+        let (depth, sges) =
+            (limits.send_depth() as usize + limits.recv_depth as usize, sges(&limits));
+        let id = self.queues.insert(limits, attached)?;
+        (self.depth, self.send_sges) = (self.depth + depth, self.send_sges + sges);
+        self.slab.grow_to(self.depth);
+        self.use_lists.reserve(self.send_sges.min(self.slab.limit() * MAX_SGES));
+        Ok(id)
+    }
+
+    /// Removes a queue, unless it has requests that are not finished. Parked ones are leaked.
+    pub(super) fn remove_queue(&mut self, id: Id) -> Option<A> {
+        let (at, queue) = (self.queues.find(id)?, self.queue(id)?);
+        if queue.sends_outstanding() + queue.recvs_outstanding() > 0 {
+            return None;
+        }
+        (self.depth, self.send_sges) =
+            (self.depth - queue.depth(), self.send_sges - sges(queue.limits()));
+        // SAFETY: the queue was found, and has no requests.
+        unsafe { self.queues.remove(at) }
+    }
+
+    pub(super) fn queue_ids(&self) -> impl Iterator<Item = Id> {
+        self.queues.ids()
+    }
+
+    #[inline]
+    pub(super) fn queue(&self, id: Id) -> Option<&WorkQueue> {
+        // SAFETY: the table is borrowed.
+        self.queues.find(id).map(|at| unsafe { at.get() })
+    }
+
+    fn queue_mut(&mut self, id: Id) -> Option<&mut WorkQueue> {
+        // SAFETY: the table is borrowed exclusively.
+        self.queues.find(id).map(|at| unsafe { at.get_mut() })
+    }
+
+    pub(super) fn attached(&self, id: Id) -> Option<&A> {
+        // SAFETY: a queue that is found is not vacant.
+        self.queues.find(id).map(|at| unsafe { self.queues.attached(at) })
+    }
+
+    pub(super) fn attached_mut(&mut self, id: Id) -> Option<&mut A> {
+        self.queues.attached_mut(id)
+    }
+
+    /// Makes a queue refuse every request, for good.
+    pub(super) fn stop(&mut self, id: Id) {
+        if let Some(queue) = self.queue_mut(id) {
+            queue.limits.stop();
+        }
+    }
+
+    /// Lets a queue of a connected transport send, with all of its operations but `lacking`.
+    pub(super) fn connect(&mut self, id: Id, lacking: SendOps) {
+        if let Some(WorkQueue { limits, .. }) = self.queue_mut(id)
+            && limits.caps.is_some_and(|caps| caps.transport.is_connected())
+        {
+            limits.connect(lacking);
+        }
+    }
+
+    /// Adds a peer. `owner` is dropped once the peer is removed and no request can use `destination`.
+    pub(super) fn add_peer(
+        &mut self,
+        destination: Destination,
+        owner: Box<dyn Send>,
+    ) -> Result<Id> {
+        self.peers.insert(destination, owner)
+    }
+
+    pub(super) fn remove_peer(&mut self, peer: Id) {
+        self.peers.remove(peer);
+    }
+
+    /// Lets a queue send to `peer` without naming it, unless it has such a peer already or its
+    /// transport is connected. One reference for the queue's whole life stands for all those requests.
+    pub(super) fn set_own_peer(&mut self, id: Id, peer: Id) {
+        let Some(at) = self.queues.find(id).filter(|_| self.peers.contains(peer)) else { return };
+        // SAFETY: the table is borrowed exclusively.
+        let queue = unsafe { at.get_mut() };
+        let addressed = queue.limits.caps.is_some_and(|caps| !caps.transport.is_connected());
+        if addressed && queue.own_peer_ref.is_none() {
+            let (destination, reference) = self.peers.acquire(peer);
+            (queue.own_peer, queue.own_peer_ref) = (destination, Some(reference));
+            queue.limits.connect(SendOps::empty());
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_staged(&self) -> bool {
+        self.queues.next_staged().is_some()
+    }
+
+    /// Whether a staged send may have a list of SGEs.
+    pub(super) fn has_staged_lists(&self) -> bool {
+        !self.staging.sges.is_empty()
+    }
+
+    /// The queue whose staged sends are to be committed next.
+    #[inline]
+    pub(super) fn next_staged(&self) -> Option<(QueueRef, &A)> {
+        // SAFETY: a queue that has staged sends is not vacant.
+        self.queues.next_staged().map(|at| (at, unsafe { self.queues.attached(at) }))
+    }
+
+    /// From staged to posted. The sends count as the provider's from here on, whatever it makes of them.
+    ///
+    /// # Safety
+    /// `at` is what [`Self::next_staged`] returns now.
+    #[inline(always)]
+    pub(super) unsafe fn commit(&mut self, at: QueueRef) -> (&WorkQueue, &A, Doorbell<'_>) {
+        // SAFETY: the caller's promise, and the results borrow the table.
+        unsafe {
+            let doorbell = Doorbell::new(self.queues.commit(at));
+            (at.get(), self.queues.attached(at), doorbell)
+        }
+    }
+
+    /// The id of the queue at `at`.
+    ///
+    /// # Safety
+    /// The queue is this table's.
+    pub(super) unsafe fn id_of(&self, at: QueueRef) -> Id {
+        // SAFETY: the caller's promise.
+        unsafe { at.get() }.id
+    }
+
+    /// The oldest finished request.
+    #[inline]
+    pub(super) fn ready(&self) -> Option<ReadyRef> {
+        self.ready.first().map(ReadyRef)
+    }
+
+    /// Drops the regions whose last request ended just as their last handle did.
+    #[inline]
+    pub(super) fn drop_unused_regions(&mut self) {
+        self.deferred.check_mail();
+    }
+}
+
+/// The most SGEs that a queue's sends can have at once.
+fn sges(limits: &Limits) -> usize {
+    limits.caps.map_or(0, |caps| caps.send_depth as usize * caps.send_sge as usize)
+}

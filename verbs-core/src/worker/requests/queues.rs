@@ -1,0 +1,144 @@
+//! A worker's work queues, by id.
+//!
+//! **Invariant.** An entry neither moves nor is freed before the table is, so a slot can point to its
+//! queue for ever. The queues that have staged sends, and only they, are on the staged list.
+
+use std::ptr::NonNull;
+
+use super::lists::{QueueRef, SendPlace, SlotList, WorkQueue};
+use super::slab::SlotRef;
+use crate::error::Result;
+use crate::worker::id::Id;
+use crate::worker::limits::Limits;
+
+/// A work queue, and what the table's owner keeps with it.
+#[repr(C)]
+struct Entry<A> {
+    queue: WorkQueue,
+    /// `None` while the entry is vacant.
+    attached: Option<A>,
+}
+
+pub(super) struct Queues<A> {
+    /// Each is a box that only `drop` frees.
+    entries: Vec<NonNull<Entry<A>>>,
+    vacant: Vec<usize>,
+    /// The first queue that has staged sends.
+    staged: Option<QueueRef>,
+    /// Where the latest request went, as the next one often does.
+    recent: QueueRef,
+}
+
+impl<A> Queues<A> {
+    pub(super) fn new() -> Self {
+        let first = Self::new_entry();
+        Self { entries: vec![first], vacant: vec![0], staged: None, recent: QueueRef(first.cast()) }
+    }
+
+    fn new_entry() -> NonNull<Entry<A>> {
+        NonNull::from(Box::leak(Box::new(Entry { queue: WorkQueue::vacant(), attached: None })))
+    }
+
+    pub(super) fn insert(&mut self, limits: Limits, attached: A) -> Result<Id> {
+        let id = Id::new(self.vacant.pop().unwrap_or(self.entries.len()))?;
+        if id.index() == self.entries.len() {
+            self.entries.push(Self::new_entry());
+        }
+        let entry = self.entries[id.index()];
+        // SAFETY: the table is borrowed, and a vacant entry has no requests.
+        unsafe {
+            QueueRef(entry.cast()).reset(id, limits);
+            (*entry.as_ptr()).attached = Some(attached);
+        }
+        Ok(id)
+    }
+
+    /// # Safety
+    /// The queue is this table's, is not vacant, and has no requests.
+    pub(super) unsafe fn remove(&mut self, at: QueueRef) -> Option<A> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.vacant.push(at.get().id.index());
+            at.reset(Id::NONE, Limits::default());
+            (*at.0.cast::<Entry<A>>().as_ptr()).attached.take()
+        }
+    }
+
+    #[inline]
+    pub(super) fn find(&self, id: Id) -> Option<QueueRef> {
+        let at = QueueRef(self.entries.get(id.index())?.cast());
+        // SAFETY: the table is borrowed.
+        (unsafe { at.get() }.id == id).then_some(at)
+    }
+
+    /// [`Self::find`], for a request. [`Id::NONE`] may find a vacant entry, which takes none.
+    #[inline(always)]
+    pub(super) fn find_for_request(&mut self, id: Id) -> Option<QueueRef> {
+        let mut at = self.recent;
+        // SAFETY: the table is borrowed.
+        if unsafe { at.get() }.id != id {
+            at = self.find(id)?;
+            self.recent = at;
+        }
+        Some(at)
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = Id> {
+        // SAFETY: the table is borrowed.
+        let all = self.entries.iter().map(|entry| unsafe { entry.as_ref() }.queue.id);
+        all.filter(|&id| id != Id::NONE)
+    }
+
+    /// # Safety
+    /// The queue is this table's, and is not vacant.
+    #[inline]
+    pub(super) unsafe fn attached(&self, at: QueueRef) -> &A {
+        // SAFETY: the caller's promise. A work queue is the first field of its entry.
+        unsafe { (*at.0.cast::<Entry<A>>().as_ptr()).attached.as_ref().unwrap_unchecked() }
+    }
+
+    pub(super) fn attached_mut(&mut self, id: Id) -> Option<&mut A> {
+        let entry = self.find(id)?.0.cast::<Entry<A>>();
+        // SAFETY: the table is borrowed exclusively.
+        unsafe { (*entry.as_ptr()).attached.as_mut() }
+    }
+
+    /// # Safety
+    /// The queue is this table's, and as for [`QueueRef::stage`].
+    #[inline(always)]
+    pub(super) unsafe fn stage(&mut self, at: QueueRef, place: SendPlace, slot: SlotRef) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if at.stage(place, slot) {
+                at.get_mut().next_staged = self.staged.replace(at);
+            }
+        }
+    }
+
+    /// The queue whose sends are to be posted next.
+    #[inline]
+    pub(super) fn next_staged(&self) -> Option<QueueRef> {
+        self.staged
+    }
+
+    /// # Safety
+    /// `at` is what [`Self::next_staged`] returns.
+    #[inline(always)]
+    pub(super) unsafe fn commit(&mut self, at: QueueRef) -> SlotList {
+        debug_assert_eq!(self.staged, Some(at));
+        // SAFETY: the caller's promise, so the queue has staged sends.
+        unsafe {
+            self.staged = at.get().next_staged;
+            at.commit()
+        }
+    }
+}
+
+impl<A> Drop for Queues<A> {
+    fn drop(&mut self) {
+        for entry in self.entries.drain(..) {
+            // SAFETY: `new_entry` leaked this box, and nothing follows a pointer to it from now on.
+            drop(unsafe { Box::from_raw(entry.as_ptr()) });
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! From free to posted: checking a receive, and giving it a slot. Receives are never staged.
+
+use std::mem::ManuallyDrop;
+
+use super::Requests;
+use super::lists::{QueueRef, WorkQueue};
+use super::slab::{SlotRef, State};
+use crate::memory::Bufs;
+use crate::worker::id::Id;
+use crate::worker::limits::Needs;
+use crate::worker::outcome::{Awaits, Head, Notes};
+use crate::worker::recv_marker::{RecvMarker, swap_start};
+use crate::worker::refusal::Why;
+
+/// A receive that counts as posted, and that the back end has yet to give to the device.
+///
+/// It is good only for the table that returned it, and only until that is next changed.
+#[derive(Clone, Copy)]
+pub(in crate::worker) struct NewRecv {
+    queue: QueueRef,
+    slot: SlotRef,
+}
+
+/// What a back end needs to post a [`NewRecv`].
+pub(in crate::worker) struct RecvToPost<'t, A> {
+    pub(in crate::worker) queue: &'t WorkQueue,
+    pub(in crate::worker) attached: &'t A,
+    pub(in crate::worker) wr_id: u64,
+    /// A number that no other outstanding request has, from 1 up to the table's capacity.
+    pub(in crate::worker) slot_index: usize,
+    pub(in crate::worker) bufs: &'t Bufs,
+}
+
+impl<A> Requests<A> {
+    /// Accepts a receive that is one buffer as it is, on a queue that has room. Any other is given
+    /// back, for [`Self::accept_recv`].
+    #[inline(always)]
+    pub(in crate::worker) fn accept_simple_recv(
+        &mut self,
+        id: Id,
+        bufs: Bufs,
+        tag: u64,
+    ) -> Result<NewRecv, Bufs> {
+        if let Some(buf) = bufs.only()
+            && let Some(queue) = self.queues.find_for_request(id)
+            // SAFETY: the table is borrowed.
+            && let work_queue = unsafe { queue.get() }
+            && work_queue.limits().takes_simple_recv(buf)
+            && buf.keys() == self.keys
+            && work_queue.has_recv_room()
+            && let Some(slot) = self.slab.take(State::Posted)
+        {
+            // SAFETY: the queue has room, and the slot has just been taken.
+            return Ok(unsafe { self.enter_recv(NewRecv { queue, slot }, id, bufs, tag) });
+        }
+        Err(bufs)
+    }
+
+    /// Checks a receive against the queue's limits and room, and accepts it.
+    #[inline]
+    pub(in crate::worker) fn accept_recv(
+        &mut self,
+        id: Id,
+        bufs: Bufs,
+        tag: u64,
+    ) -> Result<NewRecv, (Why, Bufs)> {
+        let queue = match self.check_recv(id, &bufs) {
+            Ok(queue) => queue,
+            Err(why) => return Err((why, bufs)),
+        };
+        let Some(slot) = self.slab.take(State::Posted) else {
+            return Err((self.why_no_slot(), bufs));
+        };
+        // SAFETY: the queue has room, and the slot has just been taken.
+        Ok(unsafe { self.enter_recv(NewRecv { queue, slot }, id, bufs, tag) })
+    }
+
+    #[inline]
+    fn check_recv(&mut self, id: Id, bufs: &Bufs) -> Result<QueueRef, Why> {
+        let at = self.queues.find_for_request(id).ok_or(Why::UnknownQueue)?;
+        // SAFETY: the table is borrowed.
+        let (queue, mut count) = (unsafe { at.get() }, 0);
+        if queue.limits().denied().contains(Needs::RECV) {
+            return Err(Why::Denied(Needs::RECV));
+        }
+        for buf in bufs.iter() {
+            if buf.keys() != self.keys {
+                return Err(Why::WrongDomain);
+            }
+            count += 1;
+        }
+        match (count, queue.limits().recv_sge) {
+            (0, _) => Err(Why::NoBuffer),
+            (count, most) if count > most as usize => Err(Why::TooManySges(count, most)),
+            _ if !queue.has_recv_room() => Err(Why::RecvQueueFull),
+            _ => Ok(at),
+        }
+    }
+
+    /// # Safety
+    /// The queue is `id`'s and has room, and the slot has just been taken.
+    #[inline(always)]
+    unsafe fn enter_recv(&mut self, new: NewRecv, id: Id, bufs: Bufs, tag: u64) -> NewRecv {
+        self.receives += 1;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let slot = new.slot.get_mut();
+            (slot.tag, slot.owner, slot.head) = (tag, id, Head::RECV);
+            slot.hold(bufs);
+            new.queue.add_recv(new.slot);
+        }
+        new
+    }
+
+    /// Describes a new receive, after putting `marker` at its start.
+    ///
+    /// # Safety
+    /// The receive is still good, and the device has not been given it.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn recv_to_post(
+        &mut self,
+        new: NewRecv,
+        marker: Option<RecvMarker>,
+    ) -> RecvToPost<'_, A> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let slot = new.slot.get_mut();
+            if let Some(marker) = marker.map(|marker| marker.bytes(slot.wr_id())) {
+                slot.operands[0] = u64::from_ne_bytes(swap_start(slot.bufs(), marker));
+                slot.head.notes |= Notes::MARKED;
+            }
+            RecvToPost {
+                queue: new.queue.get(),
+                attached: self.queues.attached(new.queue),
+                wr_id: slot.wr_id(),
+                slot_index: slot.index(),
+                bufs: slot.bufs(),
+            }
+        }
+    }
+
+    /// From posted to free: takes back a receive that was not posted after all.
+    ///
+    /// # Safety
+    /// The receive is still good, and the device has not got it.
+    pub(in crate::worker) unsafe fn cancel_recv(&mut self, new: NewRecv) -> Bufs {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.finish_recv(new.slot);
+            new.slot.get_mut().unmark();
+            ManuallyDrop::into_inner(self.slab.release(new.slot))
+        }
+    }
+
+    /// # Safety
+    /// The slot is a posted receive of the slab.
+    #[inline(always)]
+    pub(super) unsafe fn finish_recv(&mut self, at: SlotRef) {
+        self.receives -= 1;
+        // SAFETY: the caller's promise.
+        unsafe {
+            let slot = at.get_mut();
+            slot.transition(State::Posted, State::Finished);
+            slot.head.awaits = Awaits::Nothing;
+            QueueRef::of(at).remove_recv(at);
+        }
+    }
+
+    /// Whether `wr_id` is that of a posted receive that is not parked.
+    pub(in crate::worker) fn awaits_recv(&mut self, wr_id: u64) -> bool {
+        // SAFETY: the table is borrowed.
+        self.slab.find(wr_id).is_some_and(|at| unsafe { at.get() }.head.awaits == Awaits::Recv)
+    }
+
+    /// The `wr_id`s of a queue's receives, oldest first.
+    pub(in crate::worker) fn oldest_recvs(&self, id: Id) -> impl Iterator<Item = u64> {
+        // SAFETY: a queue that is found is not vacant, and the table is borrowed for the iterator's life.
+        unsafe {
+            let all = self.queues.find(id).and_then(|queue| queue.all_recvs());
+            std::iter::successors(all, |list| list.rest()).map(|list| list.first.get().wr_id())
+        }
+    }
+
+    /// Changes how many receives a queue accepts.
+    ///
+    /// # Safety
+    /// The queue has room for that many, or refuses those that it has no room for.
+    pub(in crate::worker) unsafe fn set_recv_depth(&mut self, id: Id, depth: u32) {
+        let Some(at) = self.queues.find(id) else { return };
+        // SAFETY: the table is borrowed exclusively.
+        let queue = unsafe { at.get_mut() };
+        self.depth -= queue.depth();
+        queue.set_recv_depth(depth);
+        self.depth += queue.depth();
+        self.slab.grow_to(self.depth);
+    }
+
+    /// Parks a queue's oldest receive: it stays posted, but gives up its slot and its room. That is
+    /// for a queue that is known to have lost a receive, though not which.
+    ///
+    /// # Safety
+    /// At least as many of the table's receives will never complete as are parked, this one included.
+    /// Otherwise the CQ could overrun.
+    pub(in crate::worker) unsafe fn park_oldest_recv(&mut self, id: Id) {
+        let Some(queue) = self.queues.find(id) else { return };
+        // SAFETY: the table is borrowed exclusively, and a queue that is found is not vacant. The
+        // receive is on that queue's list.
+        unsafe {
+            let Some(oldest) = queue.all_recvs().map(|all| all.first) else { return };
+            queue.remove_recv(oldest);
+            self.receives -= 1;
+            let parked = self.slab.park(oldest);
+            self.ever_parked += 1;
+            parked.get_mut().sequence = self.ever_parked;
+            self.parked.insert(parked.get().wr_id(), parked);
+        }
+    }
+}

@@ -1,0 +1,320 @@
+//! Slots: one for each request that a worker has accepted and not yet reported.
+//!
+//! **Invariant.** Slots never move. A slot holds buffers exactly while it is not free. A `wr_id`
+//! names one use of one slot. There are at most as many slots as the CQ has entries, which is why
+//! the worker's own requests cannot overrun it.
+
+use std::mem::{self, ManuallyDrop, MaybeUninit};
+use std::ptr::{self, NonNull};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Bufs, UseRef};
+use crate::qp::{Destination, Sge};
+use crate::worker::id::Id;
+use crate::worker::outcome::{Flags, Head, Notes, Outcome};
+use crate::worker::recv_marker::swap_start;
+
+/// Where a request is in its life. Only debug builds keep it, and they assert each transition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// On the free list.
+    Free,
+    /// On its queue's list of sends. No back end has seen it.
+    Staged,
+    /// On one of its queue's lists. The device may be using its memory.
+    Posted,
+    /// On the ready list, or on its way there. The device is done with it, or its memory is leaked.
+    Finished,
+}
+
+/// A place in a ring of slots: a slot's own links, or those that stand for a queue's list.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Links {
+    pub(super) next: *mut Links,
+    /// The free list and the ready list do without it, and end in null.
+    pub(super) previous: *mut Links,
+}
+
+impl Links {
+    pub(super) const NONE: Self = Self { next: ptr::null_mut(), previous: ptr::null_mut() };
+}
+
+/// Which of two `u32`s is the low half of the `u64` that they make up.
+const INDEX: usize = cfg!(target_endian = "big") as usize;
+
+/// One request. A field that the request has no use for holds leftovers.
+#[repr(C, align(64))]
+pub(super) struct Slot {
+    /// It is first, so a pointer to it is a pointer to the slot.
+    pub(super) links: Links,
+    /// The halves of its `wr_id`: its index, and a count of its uses, so that an old completion
+    /// matches nothing.
+    id: [u32; 2],
+    pub(super) tag: u64,
+    /// The queue that it was posted to. For a finished receive of an SRQ, the QP that took it.
+    pub(super) owner: Id,
+    pub(super) head: Head,
+    /// The `WorkQueue` that it was posted to.
+    pub(super) queue: NonNull<()>,
+    /// For a send, its queue's count of sends just after it was posted. For a parked receive, the
+    /// table's count of those.
+    pub(super) sequence: u64,
+    bufs: MaybeUninit<Bufs>,
+    /// The one SGE, or else an address in the staging area, the total length, and a list's count.
+    pub(super) sge: Sge,
+    pub(super) remote_address: u64,
+    pub(super) rkey: u32,
+    /// Its references to regions and to its peer. Each is set only while the slot holds it.
+    pub(super) region: Option<UseRef>,
+    pub(super) more_regions: u32,
+    pub(super) peer: Option<std::num::NonZeroU32>,
+    /// Those of an atomic. A marked receive keeps the bytes that its marker replaced in the first.
+    pub(super) operands: [u64; 2],
+    pub(super) to: Destination,
+    pub(super) outcome: Outcome,
+    #[cfg(debug_assertions)]
+    state: State,
+}
+
+impl Slot {
+    fn new(index: usize) -> Self {
+        Self {
+            links: Links::NONE,
+            id: std::array::from_fn(|half| if half == INDEX { index as u32 } else { 0 }),
+            tag: 0,
+            owner: Id::NONE,
+            head: Head::UNUSED,
+            rkey: 0,
+            queue: NonNull::dangling(),
+            sequence: 0,
+            bufs: MaybeUninit::uninit(),
+            sge: Sge::default(),
+            remote_address: 0,
+            region: None,
+            more_regions: 0,
+            peer: None,
+            operands: [0; 2],
+            to: Destination::NONE,
+            outcome: Outcome::default(),
+            #[cfg(debug_assertions)]
+            state: State::Free,
+        }
+    }
+
+    #[inline]
+    pub(super) fn index(&self) -> usize {
+        self.id[INDEX] as usize
+    }
+
+    #[inline]
+    pub(super) fn wr_id(&self) -> u64 {
+        // SAFETY: both types are 8 plain bytes.
+        unsafe { mem::transmute(self.id) }
+    }
+
+    /// Asserts, in debug builds, that the slot is in the state `from`, and moves it to `to`.
+    #[inline]
+    #[track_caller]
+    #[cfg_attr(not(debug_assertions), expect(unused_variables))]
+    pub(super) fn transition(&mut self, from: State, to: State) {
+        #[cfg(debug_assertions)]
+        assert_eq!(std::mem::replace(&mut self.state, to), from, "a slot was to become {to:?}");
+    }
+
+    #[inline]
+    pub(super) fn set_len(&mut self, len: u32) {
+        self.sge = Sge::new(self.sge.address(), len, self.sge.lkey());
+    }
+
+    /// Gives the slot its request's buffers. Any that it had are leaked.
+    #[inline]
+    pub(super) fn hold(&mut self, bufs: Bufs) {
+        self.bufs.write(bufs);
+    }
+
+    /// # Safety
+    /// The slot is not free, and the device is not using the buffers.
+    #[inline]
+    pub(super) unsafe fn bufs(&mut self) -> &mut Bufs {
+        // SAFETY: the request's post wrote them.
+        unsafe { self.bufs.assume_init_mut() }
+    }
+
+    /// Puts back what a receive's marker replaced, if it has one.
+    ///
+    /// # Safety
+    /// As for [`Self::bufs`].
+    #[inline]
+    pub(super) unsafe fn unmark(&mut self) {
+        if self.head.notes.contains(Notes::MARKED) {
+            let replaced = self.operands[0].to_ne_bytes();
+            // SAFETY: the caller's promise.
+            swap_start(unsafe { self.bufs() }, replaced);
+        }
+    }
+}
+
+/// Points to a slot of one [`Slab`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct SlotRef(NonNull<Slot>);
+
+impl SlotRef {
+    #[inline]
+    pub(super) fn links(self) -> *mut Links {
+        self.0.as_ptr().cast()
+    }
+
+    /// The slot that has these links, or `None` for null. Using it is sound only if a slot has them.
+    #[inline]
+    pub(super) fn with_links(links: *mut Links) -> Option<Self> {
+        NonNull::new(links.cast()).map(Self)
+    }
+
+    /// The next slot of its list.
+    ///
+    /// # Safety
+    /// There is one, and the table is borrowed.
+    #[inline]
+    pub(super) unsafe fn next(self) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self::with_links(self.get().links.next).unwrap_unchecked() }
+    }
+
+    /// # Safety
+    /// The slot's table is borrowed for `'a`, and the slot is not changed meanwhile.
+    #[inline]
+    pub(super) unsafe fn get<'a>(self) -> &'a Slot {
+        // SAFETY: the caller's promise, and slots never move.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// # Safety
+    /// The slot's table is borrowed exclusively, and nothing else reaches the slot, for as long as
+    /// the result is in use.
+    #[inline]
+    pub(super) unsafe fn get_mut<'a>(mut self) -> &'a mut Slot {
+        // SAFETY: the caller's promise, and slots never move.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+/// The slots of one worker. No slice of them is ever formed, so pointers to them stay valid.
+pub(super) struct Slab {
+    /// Its capacity is set once. Slot 0 is unused, so that the `wr_id` 0 matches nothing.
+    all: Vec<Slot>,
+    limit: usize,
+    free: *mut Links,
+}
+
+impl Slab {
+    /// Reserves address space for `limit` slots. Memory is touched only by [`Self::grow_to`].
+    pub(super) fn new(limit: u32) -> Result<Self> {
+        let (mut all, limit) = (Vec::new(), limit as usize);
+        all.try_reserve_exact(limit + 1).map_err(|_| {
+            Error::new(ErrorKind::OutOfMemory, format!("no memory to track {limit} requests"))
+        })?;
+        // Slot 0 gets an id that does not lead to it.
+        all.push(Slot::new(1));
+        Ok(Self { all, limit, free: ptr::null_mut() })
+    }
+
+    #[inline]
+    pub(super) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Makes sure that there are `count` slots, or the limit.
+    pub(super) fn grow_to(&mut self, count: usize) {
+        for index in self.all.len()..=count.min(self.limit) {
+            self.all
+                .push(Slot { links: Links { next: self.free, ..Links::NONE }, ..Slot::new(index) });
+            self.free = self.all.as_mut_ptr().wrapping_add(index).cast();
+        }
+    }
+
+    /// The slot whose latest request has this id.
+    #[inline]
+    pub(super) fn find(&mut self, wr_id: u64) -> Option<SlotRef> {
+        // SAFETY: the slab is borrowed.
+        self.at(wr_id as u32 as usize).filter(|slot| unsafe { slot.get() }.wr_id() == wr_id)
+    }
+
+    #[inline]
+    fn at(&mut self, index: usize) -> Option<SlotRef> {
+        // SAFETY: the index is within the vector, whose pointer is not null.
+        (index < self.all.len())
+            .then(|| SlotRef(unsafe { NonNull::new_unchecked(self.all.as_mut_ptr().add(index)) }))
+    }
+
+    #[inline]
+    pub(super) fn has_free(&self) -> bool {
+        !self.free.is_null()
+    }
+
+    /// Takes a free slot for a new request, which gets a new `wr_id`. The caller gives it its buffers.
+    #[inline]
+    pub(super) fn take(&mut self, state: State) -> Option<SlotRef> {
+        let at = SlotRef::with_links(self.free)?;
+        // SAFETY: the slab is borrowed, and nothing reaches a free slot.
+        let slot = unsafe { at.get_mut() };
+        slot.transition(State::Free, state);
+        slot.id[1 - INDEX] = slot.id[1 - INDEX].wrapping_add(1);
+        self.free = slot.links.next;
+        Some(at)
+    }
+
+    /// Frees a slot, and returns its buffers.
+    ///
+    /// # Safety
+    /// The slot is finished, and is on no list. It is this slab's, or else is discarded at once.
+    #[inline]
+    pub(super) unsafe fn release(&mut self, at: SlotRef) -> ManuallyDrop<Bufs> {
+        // SAFETY: the caller's promise. The next use of the buffers' field is the next post.
+        unsafe {
+            let slot = at.get_mut();
+            slot.transition(State::Finished, State::Free);
+            slot.links.next = mem::replace(&mut self.free, at.links());
+            ManuallyDrop::new(slot.bufs.assume_init_read())
+        }
+    }
+
+    /// Undoes [`Self::release`].
+    ///
+    /// # Safety
+    /// That was the latest change of the slab, and its result is not used.
+    pub(super) unsafe fn restore(&mut self, at: SlotRef) {
+        // SAFETY: the caller's promise.
+        let slot = unsafe { at.get_mut() };
+        slot.transition(State::Free, State::Finished);
+        self.free = slot.links.next;
+    }
+
+    /// Moves a posted receive to a slot of its own outside the slab, and frees the one that it had.
+    ///
+    /// # Safety
+    /// The slot is this slab's, is a posted receive, and is on no list.
+    pub(super) unsafe fn park(&mut self, at: SlotRef) -> SlotRef {
+        // SAFETY: the caller's promise. The copy owns the buffers, and a receive holds nothing else.
+        unsafe {
+            let mut parked = Box::new(at.0.read());
+            parked.head.flags |= Flags::PARKED;
+            let old = at.get_mut();
+            old.transition(State::Posted, State::Free);
+            // A completion of the receive must not lead here any more.
+            old.id[1 - INDEX] = old.id[1 - INDEX].wrapping_add(1);
+            (old.head, old.links.next) = (Head::UNUSED, mem::replace(&mut self.free, at.links()));
+            SlotRef(NonNull::from(Box::leak(parked)))
+        }
+    }
+
+    /// Takes a parked slot that has just been released off the free list, and frees its memory.
+    ///
+    /// # Safety
+    /// The release was the latest change of the slab, and the slot is not used again.
+    #[cold]
+    pub(super) unsafe fn discard_parked(&mut self, at: SlotRef) {
+        // SAFETY: the caller's promise, and `park` leaked this box. A slot does not drop its buffers.
+        self.free = unsafe { Box::from_raw(at.0.as_ptr()) }.links.next;
+    }
+}

@@ -1,0 +1,161 @@
+//! Creating a worker's queues, connecting them, asking about them, and closing them.
+
+use std::ffi::c_void;
+
+use super::backend::SrqView;
+use super::id::{Id, QpId, RecvQueue, SrqId, unknown};
+use super::queue::QueueState;
+use super::requests::WorkQueue;
+use super::{Worker, recovery};
+use crate::endpoint::Endpoint;
+use crate::error::{Error, ErrorKind, Result};
+use crate::handle::ObjectId;
+use crate::qp::{Qp, QpAttr, QpCaps, QpSpec};
+use crate::srq::SrqOptions;
+
+impl Worker {
+    /// Creates a queue pair from [`Rc`](crate::Rc), [`Uc`](crate::Uc), [`Ud`](crate::Ud) or a
+    /// provider's spec. It takes receives at once. RC and UC send once they are
+    /// [connected](Self::connect); the others can send to any [peer](Self::add_peer).
+    pub fn create_qp(&mut self, spec: impl Into<QpSpec>) -> Result<QpId> {
+        let id = self.engine.create_qp(spec.into())?;
+        let qp = self.qp(QpId(id))?;
+        let mut state = QueueState::new(qp.id(), Some((qp.caps().transport, qp.qp_num())));
+        state.last_wqe =
+            self.engine.srq_of(id).and_then(|_| self.context().watch_last_wqe(qp.id()));
+        self.engine.handler_mut().add_queue(id, state);
+        Ok(QpId(id))
+    }
+
+    /// Creates a shared receive queue, for specs to name with their `srq`.
+    pub fn create_srq(&mut self, options: &SrqOptions) -> Result<SrqId> {
+        let id = self.engine.create_srq(options)?;
+        let state = QueueState::new(self.srq(SrqId(id))?.id(), None);
+        self.engine.handler_mut().add_queue(id, state);
+        Ok(SrqId(id))
+    }
+
+    /// Closes `qp`: stops it, collects its completions, and destroys it. Its requests are reported
+    /// by the next polls, those that were cut off as [flushed](crate::Failure::is_flushed).
+    ///
+    /// It blocks while the device flushes, on an SRQ until the last-WQE event, and gives up on that
+    /// after 100 ms without progress. If the destroy fails, the id is closed and the requests are
+    /// reported all the same, but their buffers and regions are leaked.
+    pub fn close_qp(&mut self, qp: QpId) -> Result<()> {
+        self.queue(qp.0, "QP")?;
+        recovery::close_qp(&mut self.engine, qp.0)
+    }
+
+    /// Closes `srq`, which is `Busy` while a queue pair uses it. Its receives are reported by the
+    /// next polls, as flushed.
+    pub fn close_srq(&mut self, srq: SrqId) -> Result<()> {
+        self.queue(srq.0, "SRQ")?;
+        recovery::close_srq(&mut self.engine, srq.0)
+    }
+
+    /// What a peer needs to reach `qp`.
+    pub fn endpoint(&self, qp: QpId) -> Result<Endpoint> {
+        self.qp(qp)?.endpoint()
+    }
+
+    /// Connects `qp` to `peer`, who does the same with this side's [`endpoint`](Self::endpoint).
+    ///
+    /// On UD, SRD and DC this only sets where requests go that name no peer, so that one program
+    /// can serve every transport. A queue pair is connected once; to start over, create another.
+    pub fn connect(&mut self, qp: QpId, peer: &Endpoint) -> Result<()> {
+        let queue = self.qp(qp)?;
+        if !queue.caps().transport.is_connected() {
+            return self.set_own_peer(qp, peer);
+        }
+        self.connect_with(qp, |queue| queue.connect(peer))
+    }
+
+    /// Lets `connect` take the queue pair to RTS, and then lets it send.
+    pub(crate) fn connect_with(
+        &mut self,
+        qp: QpId,
+        connect: impl FnOnce(&Qp) -> Result<()>,
+    ) -> Result<()> {
+        connect(self.qp(qp)?)?;
+        self.engine.set_connected(qp.0);
+        Ok(())
+    }
+
+    /// What `qp` can do, and its limits.
+    pub fn qp_caps(&self, qp: QpId) -> Result<QpCaps> {
+        self.queue(qp.0, "QP")?.limits().caps.ok_or_else(|| unknown("QP"))
+    }
+
+    /// The attributes of `qp`, as the device has them now.
+    pub fn query_qp(&self, qp: QpId) -> Result<QpAttr> {
+        self.qp(qp)?.query()
+    }
+
+    /// Why `qp` has failed: its first error, not the flushes that followed. `None` while no
+    /// completion has shown a failure, and for an id that is not this worker's.
+    ///
+    /// A failed queue pair refuses requests. [Close](Self::close_qp) it and create another.
+    pub fn qp_error(&self, qp: QpId) -> Option<&Error> {
+        self.queue_error(qp.0)
+    }
+
+    /// How many sends, writes, reads and atomics of `qp` have had no completion yet.
+    pub fn sends_outstanding(&self, qp: QpId) -> usize {
+        self.engine.queue(qp.0).map_or(0, WorkQueue::sends_outstanding)
+    }
+
+    /// How many receives of a queue pair or an SRQ have had no completion yet.
+    pub fn recvs_outstanding(&self, queue: impl RecvQueue) -> usize {
+        self.engine.queue(queue.id()).map_or(0, WorkQueue::recvs_outstanding)
+    }
+
+    /// As [`Srq::arm_limit`](crate::Srq::arm_limit).
+    pub fn arm_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()> {
+        self.srq(srq)?.arm_limit(limit)
+    }
+
+    /// The queue pair that an [`AsyncEvent`](crate::AsyncEvent) names, if it is this worker's.
+    pub fn find_qp(&self, object: ObjectId) -> Option<QpId> {
+        self.engine.handler().find(object).filter(|&id| self.engine.qp(id).is_some()).map(QpId)
+    }
+
+    /// The SRQ that an [`AsyncEvent`](crate::AsyncEvent) names, if it is this worker's.
+    pub fn find_srq(&self, object: ObjectId) -> Option<SrqId> {
+        self.engine
+            .handler()
+            .find(object)
+            .filter(|&id| self.engine.srq_view(id).is_some())
+            .map(SrqId)
+    }
+
+    /// The `struct ibv_qp *`, valid until the queue pair fails or is closed. Posting to it or
+    /// resetting it would break the worker's accounts.
+    pub fn qp_as_raw(&self, qp: QpId) -> Result<*mut c_void> {
+        self.qp(qp).map(Qp::as_raw)
+    }
+
+    /// The `struct ibv_srq *`, valid until the SRQ is closed. Posting to it would break the
+    /// worker's accounts.
+    pub fn srq_as_raw(&self, srq: SrqId) -> Result<*mut c_void> {
+        self.srq(srq).map(|srq| srq.as_raw())
+    }
+
+    pub(super) fn queue(&self, id: Id, what: &str) -> Result<&WorkQueue> {
+        self.engine.queue(id).ok_or_else(|| unknown(what))
+    }
+
+    pub(crate) fn qp(&self, qp: QpId) -> Result<&Qp> {
+        self.queue(qp.0, "QP")?;
+        self.engine.qp(qp.0).ok_or_else(|| self.destroyed(qp.0))
+    }
+
+    fn srq(&self, srq: SrqId) -> Result<SrqView<'_>> {
+        self.queue(srq.0, "SRQ")?;
+        self.engine.srq_view(srq.0).ok_or_else(|| self.destroyed(srq.0))
+    }
+
+    fn destroyed(&self, id: Id) -> Error {
+        let why = self.queue_error(id).map(Error::to_string).unwrap_or_default();
+        self.context().error(ErrorKind::QpFailed, format!("the queue has failed: {why}"))
+    }
+}

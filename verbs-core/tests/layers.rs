@@ -1,0 +1,66 @@
+//! The modules of `worker/` import only from the layers below their own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+/// From the bottom up. A module may use its own layer too.
+const LAYERS: [&str; 5] = [
+    "event id limits op opcode outcome queue recv_marker refusal work_completion",
+    "requests",
+    "backend",
+    "completion grh recovery",
+    "mod Worker peer recv send setup wait",
+];
+
+fn layer(module: &str) -> Option<usize> {
+    LAYERS.iter().position(|layer| layer.split(' ').any(|name| name == module))
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(directory).into_iter().flatten().map(|entry| entry.unwrap().path())
+}
+
+/// The modules of `worker/` that the code in `file` reaches by a path that starts with one of `roots`.
+fn imports(file: &Path, roots: &[&str]) -> Vec<String> {
+    let text = fs::read_to_string(file).unwrap();
+    let code: String = text.lines().map(|line| line.split("//").next().unwrap()).collect();
+    let paths = roots.iter().flat_map(|root| code.split(root).skip(1));
+    let names = paths.flat_map(|path| match path.strip_prefix('{') {
+        Some(group) => group.split('}').next().unwrap().split(',').collect(),
+        None => vec![path],
+    });
+    let first_word =
+        |name: &str| name.trim().chars().take_while(|&c| c.is_alphabetic() || c == '_').collect();
+    names.map(first_word).collect()
+}
+
+#[test]
+fn no_import_runs_upwards() {
+    let mut checked = 0;
+    for module in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/worker")) {
+        let name = module.file_stem().unwrap().to_str().unwrap();
+        let own = layer(name).unwrap_or_else(|| panic!("{name} is in no layer"));
+        for file in entries(&module).chain(module.is_file().then(|| module.clone())) {
+            let is_top = module.is_file() || file.ends_with("mod.rs");
+            let parent = if is_top { "super::" } else { "super::super::" };
+            let mut found = imports(&file, &["crate::worker::", parent]);
+            found.extend(imports(&file, &["crate::"]).into_iter().filter(|name| name == "Worker"));
+            for import in found {
+                checked += 1;
+                assert!(layer(&import) <= Some(own), "{} imports {import}", file.display());
+            }
+        }
+    }
+    assert!(checked > 50, "only {checked} imports were found");
+}
+
+#[test]
+fn only_the_table_and_the_back_ends_allow_unsafe_code() {
+    let worker = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/worker");
+    let mentions = |file: &Path, text| fs::read_to_string(file).is_ok_and(|all| all.contains(text));
+    assert!(mentions(&worker.join("mod.rs"), "#![deny(unsafe_code)]"));
+    for file in entries(&worker) {
+        let lifted = ["allow(unsafe_code", "expect(unsafe_code"].map(|text| mentions(&file, text));
+        assert_eq!(lifted, [false; 2], "{}", file.display());
+    }
+}
