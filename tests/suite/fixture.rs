@@ -253,6 +253,20 @@ pub fn refused<T: Debug>(
     error
 }
 
+/// Runs `work` while another thread takes every event of `channel` that it can get.
+pub fn while_stealing_events<T>(channel: &rdma_verbs::CompChannel, work: impl FnOnce() -> T) -> T {
+    let working = Released::default();
+    std::thread::scope(|scope| {
+        let _until_the_end = working.on_drop();
+        scope.spawn(|| {
+            while !working.get() {
+                let _ = channel.wait_event(MOMENT);
+            }
+        });
+        work()
+    })
+}
+
 /// Whether `fd` becomes readable within `timeout`.
 pub fn readable(fd: impl std::os::fd::AsFd, timeout: Duration) -> bool {
     let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());

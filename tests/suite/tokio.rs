@@ -176,3 +176,24 @@ fn the_idle_example_is_never_scheduled(env: &Env) -> Result {
     }
     anyhow::bail!("the server ran in each of ten idle seconds")
 }
+
+test!(a_task_misses_no_wakeup_that_another_holder_of_its_channel_takes, Reliable);
+fn a_task_misses_no_wakeup_that_another_holder_of_its_channel_takes(env: &Env) -> Result {
+    let (mut near, mut far) = (worker(env)?, worker(env)?);
+    let (a, b) = connect_across(&mut near, &mut far, reliable(env))?;
+    let channel = near.channel().context("the CQ has no channel")?.clone();
+    let rounds = async {
+        for _ in 0..env.size(100, 20) {
+            near.recv(a, near.pd().alloc_buf(8)?, 0)?;
+            let send = async {
+                tokio::task::yield_now().await;
+                far.post(b, Op::send_inline(b"x"), 1)?;
+                success(&mut far).await
+            };
+            let (received, _) = tokio::try_join!(success(&mut near), send)?;
+            assert_eq!(received.data(), b"x");
+        }
+        Ok(())
+    };
+    crate::fixture::while_stealing_events(&channel, || run(rounds))
+}

@@ -2,6 +2,7 @@
 
 mod differential;
 mod trace;
+mod unknown_driver;
 
 use crate::fixture::{connect, ping, refused, reliable};
 use crate::harness::{Env, Result, test};

@@ -4,6 +4,7 @@ mod device;
 mod generations;
 mod hazards;
 mod kv_transfer;
+mod old_library;
 mod raw;
 mod reordering;
 mod senders;

@@ -81,3 +81,31 @@ fn those_that_arrived_before_a_close_are_still_reported(env: &Env) -> Result {
     assert_eq!((write.qp(), write.imm()), (b, Some(7)));
     far.stays_quiet()
 }
+
+test!(a_raw_poll_leaves_out_the_writes_to_a_dropped_queue_pair, Efa, Sim, RdmaCore65);
+fn a_raw_poll_leaves_out_the_writes_to_a_dropped_queue_pair(env: &Env) -> Result {
+    let (mut writer, spec) = (marking_worker(env)?, Srd::new().unsolicited_writes());
+    let (pd, from) = (writer.pd().clone(), writer.create_qp(spec.clone())?);
+    let cq = EfaCq::new(pd.context(), EfaCqOptions::new(64).unsolicited_writes())?;
+    let inbox = pd.alloc_region(8, Access::REMOTE_WRITE)?;
+    let mut qps = Vec::new();
+    for imm in 0..2 {
+        let qp = rdma_verbs::Qp::builder(&pd, spec.clone(), &cq).build()?;
+        qp.start()?;
+        let peer = writer.add_peer(from, &qp.endpoint()?)?;
+        for _ in 0..8 {
+            writer.post(from, Op::write(&inbox, inbox.remote()).with_imm(imm).to(peer), 0)?;
+        }
+        writer.success_list(8)?;
+        qps.push(qp);
+    }
+
+    let (number, other_cq) = (qps.remove(0).qp_num(), pd.context().create_cq(8)?);
+    let successor = rdma_verbs::Qp::builder(&pd, Srd::new(), &other_cq).build()?;
+    assert_eq!(successor.qp_num(), number, "the device has not reused the number");
+    let mut room = [rdma_verbs::raw::Wc::default(); 32];
+    let found: Vec<_> = cq.poll(&mut room)?.iter().map(|wc| (wc.qp_num(), wc.imm())).collect();
+    assert_eq!(found, [(qps[0].qp_num(), Some(1)); 8]);
+    assert!(cq.poll(&mut room)?.is_empty());
+    Ok(())
+}

@@ -1,9 +1,7 @@
 //! Memory comes back, or is freed, only when the device is done with it.
 
 use super::{live, status, watched};
-use crate::fixture::{
-    MOMENT, PATIENCE, Pair, READ_WRITE, Reports, on_port, pattern, ping, refused,
-};
+use crate::fixture::{MOMENT, Pair, READ_WRITE, Reports, on_port, pattern, ping, refused};
 use crate::fixture::{connect, region_of, reliable, worker, worker_on};
 use crate::harness::{Env, Result, eventually, test};
 use rdma_verbs::prelude::*;
@@ -14,7 +12,7 @@ use std::sync::Arc;
 use verbs_sim::ObjectKind;
 
 /// A read that the device has been given and has not started, into the only buffer of a pool.
-fn stalled_read(env: &Env) -> Result<(Pair, BufPool, Region)> {
+pub(super) fn stalled_read(env: &Env) -> Result<(Pair, BufPool, Region)> {
     let mut pair = Pair::new(env)?;
     let (pool, far) = (pair.pd.alloc_pool(1, 256)?, region_of(&pair.pd, &[7; 256], READ_WRITE)?);
     env.sim().pause();
@@ -211,27 +209,5 @@ fn the_rings_of_a_queue_that_cannot_be_destroyed_are_not_freed(env: &Env) -> Res
         drop((worker, domain));
         assert_eq!(blocks.strong_count(), if fails { held } else { 0 });
     }
-    Ok(())
-}
-
-test!(after_a_removal_nothing_panics_and_nothing_is_freed, Sim, Rdma; leaks());
-fn after_a_removal_nothing_panics_and_nothing_is_freed(env: &Env) -> Result {
-    let (Pair { mut worker, pd, a, b }, pool, far) = stalled_read(env)?;
-    let (region, witness) = watched(&pd, &[0; 8])?;
-    env.sim().remove();
-
-    // A doorbell is a store, which nothing refuses.
-    worker.post(b, Op::send(&region), 2)?;
-    assert!(worker.poll()?.is_none());
-    refused(worker.wait(PATIENCE), ErrorKind::DeviceGone, &[]);
-    refused(worker.create_qp(reliable(env)), ErrorKind::DeviceGone, &[]);
-    refused(pd.alloc_region(8, READ_WRITE), ErrorKind::DeviceGone, &[]);
-    refused(worker.close_qp(a), ErrorKind::DeviceGone, &[]);
-    let mut done = worker.report()?;
-    assert!(done.tag() == 1 && !done.is_ok() && done.take_buf().is_none());
-    refused(far.close(), ErrorKind::DeviceGone, &[]);
-    drop((region, pd, worker));
-    assert_eq!((pool.available(), witness.is_freed()), (0, false));
-    refused(env.open(), ErrorKind::NoDevice, &[]);
     Ok(())
 }

@@ -7,7 +7,8 @@ use rdma_verbs::prelude::*;
 use rdma_verbs::raw::RecvWr;
 use rdma_verbs::{AsyncEvent, PortState, Qp, QpAttr, QpState};
 
-/// The events that are waiting. A fault has raised its own by the time that it returns.
+/// The events that are waiting. A fault has raised its own by the time that it returns, apart from
+/// those that follow a flush.
 fn events(ctx: &Context) -> Result<Vec<AsyncEvent>> {
     Ok(std::iter::from_fn(|| ctx.poll_event().transpose()).collect::<Result<_, _>>()?)
 }
@@ -74,7 +75,9 @@ fn a_failed_queue_pair_leaves_its_srq_to_the_others(env: &Env) -> Result {
     let (a, b) = connect(&mut worker, reliable(env), reliable(env).srq(srq))?;
     worker.recv(srq, worker.pd().alloc_buf(8)?, 0)?;
     env.sim().fail_qp(worker.endpoint(failing)?.qp_num());
-    let raised = events(worker.context())?;
+    let mut raised =
+        vec![worker.context().wait_event(PATIENCE)?, worker.context().wait_event(PATIENCE)?];
+    raised.extend(events(worker.context())?);
     let [AsyncEvent::QpFatal(first), AsyncEvent::LastWqeReached(second)] = raised[..] else {
         panic!("{raised:?}")
     };
@@ -97,11 +100,12 @@ fn an_overrun_names_the_cq(env: &Env) -> Result {
         unsafe { qp.post_recv(&mut [RecvWr::new(id.into(), &[region.slice(..)?.sge()?])]) }?;
     }
     qp.modify(&QpAttr::to(QpState::ERROR))?;
-    assert_eq!(events(&ctx)?, [AsyncEvent::CqError(cq.id())]);
+    assert_eq!(ctx.wait_event(PATIENCE)?, AsyncEvent::CqError(cq.id()));
+    assert_eq!(events(&ctx)?, []);
     Ok(())
 }
 
-test!(a_removal_wakes_a_thread_that_waits_for_events, Sim, Ud; leaks());
+test!(a_removal_wakes_a_thread_that_waits_for_events, Sim, Ud);
 fn a_removal_wakes_a_thread_that_waits_for_events(env: &Env) -> Result {
     let ctx = env.open()?;
     let event = std::thread::scope(|scope| {

@@ -8,6 +8,7 @@ mod network;
 mod processes;
 mod programs;
 mod random;
+mod removal;
 mod requests;
 mod sweep;
 

@@ -1,7 +1,7 @@
 //! The handle that each test gets.
 
-use super::protocol::{PLAN, Plan};
-use super::runner::Capabilities;
+use super::protocol::{PLAN, Plan, RDMA_CORE_65};
+use super::runner::{self, Capabilities};
 use super::{Link, Peer, Result, preload};
 use crate::capability::Capability;
 use anyhow::Context;
@@ -99,6 +99,14 @@ impl Env {
     /// device. The process is on the row's second host if it has one.
     pub fn peer<F: Fn(&Env, &mut Link) -> R, R>(&self, function: F) -> Result<Peer> {
         Peer::start(self, std::any::type_name_of_val(&function))
+    }
+
+    /// As [`peer`](Self::peer), on a simulated row, with rdma-core 65 whatever the row's release.
+    pub fn newest_peer<F: Fn(&Env, &mut Link) -> R, R>(&self, function: F) -> Result<Peer> {
+        let libraries = std::env::var_os(RDMA_CORE_65).context("the row is on another machine")?;
+        let mut suite = runner::suite(&self.plan, false)?;
+        suite.env("LD_LIBRARY_PATH", libraries);
+        Peer::start_here(self, std::any::type_name_of_val(&function), suite)
     }
 
     /// What a peer must be told beyond its own host's plan.

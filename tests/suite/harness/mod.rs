@@ -7,6 +7,7 @@
 mod allocations;
 mod checks;
 mod env;
+mod instructions;
 mod peer;
 mod ports;
 mod preload;
@@ -17,6 +18,7 @@ mod runner;
 
 pub use allocations::allocations;
 pub use env::Env;
+pub use instructions::{count_instructions, counted};
 pub use peer::{Link, Peer};
 pub use ports::{ClosedPort, free_port, is_listening};
 pub use process::{Finished, Launch, Process, eventually};

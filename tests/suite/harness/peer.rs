@@ -50,14 +50,9 @@ pub struct Peer {
 
 impl Peer {
     pub(super) fn start(env: &Env, name: &str) -> Result<Self> {
-        ensure!(find(name).is_some(), "{name} lacks its `peer!` declaration");
         let mut script = String::new();
-        let mut command = match &env.plan().second_host {
-            None => {
-                let mut suite = runner::suite(env.plan(), false)?;
-                suite.args([PEER, name]).envs(env.peer_variables()?);
-                suite
-            }
+        let command = match &env.plan().second_host {
+            None => return Self::start_here(env, name, runner::suite(env.plan(), false)?),
             Some(host) => {
                 for (variable, value) in env.peer_variables()? {
                     script += &format!("export {variable}={}; ", shlex::try_quote(&value)?);
@@ -70,6 +65,17 @@ impl Peer {
                 launcher
             }
         };
+        Self::launch(command, &script, name)
+    }
+
+    /// Starts the peer on this host, by `suite`, which is a command that lacks only its arguments.
+    pub(super) fn start_here(env: &Env, name: &str, mut suite: Command) -> Result<Self> {
+        suite.args([PEER, name]).envs(env.peer_variables()?);
+        Self::launch(suite, "", name)
+    }
+
+    fn launch(mut command: Command, script: &str, name: &str) -> Result<Self> {
+        ensure!(find(name).is_some(), "{name} lacks its `peer!` declaration");
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let from = Box::new(BufReader::new(child.stdout.take().expect("piped")));
         let to = Box::new(child.stdin.take().expect("piped"));

@@ -294,3 +294,20 @@ fn a_failure_at_any_command_leaves_no_dc_queue_behind(env: &Env) -> Result {
     }
     Ok(())
 }
+
+test!(a_target_outlives_an_initiator_whose_message_is_too_long, Mlx5);
+fn a_target_outlives_an_initiator_whose_message_is_too_long(env: &Env) -> Result {
+    let Dc { mut worker, pd, srq, dci, dct, peer } = Dc::new(env, Dci::new())?;
+    let (pool, other) = (pd.alloc_pool(2, 256)?, worker.create_qp(on_port(env, Dci::new()))?);
+    worker.recv(srq, pool.get().unwrap(), 0)?;
+    worker.post(dci, Op::send(pd.alloc_buf(300)?).to(peer), 1)?;
+    let [received, sent] = worker.reports()?;
+    assert_eq!(received.result().unwrap_err().status(), WcStatus::LOC_LEN_ERR);
+    assert!(!sent.is_ok() && worker.qp_error(dct).is_none());
+
+    worker.recv(srq, pool.get().unwrap(), 0)?;
+    worker.post(other, Op::send_inline(b"still there").to(peer), 1)?;
+    let [received, _] = worker.successes()?;
+    assert_eq!((received.data(), received.qp()), (&b"still there"[..], Some(dct)));
+    Ok(())
+}

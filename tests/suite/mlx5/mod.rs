@@ -6,6 +6,7 @@ mod dc;
 mod programs;
 mod qp;
 mod rings;
+mod short_receives;
 
 use crate::fixture::{PATIENCE, on_port};
 use crate::harness::{Env, Result};

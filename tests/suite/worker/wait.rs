@@ -92,6 +92,16 @@ fn workers_that_share_a_channel_miss_no_wakeup(env: &Env) -> Result {
     rally(env, worker_on(env, &pd, options.clone())?, worker_on(env, &pd, options)?)
 }
 
+test!(a_worker_misses_no_wakeup_that_another_holder_of_its_channel_takes, Reliable);
+fn a_worker_misses_no_wakeup_that_another_holder_of_its_channel_takes(env: &Env) -> Result {
+    let pd = env.open()?.alloc_pd()?;
+    let channel = pd.context().create_comp_channel()?;
+    let options = CqOptions::new(64).channel(&channel);
+    let (gone, near) = (pd.context().create_cq(options.clone())?, worker_on(env, &pd, options)?);
+    drop(gone);
+    while_stealing_events(&channel, || rally(env, near, worker(env)?))
+}
+
 /// Passes a message back and forth between two threads.
 fn rally(env: &Env, mut near: Worker, mut far: Worker) -> Result {
     let (a, b) = connect_across(&mut near, &mut far, patient(env))?;

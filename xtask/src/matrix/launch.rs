@@ -126,8 +126,12 @@ fn set_up(row: &Row, source: Source, args: &Args) -> Result<Host> {
     if source == Source::Matrix {
         packages::ensure(&[packages::RDMA, packages::STOCK, packages::HEADERS].concat())?;
     }
-    if args.memcheck && host.launcher.is_empty() {
+    if (args.memcheck || row.simulate.is_some()) && host.launcher.is_empty() {
         packages::ensure(packages::VALGRIND)?;
+    }
+    if row.simulate.is_some() && host.launcher.is_empty() {
+        let libraries = conda::rdma_core_65()?.join("lib");
+        host.env.insert(protocol::RDMA_CORE_65.into(), libraries.display().to_string());
     }
     if row.rdma_core == Release::V65 {
         let prefix = conda::rdma_core_65()?;

@@ -54,7 +54,10 @@ fn run(env: &Env, trouble: Trouble) -> Result {
 }
 
 fn seeds(env: &Env) -> Result<Range<u64>> {
-    let Ok(range) = std::env::var("VERBS_SUITE_SEEDS") else { return Ok(0..env.size(40, 4)) };
+    // A stepped device gives no late flush during a close, so each busy close takes its full 100 ms.
+    let is_late = env.plan().simulate.as_ref().is_some_and(|device| device.contains("late-flush"));
+    let usual = 0..if is_late { 8 } else { env.size(40, 4) };
+    let Ok(range) = std::env::var("VERBS_SUITE_SEEDS") else { return Ok(usual) };
     let (first, end) = range.split_once("..").context("VERBS_SUITE_SEEDS is FIRST..END")?;
     Ok(first.parse()?..end.parse()?)
 }

@@ -1,0 +1,60 @@
+//! libefa before rdma-core 46, which reports a newer peer's write with an immediate value as a message.
+
+use super::*;
+use crate::harness::{Link, peer, test};
+use rdma_verbs::Bufs;
+
+const SECRET: u8 = b's';
+/// The length of each write, and the capacities of the receive that it uses up.
+const CASES: [(usize, &[usize]); 7] =
+    [(40, &[64]), (8, &[64]), (100, &[64]), (40, &[3, 0, 64]), (40, &[0]), (7, &[64]), (0, &[64])];
+
+test!(a_write_with_an_immediate_value_exposes_no_old_byte, Efa, Sim, !Rdma);
+fn a_write_with_an_immediate_value_exposes_no_old_byte(env: &Env) -> Result {
+    let (mut writer, mut worker) = (env.newest_peer(write_and_send)?, worker(env)?);
+    let qp = connect_over(&mut writer, &mut worker, Srd::new().recv_sge(3).into())?;
+    let inbox = worker.pd().alloc_region(100, Access::REMOTE_WRITE)?;
+    writer.send(inbox.remote().to_bytes())?;
+    let mut receive = |capacities: &[usize]| -> Result<Done> {
+        let used = |&len: &usize| worker.pd().buf_from(&vec![SECRET; len]);
+        let bufs = capacities.iter().map(used).collect::<Result<Bufs, _>>()?;
+        worker.recv(qp, bufs, 0)?;
+        writer.exchange([])?;
+        worker.successes().map(|[done]| done)
+    };
+
+    for (len, capacities) in CASES {
+        let done = receive(capacities)?;
+        assert_eq!((done.len(), done.imm()), (len, Some(1)));
+        assert_eq!(inbox.to_vec(..len)?, pattern(len as u64, len));
+        if len >= 8 {
+            assert_eq!(done.kind(), OpKind::RecvWrite);
+            assert!(done.into_bufs().all(|buf| buf.is_empty()));
+        } else {
+            assert!(len == 0 || done.data().iter().any(|&byte| byte != SECRET));
+        }
+
+        let done = receive(&[2, 100])?;
+        assert_eq!((done.kind(), done.imm()), (OpKind::Recv, Some(2)));
+        let bytes: Vec<u8> = done.into_bufs().flat_map(|buf| buf.to_vec()).collect();
+        assert_eq!(bytes, pattern(len as u64, len));
+    }
+    writer.finish()
+}
+
+peer!(write_and_send);
+fn write_and_send(env: &Env, link: &mut Link) -> Result {
+    let mut worker = worker(env)?;
+    let qp = connect_over(link, &mut worker, Srd::new().into())?;
+    let inbox = RemoteRegion::from_bytes(&link.recv()?)?;
+    for (len, _) in CASES {
+        let bytes = worker.pd().buf_from(&pattern(len as u64, len))?;
+        link.exchange([])?;
+        worker.post(qp, Op::write(bytes, inbox).with_imm(1), 0)?;
+        let [done] = worker.successes()?;
+        link.exchange([])?;
+        worker.post(qp, Op::send(done.into_bufs()).with_imm(2), 0)?;
+        worker.successes::<1>()?;
+    }
+    Ok(())
+}
