@@ -18,9 +18,10 @@ use crate::sys::{self, call, fd};
 
 /// An open device: the root of all other objects. Clones share the one C context.
 ///
-/// Its [`AsFd`] descriptor is readable while an [`AsyncEvent`](crate::AsyncEvent) is waiting. It is
-/// only for waiting on, and need not be the C context's `async_fd`: a [`Worker`](crate::Worker) that
-/// closes a queue pair on an SRQ reads the kernel's events, and keeps them for [`Self::poll_event`].
+/// Its [`AsFd`](std::os::fd::AsFd) descriptor is readable while an [`AsyncEvent`](crate::AsyncEvent)
+/// is waiting. It is only for waiting on, and need not be the C context's `async_fd`: a
+/// [`Worker`](crate::Worker) that closes a queue pair on an SRQ reads the kernel's events, and keeps
+/// them for [`Self::poll_event`].
 #[doc(alias = "ibv_context")]
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
