@@ -1,6 +1,6 @@
 //! The handle that each test gets.
 
-use super::protocol::{PLAN, Plan, RDMA_CORE_65};
+use super::protocol::{PLAN, Plan};
 use super::runner::{self, Capabilities};
 use super::{Link, Peer, Result, preload};
 use crate::capability::Capability;
@@ -13,6 +13,10 @@ use verbs_sim::{Builder, Fabric};
 
 /// The environment variable that holds what the probe found, as JSON.
 pub(super) const FOUND: &str = "VERBS_SUITE_FOUND";
+
+/// The environment variable in which xtask names rdma-core 65's libraries, on a simulated row of its
+/// own machine.
+const RDMA_CORE_65: &str = "VERBS_SUITE_RDMA_CORE_65";
 
 pub(super) fn plan() -> Result<Plan> {
     let plan = std::env::var(PLAN).context("this needs a row: run `cargo xtask test`")?;

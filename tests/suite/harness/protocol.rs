@@ -9,9 +9,6 @@ use std::path::PathBuf;
 /// The environment variable that holds the [`Plan`], as JSON.
 pub const PLAN: &str = "VERBS_SUITE_PLAN";
 
-/// The environment variable that names rdma-core 65's libraries, on a simulated row of this machine.
-pub const RDMA_CORE_65: &str = "VERBS_SUITE_RDMA_CORE_65";
-
 /// The suite's argument for running a plan.
 pub const RUN: &str = "--run-row";
 

@@ -130,8 +130,9 @@ fn set_up(row: &Row, source: Source, args: &Args) -> Result<Host> {
         packages::ensure(packages::VALGRIND)?;
     }
     if row.simulate.is_some() && host.launcher.is_empty() {
+        // The name is not in `protocol.rs`, so that xtask also builds with a release's suite.
         let libraries = conda::rdma_core_65()?.join("lib");
-        host.env.insert(protocol::RDMA_CORE_65.into(), libraries.display().to_string());
+        host.env.insert("VERBS_SUITE_RDMA_CORE_65".into(), libraries.display().to_string());
     }
     if row.rdma_core == Release::V65 {
         let prefix = conda::rdma_core_65()?;
