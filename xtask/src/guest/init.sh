@@ -34,6 +34,11 @@ chmod 666 /dev/infiniband/*                  # udev's job on a real system
 ulimit -l unlimited
 ulimit -n 65536
 
+# The kernel patches its own code as it boots and loads modules. Under QEMU 7.2 a second processor can
+# keep running a half-made patch, which ends in "Oops: int3". So that one starts only now.
+# `-accel tcg,thread=single` cures it too, but makes the suite take twice as long.
+echo 1 >/sys/devices/system/cpu/cpu1/online
+
 # A virtio port can be opened only once, which would break ">/dev/stderr", so the job gets pipes.
 port() { echo "/dev/$(basename "$(dirname "$(grep -lx "$1" /sys/class/virtio-ports/*/name)")")"; }
 mkfifo -m 666 /stdout /stderr
