@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::device::Presence;
+use crate::domain::dropping_blocks_after;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys::call;
 
@@ -114,11 +115,11 @@ impl<T, P> Handle<T, P> {
         let (verb, destroy) = self.destructor;
         // SAFETY: `new`'s contract, and `life` lets this run once.
         let destroy = || call::status(verb, || unsafe { destroy(self.raw()) });
-        let result = match &self.presence {
+        let result = dropping_blocks_after(|| match &self.presence {
             // SAFETY: the parents keep the context open.
             Some(presence) => unsafe { presence.destroy(destroy) },
             None => destroy(),
-        };
+        });
         self.life = if result.is_ok() { Life::Destroyed } else { Life::Leaked };
         result.map_err(|error| {
             error.with_device(&self.device).because("whatever the device can still reach is leaked")

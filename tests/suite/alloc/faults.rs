@@ -9,8 +9,8 @@ use rdma_verbs::prelude::*;
 use rdma_verbs::{AllocRequest, Allocation, Allocator, Block, Error, Qp};
 use std::cell::Cell;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::{Arc, mpsc};
 use verbs_sim::ObjectKind;
 
 type Answer = rdma_verbs::Result<Allocation>;
@@ -120,6 +120,33 @@ fn a_block_that_panics_when_freed_does_not_unwind_through_the_provider(env: &Env
     domain.close()?;
     assert_eq!((counting.counts().blocks, counting.counts().allocated), (0, BLOCKS as u64));
     assert_eq!(env.sim().live_objects(), []);
+    Ok(())
+}
+
+test!(a_blocks_owner_may_wait_for_a_thread_that_destroys, Mlx5, Sim);
+fn a_blocks_owner_may_wait_for_a_thread_that_destroys(env: &Env) -> Result {
+    /// Has another thread close the region, and says whether that ended in time.
+    struct Waits(Option<Region>, mpsc::Sender<bool>);
+    impl Drop for Waits {
+        fn drop(&mut self) {
+            let (region, (closed, wait)) = (self.0.take().unwrap(), mpsc::channel());
+            let closer = std::thread::spawn(move || closed.send(region.close()));
+            let in_time = wait.recv_timeout(PATIENCE).is_ok_and(|result| result.is_ok());
+            self.1.send(in_time && closer.join().is_ok()).unwrap();
+        }
+    }
+    let nic = env.another_sim(|nic| nic)?;
+    let (pd, (report, reports)) = (Context::open(nic.name())?.alloc_pd()?, mpsc::channel());
+    let allocator = move |request| {
+        let region = pd.alloc_region(8, Access::empty())?;
+        dirty_block(request, 0, Waits(Some(region), report.clone()))
+    };
+    let domain = domain(env, from_fn(allocator))?;
+    let cq = domain.context().create_cq(CqOptions::new(1).parent_domain(&domain))?;
+    // From now on each destroy runs alone.
+    env.sim().remove();
+    cq.close()?;
+    assert_eq!(Vec::from_iter(reports.try_iter()), [true; 2]);
     Ok(())
 }
 

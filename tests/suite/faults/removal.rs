@@ -4,7 +4,7 @@ use super::buffers::stalled_read;
 use super::{status, watched, worker_at};
 use crate::capability::Capability::Srq;
 use crate::fixture::{PATIENCE, Pair, READ_WRITE, Reports, on_port, refused, reliable, worker_on};
-use crate::harness::{Env, Result, test};
+use crate::harness::{Env, Link, Result, peer, test};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Qp, WcStatus};
 
@@ -87,6 +87,40 @@ fn the_removal_of_one_device_does_not_excuse_anothers_failed_destroy(env: &Env) 
             assert!(!witness.is_freed());
         }
     });
+    Ok(())
+}
+
+test!(a_renamed_device_is_not_taken_for_gone_while_it_is_being_removed, Sim, Mlx5, !Memcheck);
+fn a_renamed_device_is_not_taken_for_gone_while_it_is_being_removed(env: &Env) -> Result {
+    let pd = env.open()?.alloc_pd()?;
+    let (early, late) = (watched(&pd, &[0; 8])?, watched(&pd, &[0; 8])?);
+    let old_name = pd.context().device().sysfs_path();
+    let new_name = old_name.with_file_name("renamed");
+    std::fs::rename(old_name, &new_name)?;
+    // The simulator knows only the old name, so the removal's last step is left to the test.
+    env.sim().remove();
+    refused(early.0.close(), ErrorKind::DeviceGone, &["leaked"]);
+    std::fs::remove_dir_all(new_name)?;
+    late.0.close()?;
+    assert_eq!((early.1.is_freed(), late.1.is_freed()), (false, true));
+    Ok(())
+}
+
+test!(the_environment_cannot_excuse_a_failed_destroy, Sim, !Memcheck);
+fn the_environment_cannot_excuse_a_failed_destroy(env: &Env) -> Result {
+    // SAFETY: the test has its process to itself, and the simulator's thread reads no variable.
+    unsafe { std::env::set_var("RDMAV_ALLOW_DISASSOC_DESTROY", "1") };
+    // libibverbs reads it once, which this process has done.
+    env.peer(fail_a_deregistration)?.finish()
+}
+
+peer!(fail_a_deregistration);
+fn fail_a_deregistration(env: &Env, _: &mut Link) -> Result {
+    assert!(std::env::var_os("RDMAV_ALLOW_DISASSOC_DESTROY").is_some());
+    let (region, witness) = watched(&env.open()?.alloc_pd()?, &[0; 8])?;
+    env.sim().fail_next("dereg_mr", libc::EIO);
+    refused(region.close(), ErrorKind::DeviceGone, &["leaked"]);
+    assert!(!witness.is_freed());
     Ok(())
 }
 

@@ -6,7 +6,6 @@
 //! would leak it. An `EIO` alone proves nothing: it comes before the objects are gone, and a sick
 //! device gives it too. So libibverbs is told to ignore it only once all four steps are seen.
 
-use std::cell::Cell;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
@@ -59,7 +58,7 @@ impl Presence {
     }
 
     /// Runs the destroy of one of the device's objects, so that it succeeds if the kernel has
-    /// destroyed the object already.
+    /// destroyed the object already. It runs under a lock, so it must call no code of the user's.
     ///
     /// # Safety
     /// The context is open.
@@ -106,48 +105,26 @@ impl Presence {
     }
 }
 
-/// Runs a destroy with the library's flag set if `wanted`, and otherwise as the program has it.
+/// Runs a destroy with the library's flag set exactly if `wanted`.
 ///
-/// The flag is the whole process's, and must not excuse another device's `EIO`. So a destroy that sets
-/// it runs alone. An allocator's `free` can start a destroy within a destroy, which keeps the lock of
-/// the outer one, and does without the flag if that is shared.
+/// The flag is the whole process's, and must not excuse another device's `EIO`. So a destroy that
+/// changes it runs alone. One that finds it set by the environment has to clear it.
 fn with_flag<T>(flag: &AtomicBool, wanted: bool, destroy: impl FnOnce() -> T) -> T {
-    #[derive(Clone, Copy)]
-    enum Held {
-        Nothing,
-        Shared,
-        /// With the flag's value from before.
-        Alone(bool),
-    }
     static DESTROYS: RwLock<()> = RwLock::new(());
-    thread_local!(static HELD: Cell<Held> = const { Cell::new(Held::Nothing) });
-
-    let outer = HELD.get();
-    let (_shared, _alone);
-    let held = match outer {
-        Held::Nothing if wanted => {
-            _alone = DESTROYS.write();
-            Held::Alone(flag.load(SeqCst))
-        }
-        Held::Nothing => {
-            _shared = DESTROYS.read();
-            Held::Shared
-        }
-        outer => outer,
-    };
-    let to_restore = match held {
-        Held::Alone(before) => Some(flag.swap(before || wanted, SeqCst)),
-        Held::Nothing | Held::Shared => None,
-    };
-    HELD.set(held);
+    let shared = DESTROYS.read();
+    if flag.load(SeqCst) == wanted {
+        return destroy();
+    }
+    drop(shared);
+    let _alone = DESTROYS.write();
+    let before = flag.swap(wanted, SeqCst);
     // It calls C, and so does not unwind.
     let result = destroy();
-    HELD.set(outer);
-    to_restore.inspect(|&value| flag.store(value, SeqCst));
+    flag.store(before, SeqCst);
     result
 }
 
-/// A directory of sysfs, told from a later one of the same name.
+/// A directory of sysfs, told from a later one of the same name, and followed if it is renamed.
 struct SysfsEntry {
     path: PathBuf,
     identity: Option<(u64, Option<SystemTime>)>,
@@ -162,11 +139,16 @@ impl SysfsEntry {
         path.metadata().map(|entry| (entry.ino(), entry.created().ok()))
     }
 
-    /// False if it was never seen, as where sysfs is hidden.
+    /// False if that cannot be told, as where sysfs is hidden.
     fn has_gone(&self) -> bool {
-        self.identity.is_some_and(|before| match Self::identify(&self.path) {
+        let Some(before) = self.identity else { return false };
+        let is_not_at = |path: &Path| match Self::identify(path) {
             Ok(now) => now != before,
             Err(error) => error.kind() == std::io::ErrorKind::NotFound,
-        })
+        };
+        is_not_at(&self.path)
+            && self.path.parent().and_then(|class| class.read_dir().ok()).is_some_and(|mut all| {
+                all.all(|entry| entry.is_ok_and(|entry| is_not_at(&entry.path())))
+            })
     }
 }

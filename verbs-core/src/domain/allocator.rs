@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::{Arc, Mutex};
@@ -79,6 +80,20 @@ const USE_DEFAULT: *mut c_void = ptr::without_provenance_mut(usize::MAX);
 thread_local! {
     /// Why this thread's last allocation failed. C has no way to carry that back to the caller.
     static FAULT: Cell<Option<String>> = const { Cell::new(None) };
+    /// The blocks that the provider has freed in the destroy that is under way. It has no destructor,
+    /// so it still works while the thread ends.
+    static FREED: Cell<Option<ManuallyDrop<Vec<Block>>>> = const { Cell::new(None) };
+}
+
+/// Runs a destroy, and only then drops the blocks that it has freed. A block's owner is the user's
+/// code, which must not run under the locks that a destroy holds.
+pub(crate) fn dropping_blocks_after<T>(destroy: impl FnOnce() -> T) -> T {
+    let outer = FREED.replace(Some(ManuallyDrop::default()));
+    let result = destroy();
+    for block in FREED.replace(outer).map(ManuallyDrop::into_inner).unwrap_or_default() {
+        contained(|| drop(block));
+    }
+    result
 }
 
 /// Runs a creation, and if an allocator made it fail, says so in the error.
@@ -181,10 +196,14 @@ unsafe extern "C" fn alloc(
 unsafe extern "C" fn free(_pd: *mut sys::ibv_pd, context: *mut c_void, block: *mut c_void, _: u64) {
     // SAFETY: `install` set the context, and the parent domain keeps it alive.
     let callbacks = unsafe { &*context.cast::<Callbacks>() };
+    let block = lock(&callbacks.blocks).remove(&block.addr());
+    if let Some(mut freed) = FREED.take() {
+        freed.extend(block);
+        return FREED.set(Some(freed));
+    }
     // A creation that is unwinding has its errno set already, and its fault recorded.
     let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(0);
     let fault = FAULT.try_with(Cell::take).ok().flatten();
-    let block = lock(&callbacks.blocks).remove(&block.addr());
     contained(|| drop(block));
     let _ = FAULT.try_with(|slot| slot.set(fault));
     sys::call::set_errno(errno);

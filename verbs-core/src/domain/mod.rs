@@ -7,8 +7,8 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use allocator::blaming_allocator;
 pub use allocator::{AllocRequest, Allocation, Allocator};
+pub(crate) use allocator::{blaming_allocator, dropping_blocks_after};
 pub(crate) use parent::ThreadClaim;
 pub use parent::{ParentDomain, ParentDomainBuilder, ThreadDomain};
 
