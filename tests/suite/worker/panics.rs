@@ -2,8 +2,8 @@
 
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
-use rdma_verbs::Block;
 use rdma_verbs::prelude::*;
+use rdma_verbs::{Allocation, Block};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 struct Bomb;
@@ -62,5 +62,26 @@ fn a_workers_drop_releases_everything_past_any_number_of_panics(env: &Env) -> Re
     drop(regions);
     assert!(catch_unwind(AssertUnwindSafe(|| drop(worker))).is_err());
     assert_eq!((released.iter().all(Released::get), pool.available()), (true, 2));
+    Ok(())
+}
+
+test!(a_regions_panic_and_an_allocators_do_not_add_up_to_an_abort, Mlx5; leaks());
+fn a_regions_panic_and_an_allocators_do_not_add_up_to_an_abort(env: &Env) -> Result {
+    for end in [drop, |worker: Worker| _ = worker.close()] {
+        let (pd, allocator_released) = (env.open()?.alloc_pd()?, Released::default());
+        let owned = (Bomb, allocator_released.on_drop());
+        let allocator = move |_| {
+            let _ = &owned;
+            Ok(Allocation::UseDefault)
+        };
+        let domain = ParentDomain::builder(&pd).allocator(allocator).build()?;
+        let mut worker = worker_on(env, &domain, CqOptions::new(8).parent_domain(&domain))?;
+        let (a, _) = connect(&mut worker, reliable(env), reliable(env))?;
+        let (region, released) = booby_trapped(&pd)?;
+        worker.post(a, Op::send(&region), 0)?;
+        drop((region, domain));
+        assert!(catch_unwind(AssertUnwindSafe(|| end(worker))).is_err());
+        assert!(released.get() && allocator_released.get());
+    }
     Ok(())
 }

@@ -4,6 +4,7 @@
 //! **Invariant.** No queue pair of the context gets the number of a destroyed one while the CQ may
 //! give an entry of that. libefa 44 would crash, which is why this cannot be left to safe code.
 
+use super::panics::Panics;
 use super::queues::Object;
 use super::{Engine, Handler};
 use crate::error::{Error, ErrorExt, Result};
@@ -33,7 +34,10 @@ impl<H: Handler> Engine<H> {
     /// create another of the same number.
     pub(super) fn destroy_and_drain(&mut self, id: Id) -> Option<Box<dyn Send>> {
         let context = self.context().clone();
-        let unread = self.queue(id).map_or(0, |it| it.sends_outstanding() + it.recvs_outstanding());
+        let requests =
+            self.queue(id).map_or(0, |it| it.sends_outstanding() + it.recvs_outstanding());
+        // Any number of unsolicited writes can arrive until the destroy.
+        let unread = if self.cq().vendor.unsolicited { usize::MAX } else { requests };
         let may_hide = unread > 0 && context.quirks().skips_unused_sub_cqs;
         // Spare queue pairs keep the sub-CQs readable, unless that would uncover old entries.
         let wanted = if may_hide && self.orphans.hidden.is_none() { SPARE_QPS } else { 0 };
@@ -49,7 +53,8 @@ impl<H: Handler> Engine<H> {
         let _numbers = context.lock_qp_numbers();
         self.cq_and_tracker().0.set_restarts(true);
         let parents = self.destroy(id);
-        let orphans = self.take_orphans();
+        let mut panics = Panics::default();
+        let orphans = self.take_orphans(&mut panics);
         let attached = self.tracker.table.attached(id);
         if attached.is_some_and(|it| matches!(it.object, Object::Leaked(_))) {
             self.orphans.keep_coming = true;
@@ -62,14 +67,17 @@ impl<H: Handler> Engine<H> {
         }
         let restarts = self.orphans.keep_coming;
         self.cq_and_tracker().0.set_restarts(restarts);
+        drop(panics);
         parents
     }
 
-    /// [`Self::empty_cq`], which counts the entries of destroyed queue pairs.
-    fn take_orphans(&mut self) -> usize {
+    /// [`Self::empty_cq`], which counts the entries of destroyed queue pairs, and goes on if the
+    /// handler panics.
+    fn take_orphans(&mut self, panics: &mut Panics) -> usize {
         let most = self.tracker.table.capacity();
         // SAFETY: the function is this engine's.
-        let visits = (0..=most).map(|_| unsafe { (self.functions.take_each)(self) });
+        let mut visit = || unsafe { (self.functions.take_each)(self) };
+        let visits = (0..=most).filter_map(|_| panics.catch(&mut visit));
         visits.take_while(|taken| !matches!(taken, Ok(false))).filter(Result::is_err).count()
     }
 }

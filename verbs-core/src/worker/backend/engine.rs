@@ -48,6 +48,8 @@ pub(in crate::worker) struct Engine<H: Handler> {
     pub(super) pd: Pd,
     /// Where queue pairs are created: `pd`, with a thread domain if the direct path needs one.
     pub(super) qp_domain: Pd,
+    /// Those of the shut-down. Last, since dropping a domain can run a user's `Drop` too.
+    panics: Panics,
 }
 
 impl<H: Handler> Engine<H> {
@@ -93,6 +95,7 @@ impl<H: Handler> Engine<H> {
             cq: Some(cq),
             pd,
             qp_domain,
+            panics: Panics::default(),
         })
     }
 
@@ -289,17 +292,19 @@ impl<H: Handler> Engine<H> {
 
     /// Destroys everything, and reports the first failure.
     pub(in crate::worker) fn close(mut self) -> Result<()> {
-        let queues = self.shut_down();
+        let mut panics = Panics::default();
+        let queues = self.shut_down(&mut panics);
         let (cq, ah_failure) = (self.cq.take(), Arc::clone(&self.ah_failure));
-        drop(self);
+        panics.catch(|| drop(self));
         let peers = ah_failure.get().cloned().map_or(Ok(()), Err);
-        queues.and(peers).and(cq.map_or(Ok(()), Cq::close))
+        let result = queues.and(peers).and(cq.map_or(Ok(()), Cq::close));
+        drop(panics);
+        result
     }
 
     /// Destroys all queues without waiting, since nobody will poll the CQ again.
-    fn shut_down(&mut self) -> Result<()> {
-        let mut panics = Panics::default();
-        let mut result = self.destroy_all(&mut panics);
+    fn shut_down(&mut self, panics: &mut Panics) -> Result<()> {
+        let mut result = self.destroy_all(panics);
         let table = &mut self.tracker.table;
         while panics.catch(|| table.report().is_some()) != Some(false) {}
         while panics.catch(|| table.drop_unused_regions()).is_none() {}
@@ -307,15 +312,16 @@ impl<H: Handler> Engine<H> {
             drop(self.claim.take());
             result = result.and(self.tracker.aids.grhs.take().map_or(Ok(()), Region::close));
         }
-        panics.resume();
         result
     }
 }
 
 impl<H: Handler> Drop for Engine<H> {
     fn drop(&mut self) {
+        let mut panics = Panics::default();
         // `close` is how a caller learns of a failure.
-        let _ = self.shut_down();
+        let _ = self.shut_down(&mut panics);
+        self.panics = panics;
     }
 }
 

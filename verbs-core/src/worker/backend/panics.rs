@@ -1,10 +1,11 @@
-//! Going on with a shut-down past a user's `Drop` that panics. A second panic during the unwinding
-//! of the first would abort the process.
+//! Going on past a panic, as of a user's `Drop`, with work that must be finished. A second
+//! panic during the unwinding of the first would abort the process.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-/// The first panic that was caught.
+/// The first panic that was caught. It goes on when this is dropped, unless the thread is unwinding
+/// already.
 #[derive(Default)]
 pub(super) struct Panics(Option<Box<dyn Any + Send>>);
 
@@ -14,10 +15,11 @@ impl Panics {
         let caught = catch_unwind(AssertUnwindSafe(step));
         caught.map_err(|panic| _ = self.0.get_or_insert(panic)).ok()
     }
+}
 
-    /// Lets the first panic go on, unless the thread is unwinding already.
-    pub(super) fn resume(self) {
-        if let Some(panic) = self.0.filter(|_| !std::thread::panicking()) {
+impl Drop for Panics {
+    fn drop(&mut self) {
+        if let Some(panic) = self.0.take().filter(|_| !std::thread::panicking()) {
             resume_unwind(panic);
         }
     }
