@@ -295,7 +295,10 @@ pub unsafe fn create_cq_with(
         (*raw.as_ptr()).cq_context = id.as_context();
         let classic = (*context.raw()).ops.poll_cq.filter(|_| pollable);
         let in_place = (pollable && extended).then(|| raw.cast::<sys::ibv_cq_ex>().as_ref());
-        (classic.unwrap_or(poll::refuse_poll), poll::functions(in_place, context.quirks()))
+        (
+            classic.unwrap_or(poll::refuse_poll),
+            poll::functions(in_place, context.quirks(), options.wall_clock),
+        )
     };
     Ok(Cq {
         raw: raw.as_ptr(),
@@ -323,5 +326,5 @@ pub unsafe fn create_cq_with(
 pub fn refuse_polling(cq: &mut Cq, why: &'static str) {
     cq.vendor.refusal = Some(why);
     cq.poll_cq = poll::refuse_poll;
-    (cq.start_poll, cq.next_poll) = poll::functions(None, cq.core.context().quirks());
+    (cq.start_poll, cq.next_poll) = poll::functions(None, cq.core.context().quirks(), false);
 }

@@ -8,6 +8,10 @@ use super::{Cq, NextPoll, StartPoll, WcFlags, WcOpcode, WcStatus};
 use crate::error::Result;
 use crate::quirks::Quirks;
 use crate::sys;
+use crate::sys::fd::{Deadline, Naps};
+
+/// How long a poll waits for the kernel to finish an update of the wall clock.
+const CLOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) unsafe extern "C" fn refuse_poll(
     _: *mut sys::ibv_cq,
@@ -31,15 +35,40 @@ unsafe extern "C" fn restart(cq: *mut sys::ibv_cq_ex) -> c_int {
     }
 }
 
+/// `ibv_start_poll` for a queue with wall-clock stamps. libmlx5 gives `EBUSY` while the kernel updates
+/// the clock, and leaves the completion. Taking that for an empty queue would lose the completion in
+/// a destroy, or sleep with it there.
+unsafe extern "C" fn start_after_clock_update(
+    cq: *mut sys::ibv_cq_ex,
+    attr: *mut sys::ibv_poll_cq_attr,
+) -> c_int {
+    let (mut deadline, mut naps) = (None, Naps::default());
+    loop {
+        // SAFETY: the arguments are the caller's, and `functions` checked the pointer.
+        let result = unsafe { (*cq).start_poll.unwrap_unchecked()(cq, attr) };
+        if result != libc::EBUSY
+            || !naps.take(*deadline.get_or_insert_with(|| Deadline::after(CLOCK_PATIENCE)))
+        {
+            return result;
+        }
+    }
+}
+
 /// The functions that start and advance a poll. Unless the queue has everything that a [`Poll`]
 /// calls without checking, the start is a refusal.
-pub(super) fn functions(cq: Option<&sys::ibv_cq_ex>, quirks: &Quirks) -> (StartPoll, NextPoll) {
+pub(super) fn functions(
+    cq: Option<&sys::ibv_cq_ex>,
+    quirks: &Quirks,
+    wall_clock: bool,
+) -> (StartPoll, NextPoll) {
     let complete = |cq: &sys::ibv_cq_ex| {
         cq.end_poll?;
         cq.read_opcode.and(cq.read_vendor_err).and(cq.read_wc_flags)?;
         cq.read_byte_len.and(cq.read_imm_data).and(cq.read_qp_num).and(cq.read_src_qp)?;
         cq.read_slid.and(cq.read_sl)?;
-        Some((cq.start_poll?, if quirks.next_poll_is_broken { restart } else { cq.next_poll? }))
+        let start =
+            cq.start_poll.map(|own| if wall_clock { start_after_clock_update } else { own })?;
+        Some((start, if quirks.next_poll_is_broken { restart } else { cq.next_poll? }))
     };
     cq.and_then(complete).unwrap_or((refuse_start, restart))
 }
@@ -86,7 +115,7 @@ impl<'cq> Poll<'cq> {
         // SAFETY: this is the live queue's own function, or a refusal that ignores its arguments.
         match unsafe { (cq.start_poll)(raw, &mut sys::ibv_poll_cq_attr::default()) } {
             0 => Ok(Some(Self { raw, cq, _not_send: PhantomData })),
-            // EBUSY: the clock for wall-clock stamps was being updated.
+            // EBUSY: an update of the wall clock has outlasted `CLOCK_PATIENCE`.
             libc::ENOENT | libc::EBUSY => Ok(None),
             error => Err(cq.poll_failed("ibv_start_poll", error)),
         }
@@ -232,5 +261,29 @@ impl Drop for Poll<'_> {
     #[inline]
     fn drop(&mut self) {
         read!(self, end_poll)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Is busy as many times as the queue's `wr_id` says, and then has a completion.
+    unsafe extern "C" fn busy(cq: *mut sys::ibv_cq_ex, _: *mut sys::ibv_poll_cq_attr) -> c_int {
+        // SAFETY: the queue is the test's local.
+        let left = unsafe { &mut (*cq).wr_id };
+        let result = if *left > 0 { libc::EBUSY } else { 0 };
+        *left = left.saturating_sub(1);
+        result
+    }
+
+    #[test]
+    fn a_poll_waits_for_an_update_of_the_clock_but_not_for_ever() {
+        for (wr_id, expected) in [(0, 0), (3, 0), (u64::MAX, libc::EBUSY)] {
+            let mut cq = sys::ibv_cq_ex { start_poll: Some(busy), wr_id, ..Default::default() };
+            let mut attr = sys::ibv_poll_cq_attr::default();
+            // SAFETY: both are locals, and the queue has a `start_poll`.
+            assert_eq!(unsafe { start_after_clock_update(&mut cq, &mut attr) }, expected);
+        }
     }
 }
