@@ -90,19 +90,35 @@ fn the_removal_of_one_device_does_not_excuse_anothers_failed_destroy(env: &Env) 
     Ok(())
 }
 
-test!(a_renamed_device_is_not_taken_for_gone_while_it_is_being_removed, Sim, Mlx5, !Memcheck);
+test!(a_renamed_device_is_not_taken_for_gone_while_it_is_being_removed, Sim, Mlx5, !Direct, !Memcheck; slow());
 fn a_renamed_device_is_not_taken_for_gone_while_it_is_being_removed(env: &Env) -> Result {
-    let pd = env.open()?.alloc_pd()?;
-    let (early, late) = (watched(&pd, &[0; 8])?, watched(&pd, &[0; 8])?);
-    let old_name = pd.context().device().sysfs_path();
+    let opened_before = env.open()?;
+    let old_name = opened_before.device().sysfs_path();
     let new_name = old_name.with_file_name("renamed");
     std::fs::rename(old_name, &new_name)?;
+    let nodes = new_name.parent().unwrap().with_file_name("infiniband_verbs");
+    for ibdev in nodes.read_dir()?.flatten().map(|node| node.path().join("ibdev")) {
+        if std::fs::read_to_string(&ibdev).is_ok_and(|name| name.trim() == env.sim().name()) {
+            std::fs::write(ibdev, "renamed\n")?;
+        }
+    }
+    // Another device takes the old name.
+    std::fs::create_dir(old_name)?;
+    let pds = [opened_before.alloc_pd()?, opened_before.device().open()?.alloc_pd()?];
+    let regions = || pds.iter().map(|pd| watched(pd, &[0; 8])).collect::<Result<Vec<_>, _>>();
+    let (early, late) = (regions()?, regions()?);
+
     // The simulator knows only the old name, so the removal's last step is left to the test.
     env.sim().remove();
-    refused(early.0.close(), ErrorKind::DeviceGone, &["leaked"]);
+    for (region, witness) in early {
+        refused(region.close(), ErrorKind::DeviceGone, &["leaked"]);
+        assert!(!witness.is_freed());
+    }
     std::fs::remove_dir_all(new_name)?;
-    late.0.close()?;
-    assert_eq!((early.1.is_freed(), late.1.is_freed()), (false, true));
+    for (region, witness) in late {
+        region.close()?;
+        assert!(witness.is_freed());
+    }
     Ok(())
 }
 

@@ -178,6 +178,13 @@ impl Device {
         OsStr::from_bytes(c_bytes(&unsafe { self.raw.as_ref() }.dev_path)).as_ref()
     }
 
+    /// [`Self::sysfs_path`] by the name that the device has now. libibverbs keeps the one that it had
+    /// when the process first listed it.
+    fn current_sysfs_path(&self) -> Option<PathBuf> {
+        let name = std::fs::read(self.node_sysfs_path().join("ibdev")).ok()?;
+        Some(self.sysfs.with_file_name(OsStr::from_bytes(name.trim_ascii_end())))
+    }
+
     fn attribute(&self, file: &str) -> Option<String> {
         let text = std::fs::read_to_string(self.sysfs.join(file)).ok()?;
         Some(text.trim().to_owned()).filter(|text| !text.is_empty())

@@ -46,7 +46,7 @@ impl Presence {
             context,
             library: device.library(),
             node: SysfsEntry::new(device.node_sysfs_path()),
-            device: SysfsEntry::new(device.sysfs_path()),
+            device: SysfsEntry::new(&device.current_sysfs_path().unwrap_or_default()),
             patience: OnceLock::new(),
             events: RwLock::default(),
         }
