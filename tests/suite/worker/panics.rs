@@ -65,23 +65,30 @@ fn a_workers_drop_releases_everything_past_any_number_of_panics(env: &Env) -> Re
     Ok(())
 }
 
-test!(a_regions_panic_and_an_allocators_do_not_add_up_to_an_abort, Mlx5; leaks());
-fn a_regions_panic_and_an_allocators_do_not_add_up_to_an_abort(env: &Env) -> Result {
+/// A domain whose allocator panics when it is dropped.
+fn booby_trapped_domain(pd: &Pd) -> Result<(ParentDomain, Released)> {
+    let released = Released::default();
+    let owned = (Bomb, released.on_drop());
+    let allocator = move |_| {
+        let _ = &owned;
+        Ok(Allocation::UseDefault)
+    };
+    Ok((ParentDomain::builder(pd).allocator(allocator).build()?, released))
+}
+
+test!(the_panics_of_regions_and_allocators_do_not_add_up_to_an_abort, Mlx5; leaks());
+fn the_panics_of_regions_and_allocators_do_not_add_up_to_an_abort(env: &Env) -> Result {
     for end in [drop, |worker: Worker| _ = worker.close()] {
-        let (pd, allocator_released) = (env.open()?.alloc_pd()?, Released::default());
-        let owned = (Bomb, allocator_released.on_drop());
-        let allocator = move |_| {
-            let _ = &owned;
-            Ok(Allocation::UseDefault)
-        };
-        let domain = ParentDomain::builder(&pd).allocator(allocator).build()?;
-        let mut worker = worker_on(env, &domain, CqOptions::new(8).parent_domain(&domain))?;
+        let pd = env.open()?.alloc_pd()?;
+        let (for_qps, first) = booby_trapped_domain(&pd)?;
+        let (for_cq, second) = booby_trapped_domain(&pd)?;
+        let (region, third) = booby_trapped(&pd)?;
+        let mut worker = worker_on(env, &for_qps, CqOptions::new(8).parent_domain(&for_cq))?;
         let (a, _) = connect(&mut worker, reliable(env), reliable(env))?;
-        let (region, released) = booby_trapped(&pd)?;
         worker.post(a, Op::send(&region), 0)?;
-        drop((region, domain));
+        drop((region, for_qps, for_cq));
         assert!(catch_unwind(AssertUnwindSafe(|| end(worker))).is_err());
-        assert!(released.get() && allocator_released.get());
+        assert!([first, second, third].iter().all(Released::get));
     }
     Ok(())
 }

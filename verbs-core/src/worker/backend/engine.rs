@@ -43,7 +43,7 @@ pub(in crate::worker) struct Engine<H: Handler> {
     claim: ManuallyDrop<Option<ThreadClaim>>,
     /// A queue could not be destroyed.
     pub(super) has_leaked: bool,
-    /// `None` only at the end of [`Self::close`].
+    /// `None` only at the end of [`Self::close`] or of the drop.
     cq: Option<Cq>,
     pub(super) pd: Pd,
     /// Where queue pairs are created: `pd`, with a thread domain if the direct path needs one.
@@ -102,7 +102,7 @@ impl<H: Handler> Engine<H> {
     /// The CQ, and what its completions change.
     #[inline]
     pub(super) fn cq_and_tracker(&mut self) -> (&mut Cq, &mut Tracker<H>) {
-        // SAFETY: only `close` takes the CQ, and it does nothing more with the engine but drop it.
+        // SAFETY: only `close` and the drop take the CQ, and then do nothing more but drop the engine.
         (unsafe { self.cq.as_mut().unwrap_unchecked() }, &mut self.tracker)
     }
 
@@ -321,6 +321,8 @@ impl<H: Handler> Drop for Engine<H> {
         let mut panics = Panics::default();
         // `close` is how a caller learns of a failure.
         let _ = self.shut_down(&mut panics);
+        self.direct = None;
+        panics.catch(|| drop(self.cq.take()));
         self.panics = panics;
     }
 }
