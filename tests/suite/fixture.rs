@@ -253,6 +253,19 @@ pub fn refused<T: Debug>(
     error
 }
 
+/// Renames a device in the simulator's stand-in for sysfs, as udev would, and returns its new path.
+pub fn rename_in_sysfs(device: &rdma_verbs::Device, name: &str) -> Result<std::path::PathBuf> {
+    let new = device.sysfs_path().with_file_name(name);
+    std::fs::rename(device.sysfs_path(), &new)?;
+    for node in new.parent().unwrap().with_file_name("infiniband_verbs").read_dir()? {
+        let ibdev = node?.path().join("ibdev");
+        if std::fs::read_to_string(&ibdev).is_ok_and(|old| old.trim() == device.name()) {
+            std::fs::write(ibdev, format!("{name}\n"))?;
+        }
+    }
+    Ok(new)
+}
+
 /// Runs `work` while another thread takes every event of `channel` that it can get.
 pub fn while_stealing_events<T>(channel: &rdma_verbs::CompChannel, work: impl FnOnce() -> T) -> T {
     let working = Released::default();

@@ -1,7 +1,7 @@
 //! An mlx5 that neither its name nor sysfs gives away.
 
 use super::direct;
-use crate::fixture::{Pair, Reports, reliable};
+use crate::fixture::{Pair, Reports, reliable, rename_in_sysfs};
 use crate::harness::{Env, Result, test};
 use rdma_verbs::mlx5::Mlx5Cq;
 use rdma_verbs::prelude::*;
@@ -9,20 +9,13 @@ use std::fs;
 
 const NAME: &str = "ibp5s0";
 
-/// Renames the row's device in the simulator's stand-in for sysfs, as udev would, and hides its driver.
+/// Renames the row's device, and hides its driver.
 fn disguise(env: &Env) -> Result {
-    let old = env.open()?.device().sysfs_path().to_owned();
-    fs::remove_file(old.join("device/uevent"))?;
+    let device = env.open()?.device().clone();
+    fs::remove_file(device.sysfs_path().join("device/uevent"))?;
     // libibverbs reads the name again only if the directory's time has changed.
-    fs::File::open(&old)?.set_modified(std::time::UNIX_EPOCH)?;
-    fs::rename(&old, old.with_file_name(NAME))?;
-    for node in fs::read_dir(old.parent().unwrap().with_file_name("infiniband_verbs"))? {
-        let link = node?.path().join("ibdev");
-        if fs::read_to_string(&link).is_ok_and(|name| name.trim() == env.sim().name()) {
-            fs::write(link, format!("{NAME}\n"))?;
-        }
-    }
-    Ok(())
+    fs::File::open(device.sysfs_path())?.set_modified(std::time::UNIX_EPOCH)?;
+    rename_in_sysfs(&device, NAME).map(drop)
 }
 
 test!(a_buffer_has_one_owner_whatever_the_device_is_called, Sim, Mlx5, Rc);

@@ -3,7 +3,7 @@
 use super::buffers::stalled_read;
 use super::{status, watched, worker_at};
 use crate::capability::Capability::Srq;
-use crate::fixture::{PATIENCE, Pair, READ_WRITE, Reports, on_port, refused, reliable, worker_on};
+use crate::fixture::*;
 use crate::harness::{Env, Link, Result, peer, test};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Qp, WcStatus};
@@ -93,17 +93,9 @@ fn the_removal_of_one_device_does_not_excuse_anothers_failed_destroy(env: &Env) 
 test!(a_renamed_device_is_not_taken_for_gone_while_it_is_being_removed, Sim, Mlx5, !Direct, !Memcheck; slow());
 fn a_renamed_device_is_not_taken_for_gone_while_it_is_being_removed(env: &Env) -> Result {
     let opened_before = env.open()?;
-    let old_name = opened_before.device().sysfs_path();
-    let new_name = old_name.with_file_name("renamed");
-    std::fs::rename(old_name, &new_name)?;
-    let nodes = new_name.parent().unwrap().with_file_name("infiniband_verbs");
-    for ibdev in nodes.read_dir()?.flatten().map(|node| node.path().join("ibdev")) {
-        if std::fs::read_to_string(&ibdev).is_ok_and(|name| name.trim() == env.sim().name()) {
-            std::fs::write(ibdev, "renamed\n")?;
-        }
-    }
+    let new_name = rename_in_sysfs(opened_before.device(), "renamed")?;
     // Another device takes the old name.
-    std::fs::create_dir(old_name)?;
+    std::fs::create_dir(opened_before.device().sysfs_path())?;
     let pds = [opened_before.alloc_pd()?, opened_before.device().open()?.alloc_pd()?];
     let regions = || pds.iter().map(|pd| watched(pd, &[0; 8])).collect::<Result<Vec<_>, _>>();
     let (early, late) = (regions()?, regions()?);

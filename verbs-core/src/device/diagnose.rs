@@ -93,7 +93,7 @@ mod tests {
     use std::fs;
 
     #[test]
-    fn each_missing_sge_is_named() {
+    fn each_missing_piece_is_named() {
         let root = tempfile::tempdir().unwrap();
         let (sysfs, nodes) = (root.path().join("sys"), root.path().join("dev"));
         let kind = || explain(&sysfs, &nodes).kind();

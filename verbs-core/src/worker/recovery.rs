@@ -6,7 +6,7 @@ use super::backend::{self, Handler, RecvAids, Verdict};
 use super::completion::{Completions, FailedQp};
 use super::event::Failure;
 use super::id::Id;
-use super::requests::Finished;
+use super::requests::{Finished, WorkQueue};
 use super::work_completion::WorkCompletion;
 use crate::cq::WcStatus;
 use crate::error::{Error, ErrorKind, Result};
@@ -128,7 +128,7 @@ fn destroy_qp(engine: &mut Engine, id: Id) -> Option<impl Send + use<>> {
 }
 
 fn outstanding(engine: &Engine, id: Id) -> usize {
-    engine.queue(id).map_or(0, |queue| queue.sends_outstanding() + queue.recvs_outstanding())
+    engine.queue(id).map_or(0, WorkQueue::outstanding)
 }
 
 /// Waits until a queue pair in ERR has no completion left to give. The move may return before the

@@ -10,6 +10,7 @@ use super::{Engine, Handler};
 use crate::error::{Error, ErrorExt, Result};
 use crate::qp::{Qp, Ud};
 use crate::worker::id::Id;
+use crate::worker::requests::WorkQueue;
 
 /// Enough for each sub-CQ to get one, if the device deals a few of them out in turn.
 const SPARE_QPS: usize = 4;
@@ -34,8 +35,7 @@ impl<H: Handler> Engine<H> {
     /// create another of the same number.
     pub(super) fn destroy_and_drain(&mut self, id: Id) -> Option<Box<dyn Send>> {
         let context = self.context().clone();
-        let requests =
-            self.queue(id).map_or(0, |it| it.sends_outstanding() + it.recvs_outstanding());
+        let requests = self.queue(id).map_or(0, WorkQueue::outstanding);
         // Any number of unsolicited writes can arrive until the destroy.
         let unread = if self.cq().vendor.unsolicited { usize::MAX } else { requests };
         let may_hide = unread > 0 && context.quirks().skips_unused_sub_cqs;

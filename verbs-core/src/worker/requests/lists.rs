@@ -211,6 +211,11 @@ impl WorkQueue {
         (self.recv_depth - self.recv_room) as usize
     }
 
+    /// Sends and receives together.
+    pub(in crate::worker) fn outstanding(&self) -> usize {
+        self.sends_outstanding() + self.recvs_outstanding()
+    }
+
     /// The most requests that it can have at once.
     pub(super) fn depth(&self) -> usize {
         self.send_depth as usize + self.recv_depth as usize

@@ -132,7 +132,7 @@ impl<A> Requests<A> {
     /// Removes a queue, unless it has requests that are not finished. Parked ones are leaked.
     pub(super) fn remove_queue(&mut self, id: Id) -> Option<A> {
         let (at, queue) = (self.queues.find(id)?, self.queue(id)?);
-        if queue.sends_outstanding() + queue.recvs_outstanding() > 0 {
+        if queue.outstanding() > 0 {
             return None;
         }
         (self.depth, self.send_sges) =
