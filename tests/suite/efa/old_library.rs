@@ -9,7 +9,7 @@ const SECRET: u8 = b's';
 const CASES: [(usize, &[usize]); 7] =
     [(40, &[64]), (8, &[64]), (100, &[64]), (40, &[3, 0, 64]), (40, &[0]), (7, &[64]), (0, &[64])];
 
-test!(a_write_with_an_immediate_value_exposes_no_old_byte, Efa, Sim, !Rdma);
+test!(a_write_with_an_immediate_value_exposes_no_old_byte, Efa, Sim, !Rdma; has_newest_peer());
 fn a_write_with_an_immediate_value_exposes_no_old_byte(env: &Env) -> Result {
     let (mut writer, mut worker) = (env.newest_peer(write_and_send)?, worker(env)?);
     let qp = connect_over(&mut writer, &mut worker, Srd::new().recv_sge(3).into())?;

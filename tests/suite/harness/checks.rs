@@ -114,6 +114,13 @@ fn only_the_row_can_explain_a_skip() {
     assert_eq!(obstacle(&[Guest.into(), Direct.into()]), explained);
 }
 
+fn a_missing_tool_skips_the_test_that_needs_it() {
+    let mut test = Test::new("specimen::panics", |_| Ok(()), Vec::new);
+    test.missing_tool = || Some("a hammer");
+    let verdict = run_test(&patient(), &Capabilities::new(), &test).verdict;
+    assert_eq!(verdict, Verdict::Skipped("needs a hammer".into()));
+}
+
 fn a_row_must_have_what_it_declares() {
     let plan = |exact| Plan { declared: [Sim].into(), exact, ..Plan::default() };
     assert_eq!(compare(&plan(true), &[Sim].into()), Verdict::Passed);
@@ -142,6 +149,7 @@ pub fn trials() -> impl Iterator<Item = Trial> {
         trial(a_tests_children_end_with_it),
         trial(peers_answer_fail_and_die_on_either_host),
         trial(only_the_row_can_explain_a_skip),
+        trial(a_missing_tool_skips_the_test_that_needs_it),
         trial(a_row_must_have_what_it_declares),
         trial(a_topic_is_a_whole_module),
     ]

@@ -16,7 +16,7 @@ pub(super) const FOUND: &str = "VERBS_SUITE_FOUND";
 
 /// The environment variable in which xtask names rdma-core 65's libraries, on a simulated row of its
 /// own machine.
-const RDMA_CORE_65: &str = "VERBS_SUITE_RDMA_CORE_65";
+pub(super) const RDMA_CORE_65: &str = "VERBS_SUITE_RDMA_CORE_65";
 
 pub(super) fn plan() -> Result<Plan> {
     let plan = std::env::var(PLAN).context("this needs a row: run `cargo xtask test`")?;
@@ -107,7 +107,7 @@ impl Env {
 
     /// As [`peer`](Self::peer), on a simulated row, with rdma-core 65 whatever the row's release.
     pub fn newest_peer<F: Fn(&Env, &mut Link) -> R, R>(&self, function: F) -> Result<Peer> {
-        let libraries = std::env::var_os(RDMA_CORE_65).context("the row is on another machine")?;
+        let libraries = std::env::var_os(RDMA_CORE_65).context("declare `has_newest_peer()`")?;
         let mut suite = runner::suite(&self.plan, false)?;
         suite.env("LD_LIBRARY_PATH", libraries);
         Peer::start_here(self, std::any::type_name_of_val(&function), suite)

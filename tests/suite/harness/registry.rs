@@ -1,7 +1,9 @@
 //! Declaring tests and peers.
 
+use super::env::RDMA_CORE_65;
 use super::{Env, Link, Result};
 use crate::capability::Capability;
+use std::process::Command;
 
 /// Declares a function as a test, with the capabilities that it needs or needs to be absent.
 /// The function takes `&Env`, and returns nothing or a `Result`.
@@ -48,6 +50,8 @@ pub struct Test {
     pub slow: bool,
     pub leaks: bool,
     pub alone: bool,
+    /// Names what the test needs of the machine, if that is not there.
+    pub missing_tool: fn() -> Option<&'static str>,
 }
 
 inventory::collect!(Test);
@@ -58,7 +62,7 @@ impl Test {
         run: fn(&Env) -> Result,
         needs: fn() -> Vec<Need>,
     ) -> Self {
-        Self { path, run, needs, slow: false, leaks: false, alone: false }
+        Self { path, run, needs, slow: false, leaks: false, alone: false, missing_tool: || None }
     }
 
     /// The test gets five times the time limit, and starts before the others.
@@ -74,6 +78,21 @@ impl Test {
     /// The test changes what other tests would see, so it runs after them, by itself.
     pub const fn alone(self) -> Self {
         Self { alone: true, ..self }
+    }
+
+    /// The test [counts instructions](super::count_instructions), so it is skipped without valgrind.
+    pub const fn counts_instructions(self) -> Self {
+        let missing_tool =
+            || Command::new("valgrind").arg("--version").output().is_err().then_some("valgrind");
+        Self { missing_tool, ..self }
+    }
+
+    /// The test has a [newest peer](Env::newest_peer), so it is skipped where xtask has not provided
+    /// rdma-core 65.
+    pub const fn has_newest_peer(self) -> Self {
+        let missing_tool =
+            || std::env::var_os(RDMA_CORE_65).is_none().then_some("a peer on rdma-core 65");
+        Self { missing_tool, ..self }
     }
 
     /// The function's path, without the crate.

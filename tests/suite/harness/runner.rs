@@ -127,7 +127,8 @@ pub fn run_test(plan: &Plan, found: &Capabilities, test: &Test) -> Record {
         command.args([TEST, test.name()]).env(env::FOUND, serde_json::to_string(found)?);
         supervise(test.name(), command, limit(plan, test.slow))
     };
-    let mut record = match obstacle(plan, found, &needs) {
+    let lacks_tool = || (test.missing_tool)().map(|tool| Verdict::Skipped(format!("needs {tool}")));
+    let mut record = match obstacle(plan, found, &needs).or_else(lacks_tool) {
         Some(verdict) => Record::new(test.name(), verdict),
         None => run().unwrap_or_else(|error| {
             Record::new(test.name(), Verdict::Failed(format!("cannot run the test: {error:#}")))

@@ -8,8 +8,8 @@ use crate::guest;
 use crate::programs::{Programs, target_dir};
 use crate::protocol::{self, Event, Plan, Record, SecondHost};
 use crate::rdma_core::Release;
-use crate::setup::{conda, kernel, packages};
-use crate::shell::{Log, Run, command, quote, root, xtask};
+use crate::setup::{Unavailable, conda, kernel, packages};
+use crate::shell::{Log, Run, command, in_ci, quote, root, xtask};
 use anyhow::{Context, Result, anyhow, bail};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -126,13 +126,20 @@ fn set_up(row: &Row, source: Source, args: &Args) -> Result<Host> {
     if source == Source::Matrix {
         packages::ensure(&[packages::RDMA, packages::STOCK, packages::HEADERS].concat())?;
     }
-    if (args.memcheck || row.simulate.is_some()) && host.launcher.is_empty() {
+    if args.memcheck && host.launcher.is_empty() {
         packages::ensure(packages::VALGRIND)?;
     }
-    if row.simulate.is_some() && host.launcher.is_empty() {
-        // The name is not in `protocol.rs`, so that xtask also builds with a release's suite.
-        let libraries = conda::rdma_core_65()?.join("lib");
-        host.env.insert("VERBS_SUITE_RDMA_CORE_65".into(), libraries.display().to_string());
+    if source == Source::Matrix && row.simulate.is_some() {
+        // Only a few tests need these, and outside CI those are skipped without them.
+        packages::ensure(packages::VALGRIND).or_else(excuse)?;
+        match conda::rdma_core_65() {
+            Ok(prefix) => {
+                // The name is not in `protocol.rs`, so that xtask also builds with a release's suite.
+                let libraries = prefix.join("lib").display().to_string();
+                host.env.insert("VERBS_SUITE_RDMA_CORE_65".into(), libraries);
+            }
+            Err(error) => excuse(error)?,
+        }
     }
     if row.rdma_core == Release::V65 {
         let prefix = conda::rdma_core_65()?;
@@ -148,6 +155,11 @@ fn set_up(row: &Row, source: Source, args: &Args) -> Result<Host> {
         host.env.insert("VERBS_HBL_LIB".into(), build_standin(release)?.display().to_string());
     }
     Ok(host)
+}
+
+/// Passes over something that this machine cannot have, unless CI relies on it.
+fn excuse(error: anyhow::Error) -> Result<()> {
+    if error.is::<Unavailable>() && !in_ci() { Ok(()) } else { Err(error) }
 }
 
 /// A shell command that becomes the suite on `host`, and lacks only its arguments.
