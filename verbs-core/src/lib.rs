@@ -57,8 +57,8 @@ pub use srq::{Srq, SrqAttr, SrqOptions};
 #[doc(inline)]
 pub use sys::library::Library;
 pub use worker::{
-    Done, Event, Failure, Inline, Op, OpKind, PeerId, QpId, RecvQueue, Refused, Sender, Sink,
-    Source, SrqId, Unsolicited, Worker,
+    Done, Event, Failure, Inline, Message, Op, OpKind, PageList, Pages, PeerId, QpId, RecvQueue,
+    RecvRing, Refused, RingId, RingOptions, Sender, Sink, Source, SrqId, Unsolicited, Worker,
 };
 
 /// The requests and completions of the raw tier, which takes addresses and keys as C does.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{ErrorKind, Result};
 use crate::handle::{Handle, ObjectId, sole_owner};
-use crate::qp::{Excess, PostError, RecvWr, post_list};
+use crate::qp::{Excess, PostError, RecvWr, post_failed, post_list};
 use crate::sys;
 
 /// The options of a shared receive queue.
@@ -164,6 +164,19 @@ impl Srq {
         post_list("ibv_post_srq_recv", self.context(), requests, excess, |first, bad| unsafe {
             (self.0.post)(self.0.raw(), first, bad)
         })
+    }
+
+    /// As [`Qp::post_recv_chain`](crate::Qp::post_recv_chain).
+    ///
+    /// # Safety
+    /// As for [`post_recv`](Self::post_recv).
+    #[inline]
+    pub(crate) unsafe fn post_recv_chain(&self, first: *mut sys::ibv_recv_wr) -> Result<()> {
+        // SAFETY: the queue is live, and the caller vouches for the requests.
+        match unsafe { (self.0.post)(self.0.raw(), first, &mut std::ptr::null_mut()) } {
+            0 => Ok(()),
+            result => Err(post_failed("ibv_post_srq_recv", self.context(), result)),
+        }
     }
 
     /// The `struct ibv_srq *`, valid as long as `self` is.

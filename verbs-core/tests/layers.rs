@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use its own layer too.
 const LAYERS: [&str; 5] = [
-    "event id limits op opcode outcome queue recv_marker refusal work_completion",
+    "event form id limits message op opcode outcome pages queue recv_marker refusal \
+     work_completion",
     "requests",
     "backend",
     "completion grh recovery",
-    "mod Worker peer recv send setup wait",
+    "mod Worker peer recv ring send setup wait",
 ];
 
 fn layer(module: &str) -> Option<usize> {

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 
 pub use channel::CompChannel;
 pub use create::{CqExtra, CqOptions, CqVendor, create_cq_with, refuse_polling};
+pub(crate) use poll::Current;
 pub use poll::Poll;
 pub use wc::{Wc, WcFlags, WcOpcode, WcStatus};
 

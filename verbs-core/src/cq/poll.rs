@@ -230,6 +230,11 @@ impl<'cq> Poll<'cq> {
         self.raw.cast()
     }
 
+    #[inline(always)]
+    pub(crate) fn current(&self) -> Current<'_> {
+        Current { raw: self.raw, cq: self.cq }
+    }
+
     pub(crate) fn wall_clock_nanos(&self) -> Option<u64> {
         // SAFETY: the poll is at a completion, and the queue was created with this reader.
         self.when_ok(|| unsafe {
@@ -254,6 +259,21 @@ impl<'cq> Poll<'cq> {
     #[inline]
     fn when_ok<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
         self.status().is_success().then(read)
+    }
+}
+
+/// The completion that a [`Poll`] stands at, as a value that can be passed in registers.
+#[derive(Clone, Copy)]
+pub(crate) struct Current<'poll> {
+    raw: *mut sys::ibv_cq_ex,
+    cq: &'poll Cq,
+}
+
+impl<'poll> Current<'poll> {
+    /// Gives access to the readers.
+    #[inline(always)]
+    pub(crate) fn poll(self) -> impl std::ops::Deref<Target = Poll<'poll>> {
+        std::mem::ManuallyDrop::new(Poll { raw: self.raw, cq: self.cq, _not_send: PhantomData })
     }
 }
 

@@ -232,7 +232,7 @@ impl Region {
     /// protection domain `keys`. That must be the same whenever `worker` is.
     #[inline]
     pub(crate) fn use_count(&self, worker: &DeferredDrops, keys: &ObjectId) -> Option<&UseCount> {
-        self.0.first_use_count(worker).or_else(|| self.other_use_count(worker, keys))
+        self.0.known_use_count(worker).or_else(|| self.other_use_count(worker, keys))
     }
 
     #[cfg(test)]

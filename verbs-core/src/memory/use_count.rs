@@ -6,6 +6,7 @@
 //! there and then. Otherwise it is mailed to each worker that still has requests in it, and goes when
 //! the last of them lets go. `use_count_tests.rs` checks this with loom.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::mem::{self, ManuallyDrop};
@@ -51,6 +52,15 @@ pub(crate) struct UseRef(NonNull<UseCount>);
 // SAFETY: a use count is `Sync`.
 unsafe impl Send for UseRef {}
 
+impl UseRef {
+    /// Whether the object's handles are known to be gone.
+    #[inline]
+    pub(crate) fn is_orphaned(&self) -> bool {
+        // SAFETY: the reference is counted, so the object is alive.
+        unsafe { self.0.as_ref() }.orphaned.load(Relaxed)
+    }
+}
+
 /// An object whose handles are gone, and the receiving worker's count in it.
 struct Letter {
     count: UseRef,
@@ -80,13 +90,23 @@ pub(crate) struct DeferredDrops {
     /// By the address of their counts.
     in_use: HashMap<usize, Box<dyn Send>>,
     unused: Vec<Box<dyn Send>>,
+    /// Its counts in objects that another worker used first, with their serial numbers, by the low bits
+    /// of those. An entry may outlive its object, whose number no other ever has.
+    recent: [Cell<(u64, usize)>; 32],
 }
 
 impl DeferredDrops {
     pub(crate) fn new() -> Self {
         let mailbox = Mailbox { has_mail: false.into(), letters: Mutex::new(Some(Vec::new())) };
         let (id, seat, mailbox) = (ObjectId::next().0, Seat::take(), Arc::new(mailbox));
-        Self { id, seat, mailbox, in_use: HashMap::new(), unused: Vec::new() }
+        Self {
+            id,
+            seat,
+            mailbox,
+            in_use: HashMap::new(),
+            unused: Vec::new(),
+            recent: Default::default(),
+        }
     }
 
     /// Ends a request's use of an object. If that was the last use, the object is dropped.
@@ -95,14 +115,26 @@ impl DeferredDrops {
     /// The reference is to one of this worker's counts.
     #[inline]
     pub(crate) unsafe fn release(&mut self, reference: UseRef) {
+        let (count, orphaned) = (reference.0.addr().get(), reference.is_orphaned());
+        // SAFETY: the caller's promise.
+        if unsafe { self.release_shared(reference) } == 0 && orphaned {
+            self.release_orphan(count);
+        }
+    }
+
+    /// [`Self::release`], for a reference that was not [orphaned](UseRef::is_orphaned) just now, which
+    /// drops nothing. Returns how many of this worker's requests are left.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline]
+    pub(crate) unsafe fn release_shared(&mut self, reference: UseRef) -> usize {
         // SAFETY: the reference is still counted, so a handle, a letter or `in_use` holds the object.
         // The store below may let another thread free it, and is the last access.
         let count = unsafe { reference.0.as_ref() };
-        let (left, orphaned) = (count.requests.load(Relaxed) - 1, count.orphaned.load(Relaxed));
+        let left = count.requests.load(Relaxed) - 1;
         count.requests.store(left, Release);
-        if orphaned && left == 0 {
-            self.release_orphan(reference.0.addr().get());
-        }
+        left
     }
 
     #[cold]
@@ -115,9 +147,14 @@ impl DeferredDrops {
     /// and see no sign of that, so the worker calls this whenever it is idle.
     #[inline]
     pub(crate) fn check_mail(&mut self) {
-        if self.mailbox.has_mail.load(Relaxed) {
+        if self.has_mail() {
             self.read_mail();
         }
+    }
+
+    #[inline]
+    pub(crate) fn has_mail(&self) -> bool {
+        self.mailbox.has_mail.load(Relaxed)
     }
 
     #[cold]
@@ -187,6 +224,8 @@ pub(super) struct Shared<T: Send + Sync + 'static>(Arc<Inner<T>>);
 struct Inner<T> {
     value: ManuallyDrop<T>,
     handles: AtomicUsize,
+    /// It is never 0.
+    serial: u64,
     /// The first worker's count is in place, so the common case is one comparison and no allocation.
     first: User,
     /// The other workers' counts, by [`Seat`].
@@ -233,13 +272,21 @@ pub(super) enum StillUsed {
 impl<T: Send + Sync + 'static> Shared<T> {
     pub(super) fn new(value: T) -> Self {
         let (value, handles) = (ManuallyDrop::new(value), AtomicUsize::new(1));
-        Self(Arc::new(Inner { value, handles, first: User::default(), rows: OnceLock::new() }))
+        let (serial, first, rows) = (ObjectId::next().0, User::default(), OnceLock::new());
+        Self(Arc::new(Inner { value, handles, serial, first, rows }))
     }
 
-    /// The worker's count, if it is the first user. Any other goes on to [`Self::use_count`].
+    /// The worker's count, if it is the first user or has asked for it lately. Any other goes on to
+    /// [`Self::use_count`].
     #[inline]
-    pub(super) fn first_use_count(&self, worker: &DeferredDrops) -> Option<&UseCount> {
-        (self.0.first.worker.load(Relaxed) == worker.id).then_some(&self.0.first.count)
+    pub(super) fn known_use_count(&self, worker: &DeferredDrops) -> Option<&UseCount> {
+        if self.0.first.worker.load(Relaxed) == worker.id {
+            return Some(&self.0.first.count);
+        }
+        let (serial, count) = worker.recent[self.0.serial as usize % worker.recent.len()].get();
+        // SAFETY: the entry is of this object, whose counts neither move nor change hands while it and
+        // their worker live.
+        (serial == self.0.serial).then(|| unsafe { &*std::ptr::with_exposed_provenance(count) })
     }
 
     /// The worker's count. Only a worker's first use of an object takes a lock.
@@ -247,10 +294,13 @@ impl<T: Send + Sync + 'static> Shared<T> {
     pub(super) fn use_count(&self, worker: &DeferredDrops) -> &UseCount {
         let Seat { row, place, .. } = worker.seat;
         let seated = || self.0.rows.get()?.get(row)?.get()?.get(place)?.get();
-        match seated().filter(|user| user.worker.load(Relaxed) == worker.id) {
+        let count = match seated().filter(|user| user.worker.load(Relaxed) == worker.id) {
             Some(user) => &user.count,
             None => self.new_use_count(worker),
-        }
+        };
+        let entry = (self.0.serial, std::ptr::from_ref(count).expose_provenance());
+        worker.recent[self.0.serial as usize % worker.recent.len()].set(entry);
+        count
     }
 
     #[cold]

@@ -44,7 +44,7 @@ struct Request(UseRef, *const Memory, Arc<AtomicUsize>);
 
 impl Request {
     fn post(memory: &Shared<Memory>, worker: &mut DeferredDrops) -> Self {
-        let count = memory.first_use_count(worker).unwrap_or_else(|| memory.use_count(worker));
+        let count = memory.known_use_count(worker).unwrap_or_else(|| memory.use_count(worker));
         // SAFETY: the count is this worker's.
         Self(unsafe { count.acquire() }, &**memory, Arc::clone(&memory.drops))
     }

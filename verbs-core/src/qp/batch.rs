@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 
 use super::post::{Excess, post_failed};
-use super::{Destination, Qp, SendFlags, SendWr, Sge};
+use super::{Destination, Qp, SendFlags, SendWr, SetAddress, Sge};
 use crate::device::Context;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys;
@@ -51,17 +51,21 @@ macro_rules! wr {
     };
 }
 
-/// A started batch with neither a guard nor checks, for a [`Worker`](crate::Worker)'s most common
-/// requests. Each method is the `ibv_wr_*` call of its name, and has that call's preconditions.
+/// A batch with neither a guard nor checks, for a [`Worker`](crate::Worker), which has made them.
+/// Each method is the `ibv_wr_*` call of its name, and has that call's preconditions.
 #[derive(Clone, Copy)]
 pub(crate) struct Builder(*mut sys::ibv_qp_ex);
 
 impl Builder {
     #[inline(always)]
-    pub(crate) unsafe fn start(qp: *mut sys::ibv_qp_ex) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe { wr!(qp, wr_start) };
+    pub(crate) fn of(qp: *mut sys::ibv_qp_ex) -> Self {
         Self(qp)
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn start(self) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_start) }
     }
 
     #[inline(always)]
@@ -93,6 +97,36 @@ impl Builder {
     pub(crate) unsafe fn send(self) {
         // SAFETY: the caller's promise.
         unsafe { wr!(self.0, wr_send) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn write_imm(self, (address, key): (u64, u32), imm: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_rdma_write_imm, key, address, imm.to_be()) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn send_imm(self, imm: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_send_imm, imm.to_be()) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn compare_swap(self, (address, key): (u64, u32), [compare, swap]: [u64; 2]) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_atomic_cmp_swp, key, address, compare, swap) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn fetch_add(self, (address, key): (u64, u32), amount: u64) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_atomic_fetch_add, key, address, amount) }
+    }
+
+    #[inline(always)]
+    pub(crate) unsafe fn set_sge_list(self, sges: &[Sge]) {
+        // SAFETY: the caller's promise.
+        unsafe { wr!(self.0, wr_set_sge_list, sges.len(), sges.as_ptr().cast()) }
     }
 
     #[inline(always)]
@@ -144,19 +178,15 @@ impl Qp {
         Ok(Batch { raw, qp: self, fault: None })
     }
 
-    /// The batch that has been started.
-    ///
-    /// # Safety
-    /// This thread has started one, and at most one of its handles ends it.
-    #[inline]
-    pub(crate) unsafe fn started(&self) -> Batch<'_> {
-        Batch { raw: self.posting.extended, qp: self, fault: None }
+    /// The `ibv_qp_ex`, unless the provider adds up the lengths of a list wrongly.
+    pub(crate) fn for_builder(&self) -> Option<NonNull<sys::ibv_qp_ex>> {
+        NonNull::new(self.posting.extended).filter(|_| !self.posting.lists_are_broken)
     }
 
-    /// The `ibv_qp_ex`, if [`Builder`] can address its requests and its lists are not broken.
-    pub(crate) fn for_builder(&self) -> Option<NonNull<sys::ibv_qp_ex>> {
-        let usual = self.posting.set_address.is_none() && !self.posting.lists_are_broken;
-        NonNull::new(self.posting.extended).filter(|_| usual)
+    /// The vendor's function that addresses a request, if it has one, and its first argument.
+    #[inline]
+    pub(crate) fn address_setter(&self) -> Option<(SetAddress, *mut c_void)> {
+        self.posting.set_address
     }
 
     #[cold]
@@ -164,11 +194,6 @@ impl Qp {
         self.context().require_data_path("posting").err().unwrap_or_else(|| {
             self.context().error(ErrorKind::Unsupported, "this is a classic QP; use `post_send`")
         })
-    }
-
-    /// Whether the provider adds up the lengths of a list wrongly.
-    pub(crate) fn wr_lists_are_broken(&self) -> bool {
-        self.posting.lists_are_broken
     }
 }
 
@@ -268,7 +293,7 @@ impl Drop for Batch<'_> {
 unsafe fn set_vendor_address(qp: &Qp, ah: *mut sys::ibv_ah, qp_num: u32, key: u64) {
     if let Some((set, vendor)) = qp.posting.set_address {
         // SAFETY: the caller's promise.
-        unsafe { set(vendor, Destination { ah, qp_num, key }) }
+        unsafe { set(vendor, &Destination { ah, qp_num, key }) }
     }
 }
 

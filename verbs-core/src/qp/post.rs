@@ -194,7 +194,7 @@ pub(crate) fn post_list<W: Linked>(
 }
 
 #[cold]
-pub(super) fn post_failed(verb: &'static str, context: &Context, result: c_int) -> Error {
+pub(crate) fn post_failed(verb: &'static str, context: &Context, result: c_int) -> Error {
     if let Err(refusal) = context.require_data_path("posting") {
         return refusal;
     }
@@ -261,6 +261,19 @@ impl Qp {
                 return self.post_recv_shortened(requests);
             }
             self.post_recv_as_given(requests)
+        }
+    }
+
+    /// Posts a list of receives that is chained already, and needs no screening.
+    ///
+    /// # Safety
+    /// As for [`post_recv`](Self::post_recv).
+    #[inline]
+    pub(crate) unsafe fn post_recv_chain(&self, first: *mut sys::ibv_recv_wr) -> Result<(), Error> {
+        // SAFETY: the queue pair is live, and the caller vouches for the requests.
+        match unsafe { (self.posting.recv)(self.raw(), first, &mut ptr::null_mut()) } {
+            0 => Ok(()),
+            result => Err(post_failed("ibv_post_recv", self.context(), result)),
         }
     }
 

@@ -37,7 +37,7 @@ impl Destination {
 
 /// Addresses the request that is being built, in place of `ibv_wr_set_ud_addr`. The first argument
 /// is what [`QpVendor::address_setter`] returned with it.
-pub type SetAddress = unsafe fn(*mut std::ffi::c_void, Destination);
+pub type SetAddress = unsafe fn(*mut std::ffi::c_void, &Destination);
 
 /// What a kind of queue pair can do on a device. The core fills in what it knows.
 #[derive(Clone, Copy, Debug)]

@@ -10,7 +10,7 @@ use super::limits::GRH_LEN;
 use super::outcome::{Notes, Outcome};
 use super::queue::QueueState;
 use super::recv_marker::RecvMarker;
-use super::requests::Finished;
+use super::requests::Receipt;
 use super::work_completion::WorkCompletion;
 use crate::cq::{WcFlags, WcStatus};
 use crate::error::Error;
@@ -91,14 +91,14 @@ impl Completions {
     #[inline(always)]
     pub(super) fn read_recv(
         &self,
-        mut recv: Finished<'_>,
-        wc: &impl WorkCompletion,
+        recv: &mut impl Receipt,
+        wc: impl WorkCompletion,
         aids: &RecvAids,
     ) -> WcStatus {
-        if recv.limits().has_origin {
+        if recv.has_origin() {
             self.read_recv_with_origin(recv, wc, aids)
         } else if wc.status().is_success() {
-            fill(&mut recv, wc, 0, &None)
+            fill(recv, wc, 0, &None)
         } else {
             wc.status()
         }
@@ -108,12 +108,12 @@ impl Completions {
     #[inline(never)]
     fn read_recv_with_origin(
         &self,
-        mut recv: Finished<'_>,
-        wc: &impl WorkCompletion,
+        recv: &mut impl Receipt,
+        wc: impl WorkCompletion,
         aids: &RecvAids,
     ) -> WcStatus {
-        let (has_grh, mut is_datagram) = (recv.limits().has_grh, true);
-        if recv.limits().caps.is_none() {
+        let (has_grh, mut is_datagram) = (recv.has_grh(), true);
+        if recv.is_of_srq() {
             let owner;
             (owner, is_datagram) = self.by_number.get(&wc.qp_num()).copied().unwrap_or_default();
             recv.set_owner(owner);
@@ -121,14 +121,13 @@ impl Completions {
         if !wc.status().is_success() {
             return wc.status();
         }
-        let status = fill(&mut recv, wc, if has_grh { GRH_LEN as u32 } else { 0 }, &aids.marker);
+        let status = fill(recv, wc, if has_grh { GRH_LEN as u32 } else { 0 }, &aids.marker);
         if !status.is_success() {
             return status;
         }
-        if is_datagram {
+        if is_datagram && recv.wants_sender() {
             recv.set_sender(wc.source());
-            let routed = |grhs| grh::sender_gid(grhs, recv.slot_index(), wc);
-            if has_grh && let Some(sgid) = aids.grhs().and_then(routed) {
+            if has_grh && let Some(sgid) = grh::sender_gid(recv, aids.grhs(), wc) {
                 recv.set_sender_gid(sgid);
             } else if let Some(sgid) = wc.extra().sgid {
                 recv.set_sender_gid(sgid);
@@ -138,7 +137,7 @@ impl Completions {
     }
 
     /// Reads a completion that belongs to no request.
-    pub(super) fn read_unmatched(&mut self, wc: &impl WorkCompletion) {
+    pub(super) fn read_unmatched(&mut self, wc: impl WorkCompletion) {
         let extra = wc.extra();
         let qp = extra.unsolicited.then(|| self.by_number.get(&wc.qp_num())).flatten();
         let Some(&(qp, _)) = qp else { return };
@@ -196,8 +195,8 @@ impl Completions {
 /// message that is too long for the buffers.
 #[inline(always)]
 fn fill(
-    recv: &mut Finished<'_>,
-    wc: &impl WorkCompletion,
+    recv: &mut impl Receipt,
+    wc: impl WorkCompletion,
     skip: u32,
     marker: &Option<RecvMarker>,
 ) -> WcStatus {
@@ -206,15 +205,15 @@ fn fill(
     let mut filled = len;
     if wc.flags().contains(WcFlags::WITH_IMM) {
         recv.set_imm(wc.imm());
-        let mut shows_write = |marker: RecvMarker| marker.shows_write(wc.wr_id(), recv.bufs(), len);
+        let mut shows_write = |marker: RecvMarker| recv.shows_write(marker, wc.wr_id(), len);
         if wc.is_write() || skip == 0 && marker.is_some_and(&mut shows_write) {
             recv.set_written();
             filled = 0;
         }
     }
     let fits = match wc.message().and_then(|all| all.get(skip as usize..)).filter(|_| filled > 0) {
-        Some(payload) => recv.bufs().fill_with(payload),
-        None => recv.bufs().fill_to(filled),
+        Some(payload) => recv.fill_with(payload),
+        None => recv.fill_to(filled),
     };
     if fits { WcStatus::SUCCESS } else { WcStatus::LOC_LEN_ERR }
 }

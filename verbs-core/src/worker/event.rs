@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
-use super::id::{Id, QpId};
+use super::id::{Id, QpId, RingId};
 use super::opcode::Opcode;
 use super::outcome::{Flags, Head, Notes, Outcome};
 use crate::cq::WcStatus;
@@ -20,6 +20,9 @@ pub enum Event {
     /// A peer wrote with an immediate value and used up no receive. Only EFA does this, on queue
     /// pairs that asked for it.
     Unsolicited(Unsolicited),
+    /// Messages have arrived in a [`RecvRing`](crate::RecvRing), or its queue has ended. Read it until
+    /// it has no more, since messages that are left there raise no second event.
+    Messages(RingId),
 }
 
 impl Event {
@@ -28,7 +31,7 @@ impl Event {
     pub fn into_done(self) -> Option<Done> {
         match self {
             Self::Done(done) => Some(done),
-            Self::Unsolicited(_) => None,
+            Self::Unsolicited(_) | Self::Messages(_) => None,
         }
     }
 }
@@ -66,7 +69,7 @@ pub struct Done {
     pub(super) head: Head,
     /// [`Flags::FAILED`] again. Where the compiler knows it, it drops a caller's test for success.
     pub(super) failed: bool,
-    pub(super) len: u32,
+    pub(super) len: usize,
     pub(super) bufs: Bufs,
     pub(super) outcome: Outcome,
 }
@@ -114,7 +117,7 @@ impl Done {
     /// How many bytes were moved; 0 after a failure.
     #[inline]
     pub fn len(&self) -> usize {
-        self.len as usize
+        self.len
     }
 
     /// Whether no bytes were moved.
@@ -137,8 +140,8 @@ impl Done {
     }
 
     /// When the request completed, on the [device's clock](crate::Context::read_clock), if the CQ
-    /// has [timestamps](crate::CqOptions::timestamps). Of the sends that share a doorbell on an
-    /// ordered queue, only the last has one.
+    /// has [timestamps](crate::CqOptions::timestamps). On an ordered queue a send is sure to have
+    /// one only if it ends a doorbell, or is [signaled](crate::Op::signaled).
     #[inline]
     pub fn timestamp(&self) -> Option<u64> {
         self.head.notes.contains(Notes::TIMESTAMP).then_some(self.outcome.timestamp)
@@ -271,13 +274,13 @@ impl Sender {
 
 impl Outcome {
     #[inline]
-    fn result(&self, failed: bool) -> Result<(), Failure> {
+    pub(super) fn result(&self, failed: bool) -> Result<(), Failure> {
         let Self { status, vendor_err, cause, .. } = *self;
         if failed { Err(Failure { status, vendor_err, cause }) } else { Ok(()) }
     }
 
     #[inline]
-    fn sender(&self, qp: Id, notes: Notes) -> Option<Sender> {
+    pub(super) fn sender(&self, qp: Id, notes: Notes) -> Option<Sender> {
         notes.contains(Notes::SENDER).then(|| Sender {
             received_on: QpId(qp),
             qp_num: self.src_qp,

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use super::limits::GRH_LEN;
+use super::requests::Receipt;
 use super::work_completion::WorkCompletion;
 use crate::cq::WcFlags;
 use crate::device::Gid;
@@ -10,13 +11,16 @@ use crate::memory::Region;
 
 /// The sender's GID, if the datagram had a global route. `grhs` has room for a GRH for each slot.
 #[inline(never)]
-pub(super) fn sender_gid(grhs: &Region, slot: usize, wc: &impl WorkCompletion) -> Option<Gid> {
-    let mut grh = [0; GRH_LEN];
+pub(super) fn sender_gid(
+    recv: &mut impl Receipt,
+    grhs: Option<&Region>,
+    wc: impl WorkCompletion,
+) -> Option<Gid> {
     wc.flags().contains(WcFlags::GRH).then_some(())?;
-    match wc.message() {
-        Some(message) => grh = *message.first_chunk()?,
-        None => grhs.read(slot * GRH_LEN, &mut grh).ok()?,
-    }
+    let grh = match wc.message() {
+        Some(message) => *message.first_chunk()?,
+        None => recv.grh(grhs)?,
+    };
     Some(source_gid(&grh))
 }
 

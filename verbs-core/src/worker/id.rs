@@ -57,6 +57,17 @@ pub struct SrqId(pub(super) Id);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PeerId(pub(super) Id);
 
+/// Names a [`RecvRing`](crate::RecvRing) in an [`Event`](crate::Event). A queue has at most one ring,
+/// so the queue's id converts to this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RingId(pub(super) Id);
+
+impl<Q: RecvQueue> From<Q> for RingId {
+    fn from(queue: Q) -> Self {
+        Self(queue.id())
+    }
+}
+
 /// Where a receive can be posted: a [`QpId`] or an [`SrqId`].
 pub trait RecvQueue: sealed::Queue {}
 

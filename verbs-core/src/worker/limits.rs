@@ -14,6 +14,8 @@ pub(super) const MAX_INLINE: usize = 16 << 10;
 pub(super) const GRH_LEN: usize = 40;
 /// The longest message that an mlx5 puts in a CQE.
 pub(super) const LONGEST_IN_CQE: u32 = 64;
+/// See [`Limits::signal_interval`].
+pub(super) const LEAST_SIGNAL_INTERVAL: u32 = 32;
 
 bitflags::bitflags! {
     /// What a request needs of its queue. One test covers state, operation and destination.
@@ -57,6 +59,7 @@ pub(super) struct Limits {
     simple_recv: (u32, u32),
     /// What it offers once it knows where to send.
     sends: Needs,
+    is_stopped: bool,
 
     /// `None` for an SRQ. The depths are those that were asked for, not the provider's rounding, so
     /// that they are predictable.
@@ -72,6 +75,8 @@ pub(super) struct Limits {
     pub(super) has_grh: bool,
     /// Its receives say who sent them, or which queue pair took them.
     pub(super) has_origin: bool,
+    /// Its receives are those of a ring.
+    pub(super) has_ring: bool,
 }
 
 impl Default for Limits {
@@ -81,6 +86,7 @@ impl Default for Limits {
             longest: Default::default(),
             simple_recv: (0, 0),
             sends: Needs::empty(),
+            is_stopped: false,
             caps: None,
             max_send_len: 0,
             max_rdma_len: 0,
@@ -90,6 +96,7 @@ impl Default for Limits {
             recv_sge_lengths: (0, 0),
             has_grh: false,
             has_origin: false,
+            has_ring: false,
         }
     }
 }
@@ -159,10 +166,22 @@ impl Limits {
         self.set_denied((self.denied - self.sends) | Needs::of(lacking));
     }
 
+    /// Makes it refuse the receives that are not its ring's.
+    pub(super) fn give_to_ring(&mut self) {
+        (self.has_ring, self.simple_recv) = (true, (0, 0));
+        self.denied |= Needs::RECV;
+    }
+
     /// Makes it refuse every request, for good.
     pub(super) fn stop(&mut self) {
         (self.sends, self.simple_recv) = (Needs::empty(), (0, 0));
+        self.is_stopped = true;
         self.set_denied(Needs::all());
+    }
+
+    #[inline]
+    pub(super) fn is_stopped(&self) -> bool {
+        self.is_stopped
     }
 
     fn set_denied(&mut self, denied: Needs) {
@@ -182,6 +201,13 @@ impl Limits {
     #[inline]
     pub(super) fn send_depth(&self) -> u32 {
         self.caps.map_or(0, |caps| caps.send_depth)
+    }
+
+    /// The most requests that one completion may stand for. A full queue then has several signalled
+    /// ones, and is refilled before the device has run out of work.
+    #[inline]
+    pub(super) fn signal_interval(&self) -> u32 {
+        (self.send_depth() / 4).max(LEAST_SIGNAL_INTERVAL)
     }
 
     #[inline]

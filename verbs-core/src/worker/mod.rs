@@ -5,7 +5,7 @@
 //!
 //! | Layer | Modules | `unsafe` |
 //! |---|---|---|
-//! | the public methods | this one, `send`, `recv`, `setup`, `peer`, `wait` | no |
+//! | the public methods | this one, `send`, `recv`, `ring`, `setup`, `peer`, `wait` | no |
 //! | reading completions, and recovery | `completion`, `grh`, `recovery` | no |
 //! | the only code that calls a provider | `backend` | yes |
 //! | the request table | `requests` | yes |
@@ -17,12 +17,15 @@
 mod backend;
 mod completion;
 mod event;
+mod form;
 mod grh;
 mod id;
 mod limits;
+mod message;
 mod op;
 mod opcode;
 mod outcome;
+mod pages;
 mod peer;
 mod queue;
 mod recovery;
@@ -30,6 +33,7 @@ mod recv;
 mod recv_marker;
 mod refusal;
 mod requests;
+mod ring;
 mod send;
 mod setup;
 mod wait;
@@ -37,14 +41,16 @@ mod work_completion;
 
 use std::fmt;
 
-pub use backend::{DataPath, Direct, OpenDataPath, QueueHandle};
+pub use backend::{CqCursor, DataPath, Direct, OpenDataPath, QueueHandle};
 pub use event::{Done, Event, Failure, OpKind, Sender, Unsolicited};
-pub use id::{PeerId, QpId, RecvQueue, SrqId};
+pub use id::{PeerId, QpId, RecvQueue, RingId, SrqId};
+pub use message::{Message, RingOptions};
 pub use op::{Inline, Op, Sink, Source};
 pub use opcode::Opcode;
-pub use outcome::FastPath;
+pub use pages::{PageList, Pages};
 pub use refusal::Refused;
-pub use requests::{Doorbell, Payload, Staged};
+pub use requests::{Payload, PeerAddress, PeerWords, SendRequest, SendRun};
+pub use ring::RecvRing;
 #[cfg(feature = "tokio")]
 pub(crate) use wait::Sleep;
 pub use work_completion::WorkCompletion;
@@ -111,6 +117,12 @@ pub struct Worker {
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
 }
 
+/// An event that is not a report. Keeping the two apart lets a caller's `Done` stay in registers.
+enum Notice {
+    Unsolicited(Unsolicited),
+    Messages(RingId),
+}
+
 impl Worker {
     /// A worker on `pd` that takes over `cq`, which must never have had a queue pair.
     ///
@@ -146,14 +158,21 @@ impl Worker {
     pub fn poll(&mut self) -> Result<Option<Event>> {
         match self.engine.poll() {
             Some(done) => Ok(Some(Event::Done(done))),
-            None => Ok(self.idle()?.map(Event::Unsolicited)),
+            None if self.engine.is_quiet() => Ok(None),
+            None => Ok(self.idle()?.map(|notice| match notice {
+                Notice::Unsolicited(write) => Event::Unsolicited(write),
+                Notice::Messages(ring) => Event::Messages(ring),
+            })),
         }
     }
 
     /// What a poll does when it has no request to report.
     #[inline(never)]
-    fn idle(&mut self) -> Result<Option<Unsolicited>> {
-        self.engine.idle().map(|()| self.engine.handler_mut().unsolicited.pop_front())
+    fn idle(&mut self) -> Result<Option<Notice>> {
+        self.engine.idle()?;
+        let write =
+            |known: &mut Completions| known.unsolicited.pop_front().map(Notice::Unsolicited);
+        Ok(self.engine.next_notice(write, |queue| Notice::Messages(RingId(queue))))
     }
 
     /// The `struct ibv_cq *`, valid as long as `self` is. Polling it would lose requests.

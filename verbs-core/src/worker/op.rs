@@ -46,7 +46,11 @@ pub(super) mod sealed {
         }
 
         /// Visits the scatter/gather entries in order. It gives the same ones every time.
-        fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
+        #[inline(always)]
+        fn each(&self, mut visit: impl FnMut(Entry<'_>))
+        where
+            Self: Sized,
+        {
             if let Shape::One(sge) = self.shape() {
                 visit(sge);
             }
@@ -112,47 +116,59 @@ sink!([] &Region {
 });
 
 sink!([] Bufs {
-    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
+    #[inline(always)]
+    fn each(&self, visit: impl FnMut(Entry<'_>)) {
         self.iter().map(Entry::Buf).for_each(visit);
     }
 
+    #[inline]
     fn into_bufs(self) -> Option<Bufs> {
         Some(self)
     }
 });
 
 sink!([] &[RegionSlice<'_>] {
-    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
+    #[inline(always)]
+    fn each(&self, visit: impl FnMut(Entry<'_>)) {
         self.iter().copied().map(Entry::Slice).for_each(visit);
     }
 });
 
 sink!([const N: usize] [RegionSlice<'_>; N] {
-    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
+    #[inline(always)]
+    fn each(&self, visit: impl FnMut(Entry<'_>)) {
         self.as_slice().each(visit);
     }
 });
 
 sink!([A: Sink, B: Sink] (A, B) {
-    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
-        self.0.each(visit);
+    #[inline(always)]
+    fn each(&self, mut visit: impl FnMut(Entry<'_>)) {
+        self.0.each(&mut visit);
         self.1.each(visit);
     }
 
+    #[inline]
     fn into_bufs(self) -> Option<Bufs> {
-        let mut bufs = self.0.into_bufs().unwrap_or_default();
-        bufs.append(self.1.into_bufs().unwrap_or_default());
-        Some(bufs)
+        match (self.0.into_bufs(), self.1.into_bufs()) {
+            (Some(mut first), Some(second)) => {
+                first.append(second);
+                Some(first)
+            }
+            (first, second) => first.or(second),
+        }
     }
 });
 
 sink!([A: Sink, B: Sink, C: Sink] (A, B, C) {
-    fn each(&self, visit: &mut dyn FnMut(Entry<'_>)) {
-        self.0.each(visit);
-        self.1.each(visit);
+    #[inline(always)]
+    fn each(&self, mut visit: impl FnMut(Entry<'_>)) {
+        self.0.each(&mut visit);
+        self.1.each(&mut visit);
         self.2.each(visit);
     }
 
+    #[inline]
     fn into_bufs(self) -> Option<Bufs> {
         (self.0, (self.1, self.2)).into_bufs()
     }
@@ -188,6 +204,7 @@ pub(super) struct Request {
     operands: Option<[u64; 2]>,
     peer: Option<PeerId>,
     fence: bool,
+    signaled: bool,
 }
 
 /// The remote side of a request.
@@ -231,6 +248,11 @@ impl Request {
         self.fence
     }
 
+    #[inline]
+    pub(super) fn is_signaled(&self) -> bool {
+        self.signaled
+    }
+
     /// What it needs of its queue. `inline` is whether its bytes are.
     #[inline(always)]
     pub(super) fn needs(&self, inline: bool) -> Needs {
@@ -256,10 +278,8 @@ impl<L> Op<L> {
             len: far.len(),
             rkey: far.key().raw(),
         });
-        Self {
-            local,
-            request: Request { opcode, remote, imm: None, operands, peer: None, fence: false },
-        }
+        let (imm, peer, fence, signaled) = (None, None, false, false);
+        Self { local, request: Request { opcode, remote, imm, operands, peer, fence, signaled } }
     }
 
     #[inline(always)]
@@ -293,6 +313,18 @@ impl<L> Op<L> {
     #[inline(always)]
     pub fn fenced(mut self) -> Self {
         self.request.fence = true;
+        self
+    }
+
+    /// Has it reported as soon as it is finished.
+    ///
+    /// On an ordered queue a request otherwise shares the completion of a later one: the last of its
+    /// doorbell, or one in every 32 or every quarter of the send depth, whichever is more. Ask for
+    /// this when what follows may be slow, such as a send that waits for the peer's receive.
+    #[doc(alias = "IBV_SEND_SIGNALED")]
+    #[inline(always)]
+    pub fn signaled(mut self) -> Self {
+        self.request.signaled = true;
         self
     }
 }

@@ -1,5 +1,6 @@
 //! What is known of a request besides its memory: its kind, and what its completion said.
 
+use super::form::{Form, Layout};
 use super::opcode::Opcode;
 use crate::cq::WcStatus;
 use crate::device::Gid;
@@ -9,27 +10,24 @@ use crate::device::Gid;
 #[repr(C, align(8))]
 pub(super) struct Head {
     pub(super) awaits: Awaits,
-    /// A receive has none, and leaves this as it likes.
+    /// A receive has none of these three, and leaves them as it likes.
     pub(super) opcode: Opcode,
-    pub(super) fast_path: FastPath,
+    pub(super) layout: Layout,
+    pub(super) form: Form,
     pub(super) flags: Flags,
     pub(super) notes: Notes,
 }
 
 impl Head {
     /// That of a slot that has had no request.
-    pub(super) const UNUSED: Self =
-        Self::send(Opcode::Write, FastPath::empty(), Flags::empty()).awaiting(Awaits::Nothing);
-    pub(super) const RECV: Self =
-        Self::send(Opcode::Write, FastPath::empty(), Flags::RECV).awaiting(Awaits::Recv);
+    pub(super) const UNUSED: Self = Self::new(Awaits::Nothing, Opcode::Write, Flags::empty());
+    pub(super) const RECV: Self = Self::new(Awaits::Recv, Opcode::Write, Flags::RECV);
 
+    /// That of a request that is never staged.
     #[inline]
-    pub(super) const fn send(opcode: Opcode, fast_path: FastPath, flags: Flags) -> Self {
-        Self { awaits: Awaits::Send, opcode, fast_path, flags, notes: Notes::empty() }
-    }
-
-    const fn awaiting(self, awaits: Awaits) -> Self {
-        Self { awaits, ..self }
+    pub(super) const fn new(awaits: Awaits, opcode: Opcode, flags: Flags) -> Self {
+        let (layout, form) = (Layout::One, Form::new(opcode, Layout::One, false, false));
+        Self { awaits, opcode, layout, form, flags, notes: Notes::empty() }
     }
 }
 
@@ -40,16 +38,18 @@ pub(super) enum Awaits {
     /// An ordered queue counts its completions instead, and leaves this in finished sends.
     Send,
     Recv,
+    /// Any number of them, one for each signalled page.
+    Pages,
 }
 
 bitflags::bitflags! {
     /// What a request is, and which of its slot's optional fields it has set.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Flags: u8 {
+    pub(super) struct Flags: u16 {
         const RECV = 1;
-        /// Its bytes are in the staging area.
-        const INLINE = 1 << 1;
-        /// Its SGEs are in the staging area, and it has a list of use references.
+        /// It moves pages.
+        const PAGES = 1 << 1;
+        /// It has a list of SGEs, and may have a use reference for each.
         const LIST = 1 << 2;
         /// Its one SGE is of a region, to which it has a use reference.
         const IN_REGION = 1 << 3;
@@ -63,7 +63,7 @@ bitflags::bitflags! {
 
     /// What else is known of a request. A field of the [`Outcome`] without its note holds leftovers.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Notes: u32 {
+    pub(super) struct Notes: u16 {
         /// A write with an immediate value used up the receive.
         const WRITTEN = 1;
         const IMM = 1 << 1;
@@ -73,22 +73,8 @@ bitflags::bitflags! {
         const WALL_CLOCK = 1 << 5;
         /// A receive starts with a marker, and its slot has the bytes that were there.
         const MARKED = 1 << 6;
-    }
-}
-
-bitflags::bitflags! {
-    /// The kinds of request that a back end may have a fast path for. Each has bytes to move, no
-    /// immediate value and no fence, and names no peer.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct FastPath: u8 {
-        /// A write of one SGE.
-        const WRITE = 1;
-        /// A read into one SGE.
-        const READ = 1 << 1;
-        /// A send of one SGE.
-        const SEND = 1 << 2;
-        /// An inline send.
-        const INLINE_SEND = 1 << 7;
+        /// A ring's receive has failed. A slot has [`Flags::FAILED`] for that.
+        const FAILED = 1 << 7;
     }
 }
 

@@ -61,7 +61,7 @@ impl Worker {
 
     /// Sets where the requests of `qp` go that name no peer.
     pub(super) fn set_own_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<()> {
-        if !self.queue(qp.0, "QP")?.own_peer().ah.is_null() {
+        if self.queue(qp.0, "QP")?.has_own_peer() {
             let cause = "the QP is connected already";
             return Err(self.context().error(ErrorKind::InvalidState, cause));
         }

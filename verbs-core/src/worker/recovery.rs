@@ -6,7 +6,7 @@ use super::backend::{self, Handler, RecvAids, Verdict};
 use super::completion::{Completions, FailedQp};
 use super::event::Failure;
 use super::id::Id;
-use super::requests::{Finished, WorkQueue};
+use super::requests::{Receipt, WorkQueue};
 use super::work_completion::WorkCompletion;
 use crate::cq::WcStatus;
 use crate::error::{Error, ErrorKind, Result};
@@ -24,19 +24,23 @@ impl Handler for Completions {
     #[inline(always)]
     fn received(
         &mut self,
-        recv: Finished<'_>,
-        wc: &impl WorkCompletion,
+        recv: &mut impl Receipt,
+        wc: impl WorkCompletion,
         aids: &RecvAids,
     ) -> WcStatus {
         self.read_recv(recv, wc, aids)
     }
 
-    fn unmatched(&mut self, wc: &impl WorkCompletion) {
+    fn unmatched(&mut self, wc: impl WorkCompletion) {
         self.read_unmatched(wc);
     }
 
     fn failed(&mut self, queue: Id, failure: Failure) -> Verdict {
         self.read_failure(queue, failure)
+    }
+
+    fn cause(&self, queue: Id) -> WcStatus {
+        self.queue(queue).map_or(WcStatus::SUCCESS, |state| state.cause())
     }
 
     fn refused(&mut self, queue: Id, error: Error) {
@@ -122,7 +126,7 @@ fn destroy_qp(engine: &mut Engine, id: Id) -> Option<impl Send + use<>> {
     if (may_take || outstanding(engine, id) > 0) && qp.modify(&QpAttr::to(QpState::ERROR)).is_ok() {
         await_flush(engine, id, may_take);
     }
-    let parents = engine.destroy_qp(id, |known| known.queue(id).map(|state| state.cause()));
+    let parents = engine.destroy_qp(id);
     engine.handler_mut().forget_names(id);
     parents
 }

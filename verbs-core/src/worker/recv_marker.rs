@@ -22,12 +22,16 @@ impl RecvMarker {
         (self.0 ^ wr_id).to_ne_bytes()
     }
 
-    /// Whether no message of `len` bytes can have arrived in the buffers.
-    pub(super) fn shows_write(self, wr_id: u64, bufs: &mut Bufs, len: u32) -> bool {
+    /// Whether no message of `len` bytes can have arrived in buffers of `capacity` bytes in all.
+    /// `start` gives their bytes.
+    pub(super) fn shows_write(
+        self,
+        wr_id: u64,
+        (start, capacity): (impl Iterator<Item = u8>, usize),
+        len: u32,
+    ) -> bool {
         let (marker, len) = (self.bytes(wr_id), len as usize);
-        let capacity: usize = bufs.iter().map(|buf| buf.capacity()).sum();
-        let start = bufs.capacities_mut().flatten().take(marker.len()).map(|byte| *byte);
-        len > capacity || len >= marker.len() && start.eq(marker)
+        len > capacity || len >= marker.len() && start.take(marker.len()).eq(marker)
     }
 }
 

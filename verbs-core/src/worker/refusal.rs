@@ -74,6 +74,15 @@ pub(super) enum Why {
     TooLong(usize, u32),
     RemoteTooShort(usize, usize),
     BadAtomic(usize, u64),
+    EmptyPages,
+    TooManyPages(usize),
+    UnequalLists(usize, usize),
+    /// The page at that position of a list is not within a range of `size` bytes.
+    StrayPage {
+        position: u32,
+        size: usize,
+        is_remote: bool,
+    },
     SendQueueFull,
     RecvQueueFull,
     CqFull,
@@ -155,6 +164,20 @@ impl Why {
             Self::BadAtomic(len, _) => {
                 (Kind::InvalidInput, format!("an atomic's result takes 8 bytes, not {len}"))
             }
+            Self::EmptyPages => (Kind::InvalidInput, "a page must have at least one byte".into()),
+            Self::TooManyPages(count) => (
+                Kind::MessageTooLong,
+                format!("{count} pages exceed the limit of {} for one request", u32::MAX),
+            ),
+            Self::UnequalLists(local, remote) => (
+                Kind::InvalidInput,
+                format!("the local list has {local} pages, and the remote one {remote}"),
+            ),
+            Self::StrayPage { position, size, is_remote } => {
+                let side = if is_remote { "remote" } else { "local" };
+                let page = format!("the page at position {position} of the {side} list");
+                (Kind::OutOfBounds, format!("{page} is not within the range of {size} bytes"))
+            }
         };
         context.error(kind, cause)
     }
@@ -165,6 +188,9 @@ fn denial(queue: RefusedBy<'_>, unmet: Needs) -> (ErrorKind, String) {
     use ErrorKind as Kind;
     if let Some(error) = queue.error {
         return (Kind::QpFailed, format!("the queue has failed: {error}"));
+    }
+    if queue.limits.has_ring && unmet.contains(Needs::RECV) {
+        return (Kind::InvalidState, "the queue's receives belong to its ring".into());
     }
     let Some(caps) = queue.limits.caps else {
         return (Kind::InvalidState, "the SRQ takes no receives".into());

@@ -1,9 +1,10 @@
-//! Posting a send, write, read or atomic.
+//! Posting a send, write, read or atomic, or pages.
 
 use super::Worker;
 use super::id::QpId;
 use super::limits::Needs;
 use super::op::{Op, Source};
+use super::pages::Pages;
 use super::refusal::{Refused, Why};
 
 impl Worker {
@@ -21,7 +22,7 @@ impl Worker {
         }
     }
 
-    /// Takes lists and empty requests too, and finds the reason for a refusal.
+    /// Takes empty requests too, and finds the reason for a refusal.
     #[cold]
     #[inline(never)]
     fn post_any<L: Source>(&mut self, qp: QpId, mut op: Op<L>, tag: u64) -> Result<(), Refused> {
@@ -39,8 +40,25 @@ impl Worker {
         }
     }
 
-    /// Whether [`post`](Self::post) has room on `qp` now. If this is true and a post is refused,
-    /// the reason is not `QueueFull`.
+    /// Checks every page of `pages`, flushes, and starts to move them on `qp`. One
+    /// [`Done`](crate::Done) with `tag` reports them all, when no page can still run. It has the first
+    /// failure, after which no more pages are started, or else the length of all the pages.
+    ///
+    /// There may be more pages than the send queue or the CQ holds. Polling and waiting then post the
+    /// rest as room comes, and until they have, `qp` has no [room](Self::has_room) for other requests.
+    /// Other queue pairs go on meanwhile.
+    ///
+    /// A refused request has moved no page.
+    pub fn post_pages(&mut self, qp: QpId, pages: Pages<'_>, tag: u64) -> Result<(), Refused> {
+        if let Some(empty) = pages.as_empty() {
+            return self.post_any(qp, empty, tag).inspect(|()| self.flush());
+        }
+        let posted = self.engine.post_pages(qp.0, pages, tag);
+        posted.map_err(|why| Refused { error: self.explain(qp.0, why), bufs: Default::default() })
+    }
+
+    /// Whether [`post`](Self::post) or [`post_pages`](Self::post_pages) has room on `qp` now. If this is
+    /// true and a post is refused, the reason is not `QueueFull`.
     #[inline]
     pub fn has_room(&self, qp: QpId) -> bool {
         self.engine.queue(qp.0).is_none_or(|queue| {

@@ -99,7 +99,8 @@ impl Worker {
         self.queue_error(qp.0)
     }
 
-    /// How many sends, writes, reads and atomics of `qp` have had no completion yet.
+    /// How many sends, writes, reads and atomics of `qp` have had no completion yet. Each page
+    /// that is in the send queue counts as one.
     pub fn sends_outstanding(&self, qp: QpId) -> usize {
         self.engine.queue(qp.0).map_or(0, WorkQueue::sends_outstanding)
     }

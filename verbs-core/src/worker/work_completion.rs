@@ -1,9 +1,9 @@
 //! A work completion, however a back end reads it.
 
-use crate::cq::{CqExtra, Poll, Wc, WcFlags, WcOpcode, WcStatus};
+use crate::cq::{CqExtra, Current, Poll, Wc, WcFlags, WcOpcode, WcStatus};
 
 /// One work completion. After a failure only the first four readers are called.
-pub trait WorkCompletion {
+pub trait WorkCompletion: Copy {
     /// The request's id, or 0 if it has none.
     fn wr_id(&self) -> u64;
     /// How the request ended.
@@ -41,66 +41,66 @@ pub trait WorkCompletion {
 
 /// Both kinds of completion have these readers under the same names.
 macro_rules! common_readers {
-    ($type:ty) => {
+    ($type:ty, $this:ident => $inner:expr) => {
         #[inline]
-        fn wr_id(&self) -> u64 {
-            <$type>::wr_id(self)
+        fn wr_id(&$this) -> u64 {
+            <$type>::wr_id($inner)
         }
 
         #[inline]
-        fn status(&self) -> WcStatus {
-            <$type>::status(self)
+        fn status(&$this) -> WcStatus {
+            <$type>::status($inner)
         }
 
-        fn vendor_err(&self) -> u32 {
-            <$type>::vendor_err(self)
-        }
-
-        #[inline]
-        fn qp_num(&self) -> u32 {
-            <$type>::qp_num(self)
+        fn vendor_err(&$this) -> u32 {
+            <$type>::vendor_err($inner)
         }
 
         #[inline]
-        fn byte_len(&self) -> u32 {
-            <$type>::byte_len(self).unwrap_or(0)
+        fn qp_num(&$this) -> u32 {
+            <$type>::qp_num($inner)
         }
 
         #[inline]
-        fn flags(&self) -> WcFlags {
-            <$type>::flags(self).unwrap_or(WcFlags::empty())
+        fn byte_len(&$this) -> u32 {
+            <$type>::byte_len($inner).unwrap_or(0)
         }
 
         #[inline]
-        fn imm(&self) -> u32 {
-            self.imm_unchecked()
+        fn flags(&$this) -> WcFlags {
+            <$type>::flags($inner).unwrap_or(WcFlags::empty())
         }
 
         #[inline]
-        fn is_write(&self) -> bool {
-            self.opcode() == Some(WcOpcode::RECV_RDMA_WITH_IMM)
+        fn imm(&$this) -> u32 {
+            $inner.imm_unchecked()
         }
 
         #[inline]
-        fn source(&self) -> (u32, u16) {
-            (self.src_qp().unwrap_or(0), self.slid().unwrap_or(0))
+        fn is_write(&$this) -> bool {
+            $inner.opcode() == Some(WcOpcode::RECV_RDMA_WITH_IMM)
+        }
+
+        #[inline]
+        fn source(&$this) -> (u32, u16) {
+            ($inner.src_qp().unwrap_or(0), $inner.slid().unwrap_or(0))
         }
     };
 }
 
-impl WorkCompletion for Wc {
-    common_readers!(Wc);
+impl WorkCompletion for &Wc {
+    common_readers!(Wc, self => self);
 }
 
-impl WorkCompletion for Poll<'_> {
-    common_readers!(Poll<'_>);
+impl WorkCompletion for Current<'_> {
+    common_readers!(Poll<'_>, self => &self.poll());
 
     #[inline]
     fn extra(&self) -> CqExtra {
-        Poll::extra(self)
+        self.poll().extra()
     }
 
     fn stamps(&self) -> (Option<u64>, Option<u64>) {
-        (self.timestamp(), self.wall_clock_nanos())
+        (self.poll().timestamp(), self.poll().wall_clock_nanos())
     }
 }

@@ -1,12 +1,13 @@
 //! Reading CQEs, and arming the CQ.
 
-use verbs_core::provider::WorkCompletion;
+use verbs_core::provider::{CqCursor, WorkCompletion};
 use verbs_core::raw::WcFlags;
 use verbs_core::sys as verbs;
 use verbs_core::{Cq, WcStatus};
 
 use super::barrier;
 use super::queues::Queues;
+use super::recv::RecvRing;
 use crate::CqRing;
 
 /// The bytes of a CQE that hold its fields: all of it, or the second half of one of 128.
@@ -47,17 +48,24 @@ const ARM_REGISTER: usize = 0x20;
 
 /// The consumer's side of a live CQ, which nothing else polls or arms.
 pub(super) struct CqReader {
-    /// The fields of the next CQE, of the first, and of the one that would follow the last.
-    next: *const u8,
+    place: Place,
+    /// The fields of the first CQE, and of the one that would follow the last.
     first: *const u8,
     end: *const u8,
     stride: usize,
-    /// The owner bit that the device writes on this pass round the ring.
-    owner: u8,
     timestamps: bool,
-    consumed: u32,
     ring: CqRing,
     raw: *mut verbs::ibv_cq,
+}
+
+/// Where the consumer is.
+#[derive(Clone, Copy)]
+struct Place {
+    /// The fields of the next CQE.
+    next: *const u8,
+    consumed: u32,
+    /// The owner bit that the device writes on this pass round the ring.
+    owner: u8,
 }
 
 impl CqReader {
@@ -70,92 +78,19 @@ impl CqReader {
             ring.ring.start.cast_const().wrapping_add((index as usize + 1) * stride - FIELDS)
         };
         Self {
-            next: at(0),
+            place: Place { next: at(0), consumed: 0, owner: 0 },
             first: at(0),
             end: at(entries),
             stride,
-            owner: 0,
             timestamps,
-            consumed: 0,
             ring,
             raw: cq.as_raw().cast(),
         }
     }
 
     #[inline(always)]
-    fn last_byte(&self) -> u8 {
-        // SAFETY: `next` is within the ring. The device may be writing the byte.
-        unsafe { self.next.add(LAST).read_volatile() }
-    }
-
-    /// Gives the next CQE back to the device.
-    #[inline(always)]
-    fn advance(&mut self) {
-        self.next = self.next.wrapping_add(self.stride);
-        if self.next == self.end {
-            self.wrap();
-        }
-        self.consumed = self.consumed.wrapping_add(1);
-        // The CPU does not move this store ahead of the CQE's loads, and now the compiler cannot.
-        barrier::to_device();
-        // SAFETY: the record is the live CQ's.
-        unsafe { self.ring.doorbell_record.write_volatile((self.consumed & LOW_24).to_be()) };
-    }
-
-    #[cold]
-    #[inline(always)]
-    fn wrap(&mut self) {
-        (self.next, self.owner) = (self.first, self.owner ^ OWNER);
-    }
-
-    /// See [`DataPath::take_sent`](verbs_core::provider::DataPath::take_sent).
-    #[inline(always)]
-    pub(super) fn take_sent(&mut self, queues: &mut Queues) -> Option<u64> {
-        if self.last_byte() != SENT << 4 | self.owner {
-            return None;
-        }
-        barrier::from_device();
-        let cqe = Cqe(self.next);
-        let wr_id = queues.send_ring(cqe.qp_num())?.id(cqe.u32(WQE_COUNTER));
-        self.advance();
-        Some(wr_id)
-    }
-
-    /// See [`DataPath::take_received`](verbs_core::provider::DataPath::take_received).
-    #[inline(always)]
-    pub(super) fn take_received(&mut self, queues: &mut Queues) -> Option<Completion<'_, true>> {
-        let last = self.last_byte();
-        if last & !(SOLICITED | MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) != SEND << 4 | self.owner
-        {
-            return None;
-        }
-        barrier::from_device();
-        let cqe = Cqe(self.next);
-        // SAFETY: as in `take`.
-        let wr_id = unsafe { queues.recv_ring(cqe.qp_num())?.complete(cqe.u16(WQE_COUNTER)) };
-        Some(Completion { reader: self, cqe, last, wr_id })
-    }
-
-    #[inline(always)]
-    pub(super) fn take(&mut self, queues: &mut Queues) -> Option<Completion<'_, false>> {
-        let last = self.last_byte();
-        if last & OWNER != self.owner || last >> 4 == UNWRITTEN {
-            return None;
-        }
-        barrier::from_device();
-        let cqe = Cqe(self.next);
-        let (number, counter) = (cqe.qp_num(), cqe.u16(WQE_COUNTER));
-        let wr_id = match last >> 4 {
-            SENT | SEND_FAILED => {
-                queues.send_ring(number).map(|ring| ring.id(cqe.u32(WQE_COUNTER)))
-            }
-            WRITE_WITH_IMM..=SEND_WITH_INVALIDATE | RECEIVE_FAILED => {
-                // SAFETY: the worker destroys an SRQ only when no attached queue pair is on it.
-                queues.recv_ring(number).map(|ring| unsafe { ring.complete(counter) })
-            }
-            _ => None,
-        };
-        Some(Completion { reader: self, cqe, last, wr_id: wr_id.unwrap_or(0) })
+    pub(super) fn visit<'a>(&'a mut self, queues: &'a mut Queues) -> Visit<'a> {
+        Visit { place: self.place, has_moved: false, reader: self, queues }
     }
 
     /// The request carries the count of the events that have been read, or the device takes it for a
@@ -170,7 +105,7 @@ impl CqReader {
             libc::pthread_mutex_unlock(mutex);
             events
         };
-        let request = (events & 3) << 28 | self.consumed & LOW_24;
+        let request = (events & 3) << 28 | self.place.consumed & LOW_24;
         let doorbell = u64::from(request) << 32 | u64::from(self.ring.cq_num);
         // SAFETY: the record and the page are the live CQ's. Other CQs share the register, which
         // needs no lock since one store of 8 bytes is one write on the bus.
@@ -178,6 +113,120 @@ impl CqReader {
             self.ring.doorbell_record.add(1).write_volatile(request.to_be());
             let register = self.ring.uar.byte_add(ARM_REGISTER).cast::<u64>();
             barrier::around_register_write(|| register.write_volatile(doorbell.to_be()));
+        }
+    }
+}
+
+/// One visit to the CQ. The CQEs that it has taken go back to the device when it is dropped.
+pub(super) struct Visit<'a> {
+    place: Place,
+    has_moved: bool,
+    reader: &'a mut CqReader,
+    queues: &'a mut Queues,
+}
+
+impl Visit<'_> {
+    #[inline(always)]
+    fn last_byte(&self) -> u8 {
+        // SAFETY: `next` is within the ring. The device may be writing the byte.
+        unsafe { self.place.next.add(LAST).read_volatile() }
+    }
+
+    #[inline(always)]
+    fn is_written(&self, last: u8) -> bool {
+        last & OWNER == self.place.owner && last >> 4 != UNWRITTEN
+    }
+
+    /// Moves past the next CQE, whose last byte says that it is written, and returns it.
+    #[inline(always)]
+    fn advance(&mut self) -> Cqe {
+        barrier::from_device();
+        let (cqe, place) = (Cqe(self.place.next), &mut self.place);
+        place.next = place.next.wrapping_add(self.reader.stride);
+        if place.next == self.reader.end {
+            wrapping();
+            (place.next, place.owner) = (self.reader.first, place.owner ^ OWNER);
+        }
+        (place.consumed, self.has_moved) = (place.consumed.wrapping_add(1), true);
+        cqe
+    }
+
+    #[inline(always)]
+    fn send_id(&mut self, cqe: Cqe) -> u64 {
+        self.queues.send_ring(cqe.qp_num()).map_or(0, |ring| ring.id(cqe.u32(WQE_COUNTER)))
+    }
+
+    #[inline(always)]
+    fn recv_id(&mut self, cqe: Cqe) -> u64 {
+        // SAFETY: the worker destroys an SRQ only when no attached queue pair is on it.
+        let complete = |ring: &mut RecvRing| unsafe { ring.complete(cqe.u16(WQE_COUNTER)) };
+        self.queues.recv_ring(cqe.qp_num()).map_or(0, complete)
+    }
+
+    #[inline(always)]
+    fn completion<const FAST: bool>(&self, cqe: Cqe, last: u8, wr_id: u64) -> Completion<'_, FAST> {
+        Completion { reader: self.reader, cqe, last, wr_id }
+    }
+}
+
+/// Keeps the rare end of the ring a branch, which is 4 instructions less than two conditional moves.
+#[cold]
+#[inline(always)]
+fn wrapping() {}
+
+impl CqCursor for Visit<'_> {
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        !self.is_written(self.last_byte())
+    }
+
+    #[inline(always)]
+    fn take_sent(&mut self) -> Option<u64> {
+        if self.last_byte() != SENT << 4 | self.place.owner {
+            return None;
+        }
+        let cqe = self.advance();
+        Some(self.send_id(cqe))
+    }
+
+    #[inline(always)]
+    fn take_received(&mut self) -> Option<impl WorkCompletion> {
+        let (last, ignored) =
+            (self.last_byte(), SOLICITED | MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF);
+        if last & !ignored != SEND << 4 | self.place.owner {
+            return None;
+        }
+        let cqe = self.advance();
+        let wr_id = self.recv_id(cqe);
+        Some(self.completion::<true>(cqe, last, wr_id))
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> Option<impl WorkCompletion> {
+        let last = self.last_byte();
+        if !self.is_written(last) {
+            return None;
+        }
+        let cqe = self.advance();
+        let wr_id = match last >> 4 {
+            SENT | SEND_FAILED => self.send_id(cqe),
+            WRITE_WITH_IMM..=SEND_WITH_INVALIDATE | RECEIVE_FAILED => self.recv_id(cqe),
+            _ => 0,
+        };
+        Some(self.completion::<false>(cqe, last, wr_id))
+    }
+}
+
+impl Drop for Visit<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.has_moved {
+            self.reader.place = self.place;
+            // The CPU does not move this store ahead of the CQEs' loads, and now the compiler cannot.
+            barrier::to_device();
+            let (record, count) = (self.reader.ring.doorbell_record, self.place.consumed & LOW_24);
+            // SAFETY: the record is the live CQ's.
+            unsafe { record.write_volatile(count.to_be()) };
         }
     }
 }
@@ -210,9 +259,10 @@ impl Cqe {
     }
 }
 
-/// A CQE, which goes back to the device when this is dropped. A `FAST` one has the opcode [`SEND`].
-pub(super) struct Completion<'a, const FAST: bool> {
-    reader: &'a mut CqReader,
+/// A CQE of a [`Visit`], which it borrows. A `FAST` one has the opcode [`SEND`].
+#[derive(Clone, Copy)]
+struct Completion<'a, const FAST: bool> {
+    reader: &'a CqReader,
     cqe: Cqe,
     last: u8,
     wr_id: u64,
@@ -222,13 +272,6 @@ impl<const FAST: bool> Completion<'_, FAST> {
     #[inline(always)]
     fn opcode(&self) -> u8 {
         if FAST { SEND } else { self.last >> 4 }
-    }
-}
-
-impl<const FAST: bool> Drop for Completion<'_, FAST> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.reader.advance();
     }
 }
 
@@ -301,7 +344,7 @@ impl<const FAST: bool> WorkCompletion for Completion<'_, FAST> {
         } else {
             return None;
         };
-        // SAFETY: the bytes are within the CQE, which is not given back while `self` is borrowed.
+        // SAFETY: the bytes are within the CQE, which is not given back while its visit is borrowed.
         Some(unsafe { std::slice::from_raw_parts(start, room.min(self.byte_len() as usize)) })
     }
 

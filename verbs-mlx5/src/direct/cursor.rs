@@ -70,10 +70,14 @@ impl Cursor {
         self.after((offset / BLOCK) as u32).block().wrapping_add(offset % BLOCK)
     }
 
+    /// Writes segments from the one at `index` on, and moves that past them.
     #[inline(always)]
-    pub(super) unsafe fn put(self, index: u8, segment: Segment) {
-        // SAFETY: the caller's promise.
-        unsafe { self.segment(index).cast::<Segment>().write_unaligned(segment) }
+    pub(super) unsafe fn put<const N: usize>(self, index: &mut u8, segments: [Segment; N]) {
+        for segment in segments {
+            // SAFETY: the caller's promise.
+            unsafe { self.segment(*index).cast::<Segment>().write_unaligned(segment) };
+            *index += 1;
+        }
     }
 
     /// Writes the control segment, with this place's counter.
@@ -89,26 +93,31 @@ impl Cursor {
         }
     }
 
-    /// Writes a length and `bytes` from the segment `index` on.
+    /// Writes a length and `bytes` from the segment at `index` on, and moves that past them.
     #[inline(always)]
-    pub(super) unsafe fn put_inline(self, index: u8, bytes: &[u8]) {
+    pub(super) unsafe fn put_inline(self, index: &mut u8, bytes: &[u8]) {
         let end = self.start.wrapping_add(self.mask * (BLOCK / ID) + BLOCK);
         // SAFETY: the caller's promise. What does not fit before the ring's end goes to its start.
         unsafe {
-            let (first, rest) =
-                bytes.split_at(bytes.len().min(end.addr() - self.segment(index).addr() - 4));
-            self.put_unwrapped_inline(index, wqe::inline(bytes), first);
-            self.start.copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+            self.segment(*index).cast::<u32>().write_unaligned(wqe::inline(bytes));
+            let to = self.segment(*index).add(4);
+            match end.addr() - to.addr() {
+                room if room < bytes.len() => copy_wrapped(bytes, room, to, self.start),
+                _ => to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+            }
         }
+        *index += wqe::inline_segments(bytes);
     }
+}
 
-    /// Writes `length` and then `bytes`, which end within the ring, from the segment `index` on.
-    #[inline(always)]
-    pub(super) unsafe fn put_unwrapped_inline(self, index: u8, length: u32, bytes: &[u8]) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.segment(index).cast::<u32>().write_unaligned(length);
-            self.segment(index).add(4).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-        }
+/// # Safety
+/// There is room for `first` of the bytes at `to`, and for the rest at `start`.
+#[cold]
+unsafe fn copy_wrapped(bytes: &[u8], first: usize, to: *mut u8, start: *mut u8) {
+    let (first, rest) = bytes.split_at(first);
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.copy_from_nonoverlapping(first.as_ptr(), first.len());
+        start.copy_from_nonoverlapping(rest.as_ptr(), rest.len());
     }
 }

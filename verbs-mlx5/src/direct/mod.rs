@@ -16,13 +16,14 @@ mod wqe;
 use std::ptr::NonNull;
 
 use verbs_core::provider::{
-    ContextExt, DataPath, Direct, Doorbell, ErrorExt, QueueHandle, WorkCompletion, direct,
-    stamps_of,
+    ContextExt, CqCursor, DataPath, Destination, Direct, ErrorExt, PeerWords, QueueHandle,
+    SendRequest, SendRun, direct, stamps_of,
 };
 use verbs_core::raw::Sge;
-use verbs_core::{CompletionQueue, Context, Cq, ErrorKind, Qp, Result, Srq, Transport};
+use verbs_core::{CompletionQueue, Context, Cq, Error, ErrorKind, Qp, Result, Srq, Transport};
 
 use crate::{CqRing, QpRings, SrqRing, sys};
+use address::Addressing;
 use cq::CqReader;
 use queues::{Queue, Queues};
 use recv::RecvRing;
@@ -80,8 +81,7 @@ unsafe impl DataPath for Path {
                 let cause = "the queue pairs of one thread domain have different doorbells";
                 return Err(qp.context().error(ErrorKind::Unsupported, cause));
             }
-            let own_peer = !transport.is_connected();
-            queue.send = SendRing::new(&rings, own_peer.then_some((transport, self.init_obj)));
+            queue.send = SendRing::new(&rings, Addressing::of(transport));
             queue.recv = RecvRing::of_qp(&rings);
         }
         Ok(QueueHandle(self.queues.insert(queue).cast()))
@@ -98,10 +98,40 @@ unsafe impl DataPath for Path {
         self.queues.remove(queue.0.cast());
     }
 
+    unsafe fn address(&self, peer: &Destination) -> Result<PeerWords> {
+        let failed =
+            || Error::new(ErrorKind::Other, "libmlx5 gives no vector for an address handle");
+        // SAFETY: the caller's promise.
+        unsafe { address::words(self.init_obj, peer) }.ok_or_else(failed)
+    }
+
     #[inline(always)]
     unsafe fn recv(&mut self, queue: QueueHandle, wr_id: u64, sges: &[Sge]) {
         // SAFETY: the caller's promise.
-        unsafe { as_queue(queue).as_mut().recv.post(wr_id, sges) }
+        unsafe { as_queue(queue).as_mut().recv.post(std::iter::once((wr_id, sges))) }
+    }
+
+    #[inline(always)]
+    unsafe fn recv_all(&mut self, queue: QueueHandle, receives: impl Iterator<Item = (u64, Sge)>) {
+        // SAFETY: the caller's promise.
+        unsafe { as_queue(queue).as_mut().recv.post(receives.map(|(wr_id, sge)| (wr_id, [sge]))) }
+    }
+
+    #[inline(always)]
+    unsafe fn write<const CONNECTED: bool>(&mut self, queue: QueueHandle, run: &mut impl SendRun) {
+        // SAFETY: the caller's promise.
+        unsafe { as_queue(queue).as_mut().send.write::<CONNECTED>(run) }
+    }
+
+    #[inline(always)]
+    unsafe fn ring<const CONNECTED: bool>(
+        &mut self,
+        queue: QueueHandle,
+        last: &impl SendRequest,
+        alone: bool,
+    ) {
+        // SAFETY: the caller's promise, and `attach_qp` found the register to be this queue's.
+        unsafe { as_queue(queue).as_mut().send.ring::<CONNECTED>(last, alone, &mut self.register) }
     }
 
     fn arm(&mut self) {
@@ -109,24 +139,8 @@ unsafe impl DataPath for Path {
     }
 
     #[inline(always)]
-    unsafe fn send<const CONNECTED: bool>(&mut self, queue: QueueHandle, requests: Doorbell<'_>) {
-        // SAFETY: the caller's promise, and `attach_qp` found the register to be this queue's.
-        unsafe { as_queue(queue).as_mut().send.post::<CONNECTED>(requests, &mut self.register) }
-    }
-
-    #[inline(always)]
-    fn take_sent(&mut self) -> Option<u64> {
-        self.cq.take_sent(&mut self.queues)
-    }
-
-    #[inline(always)]
-    fn take_received(&mut self) -> Option<impl WorkCompletion> {
-        self.cq.take_received(&mut self.queues)
-    }
-
-    #[inline(always)]
-    fn take(&mut self) -> Option<impl WorkCompletion> {
-        self.cq.take(&mut self.queues)
+    fn cursor(&mut self) -> impl CqCursor {
+        self.cq.visit(&mut self.queues)
     }
 }
 

@@ -55,33 +55,39 @@ impl RecvRing {
         (index, unsafe { self.ids.get_unchecked_mut(index) })
     }
 
+    /// Posts receives, each an id and its SGEs.
+    ///
     /// # Safety
-    /// The queue is alive, and has room for one more receive of that many SGEs.
+    /// The queue is alive, and has room for that many receives of that many SGEs.
     #[inline(always)]
-    pub(super) unsafe fn post(&mut self, wr_id: u64, sges: &[Sge]) {
-        let (index, id) = self.place(self.free.map_or(self.posted, |(head, _)| head));
-        *id = wr_id;
-        self.posted = self.posted.wrapping_add(1);
-        // SAFETY: the caller's promise, and the index is that of a WQE that the device is done with.
+    pub(super) unsafe fn post(&mut self, receives: impl Iterator<Item = (u64, impl AsRef<[Sge]>)>) {
+        let (start, stride, mut posted) = (self.start, self.stride, self.posted);
+        let (ids, mask) = (self.ids.as_mut_ptr(), self.ids.len() - 1);
+        // SAFETY: the caller's promise, and each index is that of a WQE that the device is done with.
         unsafe {
-            let mut at = self.start.add(index * self.stride);
-            let end = at.add(self.stride);
             if let Some((head, _)) = &mut self.free {
-                *head = u16::from_be(at.add(LINK).cast::<u16>().read_unaligned());
-                at = at.add(SEGMENT);
-            }
-            for sge in sges {
-                if !sge.is_empty() {
-                    at.cast::<Segment>().write_unaligned(wqe::data(sge));
-                    at = at.add(SEGMENT);
+                let mut next = *head;
+                for (wr_id, sges) in receives {
+                    let index = usize::from(next) & mask;
+                    let wqe = start.add(index * stride);
+                    ids.add(index).write(wr_id);
+                    next = u16::from_be(wqe.add(LINK).cast::<u16>().read_unaligned());
+                    write_list(wqe.add(SEGMENT), stride - SEGMENT, sges.as_ref());
+                    posted = posted.wrapping_add(1);
+                }
+                *head = next;
+            } else {
+                for (wr_id, sges) in receives {
+                    let index = usize::from(posted) & mask;
+                    ids.add(index).write(wr_id);
+                    write_list(start.add(index * stride), stride, sges.as_ref());
+                    posted = posted.wrapping_add(1);
                 }
             }
-            if at < end {
-                at.cast::<Segment>().write_unaligned(wqe::data(&wqe::END_OF_LIST));
-            }
+            self.posted = posted;
             // The device reads the record when a message arrives, so there is no doorbell.
             barrier::to_device();
-            self.record.write_volatile(u32::from(self.posted).to_be());
+            self.record.write_volatile(u32::from(posted).to_be());
         }
     }
 
@@ -99,5 +105,23 @@ impl RecvRing {
             unsafe { self.start.add(link).cast::<u16>().write_unaligned((index as u16).to_be()) };
         }
         wr_id
+    }
+}
+
+/// Writes the SGEs that are not empty, and ends the list if it is shorter than its room.
+///
+/// # Safety
+/// There are `room` bytes at `to`, which is enough for the SGEs.
+#[inline(always)]
+unsafe fn write_list(to: *mut u8, room: usize, sges: &[Sge]) {
+    let mut used = 0;
+    // SAFETY: the caller's promise.
+    let put = |at, sge| unsafe { to.add(at).cast::<Segment>().write_unaligned(wqe::data(sge)) };
+    for sge in sges.iter().filter(|sge| !sge.is_empty()) {
+        put(used, sge);
+        used += SEGMENT;
+    }
+    if used < room {
+        put(used, &wqe::END_OF_LIST);
     }
 }

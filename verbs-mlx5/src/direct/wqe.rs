@@ -38,11 +38,21 @@ const fn code(opcode: Opcode) -> u8 {
     }
 }
 
+/// A QP number, where the first word of a control segment has it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct QpNumber(u64);
+
+impl QpNumber {
+    pub(super) fn new(qp_num: u32) -> Self {
+        Self(u64::from(qp_num << 8).to_be())
+    }
+}
+
 /// What starts a send WQE, but for its counter.
 #[inline(always)]
-pub(super) fn control(qp_num: u32, opcode: Opcode, segments: u8, flags: u8, imm: u32) -> Segment {
-    let first = u64::from(code(opcode)) << 32 | u64::from(qp_num << 8) | u64::from(segments);
-    [first.to_be(), (u64::from(flags) << 32 | u64::from(imm)).to_be()]
+pub(super) fn control(qp: QpNumber, opcode: Opcode, segments: u8, flags: u8, imm: u32) -> Segment {
+    let first = u64::from(code(opcode)) << 32 | u64::from(segments);
+    [first.to_be() | qp.0, (u64::from(flags) << 32 | u64::from(imm)).to_be()]
 }
 
 /// The peer's memory.

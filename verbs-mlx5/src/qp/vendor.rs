@@ -168,7 +168,7 @@ unsafe impl QpVendor for Vendor {
 /// # Safety
 /// `qp` is what `address_setter` returned, a request is being built on it, and the address handle
 /// is live.
-unsafe fn set_dc_address(qp: *mut c_void, to: Destination) {
+unsafe fn set_dc_address(qp: *mut c_void, to: &Destination) {
     let qp = qp.cast::<sys::mlx5dv_qp_ex>();
     // SAFETY: the caller's promise, and `address_setter` found the function set.
     unsafe { (*qp).wr_set_dc_addr.unwrap_unchecked()(qp, to.ah, to.qp_num, to.key) }

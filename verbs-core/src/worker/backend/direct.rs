@@ -9,13 +9,16 @@
 use std::any::Any;
 use std::ptr::NonNull;
 
+use super::queues::Attached;
+use super::send::{Posting, QueueOf, SendQueue};
 use super::tracker::Tracker;
 use super::{Engine, Functions, Handler, POLL_BATCH};
 use crate::cq::Cq;
-use crate::error::Result;
-use crate::qp::{PostError, Qp, Sge};
+use crate::error::{Error, Result};
+use crate::qp::{Destination, PostError, Qp, Sge};
 use crate::srq::Srq;
-use crate::worker::requests::{Doorbell, NewRecv, QueueRef, ReadyRef};
+use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests};
+use crate::worker::requests::{PeerWords, SendRequest, SendRun};
 use crate::worker::work_completion::WorkCompletion;
 
 /// Names a queue to its back end, which may use the address as it likes.
@@ -55,34 +58,66 @@ pub unsafe trait DataPath: Send + 'static {
     /// Forgets a queue that is destroyed, and that no attached queue pair is on.
     unsafe fn detach(&mut self, queue: QueueHandle);
 
+    /// What requests to a new peer will need. Its address handle is a live one of this device.
+    unsafe fn address(&self, peer: &Destination) -> Result<PeerWords>;
+
     /// Posts a receive, for whose SGEs the queue has room.
     unsafe fn recv(&mut self, queue: QueueHandle, wr_id: u64, sges: &[Sge]);
+
+    /// Posts one or more receives, each an id and an SGE that is not empty, with one doorbell. The queue
+    /// has room for them.
+    unsafe fn recv_all(&mut self, queue: QueueHandle, receives: impl Iterator<Item = (u64, Sge)>)
+    where
+        Self: Sized;
+
+    /// Starts a doorbell of several requests. One or more calls of [`write`](Self::write) follow, and
+    /// then [`ring`](Self::ring), all for this queue pair and with no other call in between.
+    unsafe fn start(&mut self, _queue: QueueHandle) {}
+
+    /// Writes every request of `run` to a queue pair. `CONNECTED` is what its transport is.
+    ///
+    /// This and `ring` are compiled once for each kind of request, and for pages, so they should be
+    /// `#[inline(always)]`, with one function under both that writes any request. Many pages that are in
+    /// flight can have the same `wr_id`.
+    unsafe fn write<const CONNECTED: bool>(&mut self, queue: QueueHandle, run: &mut impl SendRun)
+    where
+        Self: Sized;
+
+    /// Writes the last request of a doorbell, which is signalled, and rings. If it is `alone`, there has
+    /// been no [`start`](Self::start).
+    unsafe fn ring<const CONNECTED: bool>(
+        &mut self,
+        queue: QueueHandle,
+        last: &impl SendRequest,
+        alone: bool,
+    ) where
+        Self: Sized;
 
     /// Asks for an event at the next completion. The CQ has a channel.
     fn arm(&mut self);
 
-    /// Posts sends to a queue pair and rings its doorbell. It signals the last, or all of them if they
-    /// do not complete in order. `CONNECTED` is what the transport is.
-    unsafe fn send<const CONNECTED: bool>(&mut self, queue: QueueHandle, requests: Doorbell<'_>)
+    /// Starts a visit to the CQ.
+    fn cursor(&mut self) -> impl CqCursor
     where
         Self: Sized;
+}
+
+/// One visit of a [`DataPath`] to its CQ. It may keep its place to itself, and need not tell the device
+/// what it has taken, until it is dropped.
+pub trait CqCursor {
+    /// Whether there is no completion now.
+    fn is_empty(&self) -> bool;
 
     /// Takes the next completion if that is a successful send's, and returns its `wr_id`. It may
     /// always return `None`.
-    fn take_sent(&mut self) -> Option<u64>
-    where
-        Self: Sized;
+    fn take_sent(&mut self) -> Option<u64>;
 
     /// Takes the next completion if that is a successful receive's, without an immediate value. It
     /// may always return `None`.
-    fn take_received(&mut self) -> Option<impl WorkCompletion>
-    where
-        Self: Sized;
+    fn take_received(&mut self) -> Option<impl WorkCompletion>;
 
     /// Takes the next completion, if there is one. Its queue pair may be destroyed.
-    fn take(&mut self) -> Option<impl WorkCompletion>
-    where
-        Self: Sized;
+    fn take(&mut self) -> Option<impl WorkCompletion>;
 }
 
 /// Makes the data path of a CQ, when a worker takes that over.
@@ -118,11 +153,14 @@ impl std::fmt::Debug for Direct {
 }
 
 fn functions<P: DataPath, H: Handler, const ORDERED: bool>() -> Functions<H> {
+    let addressed = Posting::through::<DirectQueue<P, false>, ORDERED>();
     Functions {
-        post_connected: post::<P, H, true>,
-        post_addressed: post::<P, H, false>,
+        connected: Posting::through::<DirectQueue<P, true>, ORDERED>(),
+        addressed,
+        vendor_addressed: addressed,
         // Only an SRQ gets this, and it has no sends.
-        post_any: post::<P, H, false>,
+        classic: addressed,
+        post_ring: post_ring::<P, H>,
         post_simple_recv: post_simple_recv::<P, H>,
         refill: refill::<P, H, ORDERED>,
         take: take::<P, H, ORDERED>,
@@ -139,18 +177,63 @@ unsafe fn parts<P, H: Handler>(engine: &mut Engine<H>) -> (&mut P, &mut Tracker<
     (path, &mut engine.tracker)
 }
 
+/// A queue pair of an engine whose data path is a `P`.
+struct DirectQueue<P, const CONNECTED: bool> {
+    path: *mut P,
+    handle: QueueHandle,
+}
+
+impl<P, const CONNECTED: bool> Clone for DirectQueue<P, CONNECTED> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P, const CONNECTED: bool> Copy for DirectQueue<P, CONNECTED> {}
+
+impl<P: DataPath, H: Handler, const CONNECTED: bool> QueueOf<H> for DirectQueue<P, CONNECTED> {
+    const COUNTS_COMPLETIONS: bool = false;
+
+    #[inline(always)]
+    unsafe fn new(engine: &mut Engine<H>, at: QueueRef) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { Self { path: parts(engine).0, handle: Requests::<Attached<H>>::at(at).1.handle } }
+    }
+}
+
+impl<P: DataPath, const CONNECTED: bool> SendQueue for DirectQueue<P, CONNECTED> {
+    #[inline(always)]
+    unsafe fn start(self) {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.path).start(self.handle) }
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, run: &mut impl SendRun) {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.path).write::<CONNECTED>(self.handle, run) }
+    }
+
+    #[inline(always)]
+    unsafe fn ring(self, last: &impl SendRequest, alone: bool) {
+        // SAFETY: the caller's promise.
+        unsafe { (*self.path).ring::<CONNECTED>(self.handle, last, alone) }
+    }
+}
+
 // Each of these has the contract of its field of `Functions`, so the engine's data path is a `P`.
 
-unsafe fn post<P: DataPath, H: Handler, const CONNECTED: bool>(
+unsafe fn post_ring<P: DataPath, H: Handler>(
     engine: &mut Engine<H>,
     at: QueueRef,
-) {
-    // SAFETY: the caller's promise, and a destroyed queue pair has nothing staged.
+    reposts: Reposts,
+) -> Option<Error> {
+    // SAFETY: the caller's promise, and a ring has no more receives than its queue has room for.
     unsafe {
-        let (path, tracker) = parts::<P, H>(engine);
-        let (_, attached, requests) = tracker.table.commit(at);
-        path.send::<CONNECTED>(attached.handle, requests);
+        let handle = Requests::<Attached<H>>::at(at).1.handle;
+        parts::<P, H>(engine).0.recv_all(handle, reposts.iter());
     }
+    None
 }
 
 unsafe fn post_simple_recv<P: DataPath, H: Handler>(
@@ -170,16 +253,36 @@ unsafe fn post_simple_recv<P: DataPath, H: Handler>(
 unsafe fn refill<P: DataPath, H: Handler, const ORDERED: bool>(
     engine: &mut Engine<H>,
 ) -> Option<ReadyRef> {
-    // What is staged waits until these have run out, as it does behind a batch from the library.
     // SAFETY: the caller's promise, and the data path's.
     unsafe {
         let (path, tracker) = parts::<P, H>(engine);
-        if let Some(wr_id) = path.take_sent()
-            && let Some(batch) = tracker.table.complete_send::<ORDERED>(wr_id)
-        {
-            return Some(tracker.table.make_first_ready(batch));
+        if !tracker.table.needs_attention {
+            let mut cq = path.cursor();
+            // What is staged waits until these have run out, as it does behind a batch from the library.
+            if let Some(wr_id) = cq.take_sent() {
+                drop(cq);
+                return match tracker.table.complete_send::<ORDERED>(wr_id) {
+                    Some(batch) => Some(tracker.table.make_first_ready(batch)),
+                    None => refill_after_page::<H, ORDERED>(engine, wr_id),
+                };
+            }
+            if cq.is_empty() && !tracker.table.has_staged() {
+                return None;
+            }
         }
     }
+    engine.refill()
+}
+
+/// # Safety
+/// As for [`Tracker::sent`].
+#[inline(never)]
+unsafe fn refill_after_page<H: Handler, const ORDERED: bool>(
+    engine: &mut Engine<H>,
+    wr_id: u64,
+) -> Option<ReadyRef> {
+    // SAFETY: the caller's promise.
+    unsafe { engine.tracker.sent::<ORDERED>(wr_id) };
     engine.refill()
 }
 
@@ -188,25 +291,32 @@ unsafe fn take<P: DataPath, H: Handler, const ORDERED: bool>(
 ) -> Result<bool> {
     // SAFETY: the caller's promise, and the data path's.
     unsafe {
-        let ((path, tracker), mut taken) = (parts::<P, H>(engine), 0);
-        while taken < POLL_BATCH || !tracker.has_events() {
-            taken += 1;
-            if let Some(wc) = path.take_received() {
-                tracker.complete::<ORDERED>(&wc);
+        let ((path, tracker), mut left) = (parts::<P, H>(engine), POLL_BATCH);
+        let mut cq = path.cursor();
+        if cq.is_empty() {
+            return Ok(false);
+        }
+        loop {
+            if let Some(wc) = cq.take_received() {
+                tracker.complete::<ORDERED>(wc);
             } else if !tracker.stamped
-                && let Some(wr_id) = path.take_sent()
+                && let Some(wr_id) = cq.take_sent()
             {
-                if let Some(batch) = tracker.table.complete_send::<ORDERED>(wr_id) {
-                    tracker.table.make_ready(batch);
-                }
-            } else if let Some(wc) = path.take() {
-                complete::<H, ORDERED>(tracker, &wc);
+                tracker.sent::<ORDERED>(wr_id);
+            } else if let Some(wc) = cq.take() {
+                complete::<H, ORDERED>(tracker, wc);
             } else {
-                return Ok(taken > 1);
+                return Ok(true);
+            }
+            left -= 1;
+            if left == 0 {
+                if tracker.has_events() {
+                    return Ok(true);
+                }
+                left = POLL_BATCH;
             }
         }
     }
-    Ok(true)
 }
 
 /// # Safety
@@ -214,7 +324,7 @@ unsafe fn take<P: DataPath, H: Handler, const ORDERED: bool>(
 #[inline(never)]
 unsafe fn complete<H: Handler, const ORDERED: bool>(
     tracker: &mut Tracker<H>,
-    wc: &impl WorkCompletion,
+    wc: impl WorkCompletion,
 ) {
     // SAFETY: the caller's promise.
     unsafe { tracker.complete::<ORDERED>(wc) }

@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 use super::direct::DataPath;
 use super::efa_drain::Orphans;
 use super::panics::Panics;
+use super::queues::Attached;
 use super::tracker::{RecvAids, Tracker};
 use super::{Functions, Handler};
 use crate::cq::{CompChannel, CompletionQueue, Cq};
@@ -173,7 +174,7 @@ impl<H: Handler> Engine<H> {
     fn post_next(&mut self) {
         if let Some((at, attached)) = self.tracker.table.next_staged() {
             // SAFETY: this is that queue's function.
-            unsafe { (attached.post)(self, at) };
+            unsafe { (attached.posting.sends)(self, at) };
         }
     }
 
@@ -203,7 +204,7 @@ impl<H: Handler> Engine<H> {
     #[cold]
     pub(super) unsafe fn sends_failed(&mut self, at: QueueRef, error: Error) {
         // SAFETY: the caller's promise.
-        self.post_failed(unsafe { self.tracker.table.id_of(at) }, error);
+        self.post_failed(unsafe { Requests::<Attached<H>>::at(at) }.0, error);
     }
 
     #[inline]
@@ -224,11 +225,46 @@ impl<H: Handler> Engine<H> {
         }
     }
 
+    /// Whether neither [`Self::idle`] nor [`Self::next_notice`] has anything to do.
+    #[inline(always)]
+    pub(in crate::worker) fn is_quiet(&self) -> bool {
+        !self.tracker.table.needs_attention && !self.tracker.table.has_unused_regions()
+    }
+
     /// Does what is left to do when there is no report. It is an error if the CQ could not be read.
     #[inline]
     pub(in crate::worker) fn idle(&mut self) -> Result<()> {
+        self.feed_if_hungry();
         self.tracker.table.drop_unused_regions();
         self.unreadable.take().map_or(Ok(()), Err)
+    }
+
+    /// The next event that is not a report: what `take` gets from the handler, or else the queue of a
+    /// ring that has messages.
+    #[inline]
+    pub(in crate::worker) fn next_notice<T>(
+        &mut self,
+        take: impl FnOnce(&mut H) -> Option<T>,
+        of_ring: impl FnOnce(Id) -> T,
+    ) -> Option<T> {
+        let Tracker { handler, table, .. } = &mut self.tracker;
+        let notice = take(handler).or_else(|| table.next_announcement().map(of_ring));
+        self.review_attention();
+        notice
+    }
+
+    #[inline]
+    pub(super) fn review_attention(&mut self) {
+        let tracker = &mut self.tracker;
+        tracker.table.needs_attention =
+            tracker.has_notices() || tracker.table.has_hungry() || self.unreadable.is_some();
+    }
+
+    #[inline(always)]
+    fn feed_if_hungry(&mut self) {
+        if self.tracker.table.has_hungry() {
+            self.feed_hungry();
+        }
     }
 
     #[inline]
@@ -251,7 +287,7 @@ impl<H: Handler> Engine<H> {
     #[inline(never)]
     pub(super) fn refill(&mut self) -> Option<ReadyRef> {
         self.flush();
-        if self.tracker.handler.has_events() {
+        if self.tracker.has_notices() {
             return self.tracker.table.ready();
         }
         // SAFETY: the function is this engine's.
@@ -259,7 +295,7 @@ impl<H: Handler> Engine<H> {
         self.after_taking(taken.map(drop))
     }
 
-    /// Acts on the failures among the completions, and keeps an error for [`Self::idle`].
+    /// Acts on the failures and the pages among the completions, and keeps an error for [`Self::idle`].
     #[inline(always)]
     pub(super) fn after_taking(&mut self, mut taken: Result<()>) -> Option<ReadyRef> {
         if taken.is_err() && self.orphans.keep_coming {
@@ -267,6 +303,7 @@ impl<H: Handler> Engine<H> {
             taken = Ok(());
         }
         self.recover();
+        self.feed_if_hungry();
         match taken {
             Ok(()) => self.tracker.table.ready(),
             Err(error) => self.keep_error(error),
@@ -275,7 +312,7 @@ impl<H: Handler> Engine<H> {
 
     #[cold]
     fn keep_error(&mut self, error: Error) -> Option<ReadyRef> {
-        self.unreadable = Some(error);
+        (self.unreadable, self.tracker.table.needs_attention) = (Some(error), true);
         None
     }
 

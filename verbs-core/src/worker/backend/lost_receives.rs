@@ -25,6 +25,10 @@ impl<H: Handler> Engine<H> {
         if !self.context().quirks().loses_partial_receives || self.direct.is_some() {
             return;
         }
+        // A receive ring has no buffer to spare.
+        if self.queue(id).is_none_or(|srq| srq.limits().has_ring) {
+            return;
+        }
         let ring = self.srq(id).and_then(|srq| srq.query().ok()).map(|attr| attr.depth as usize);
         let table = &mut self.tracker.table;
         let Some(srq) = table.attached_mut(id) else { return };

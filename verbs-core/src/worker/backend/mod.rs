@@ -6,29 +6,35 @@
 
 #![allow(unsafe_code)]
 
+mod classic;
 mod direct;
 mod efa_drain;
 mod engine;
+mod extended;
 mod lost_receives;
 mod panics;
 mod queues;
 mod recv;
+mod ring;
+mod send;
 mod tracker;
 mod verbs;
 
-pub use direct::{DataPath, Direct, OpenDataPath, QueueHandle};
+pub use direct::{CqCursor, DataPath, Direct, OpenDataPath, QueueHandle};
 pub(super) use engine::Engine;
 pub(super) use queues::SrqView;
 pub(super) use recv::NotPosted;
+pub(super) use ring::RingFault;
 pub(super) use tracker::RecvAids;
 
 use super::event::Failure;
 use super::id::Id;
-use super::requests::{Finished, NewRecv, QueueRef, ReadyRef};
+use super::requests::{NewRecv, QueueRef, ReadyRef, Receipt, Reposts};
 use super::work_completion::WorkCompletion;
 use crate::cq::WcStatus;
 use crate::error::{Error, Result};
 use crate::qp::PostError;
+use send::Posting;
 
 /// The most completions that one visit to the CQ takes.
 pub(super) const POLL_BATCH: usize = 64;
@@ -39,16 +45,19 @@ pub(super) trait Handler: Sized + Send + 'static {
     /// Reads a receive's completion into its report, and returns how it ended.
     fn received(
         &mut self,
-        recv: Finished<'_>,
-        wc: &impl WorkCompletion,
+        recv: &mut impl Receipt,
+        wc: impl WorkCompletion,
         aids: &RecvAids,
     ) -> WcStatus;
 
     /// A completion belongs to no request.
-    fn unmatched(&mut self, wc: &impl WorkCompletion);
+    fn unmatched(&mut self, wc: impl WorkCompletion);
 
     /// A request of `queue` has failed.
     fn failed(&mut self, queue: Id, failure: Failure) -> Verdict;
+
+    /// The status that made `queue` fail, or `SUCCESS`.
+    fn cause(&self, queue: Id) -> WcStatus;
 
     /// The provider has failed a post to `queue`, which is stopped. It may have the requests.
     fn refused(&mut self, queue: Id, error: Error);
@@ -71,20 +80,21 @@ pub(super) struct Verdict {
     pub(super) cause: WcStatus,
 }
 
-/// Posts a queue's staged sends. The queue is the next to have any, and this is its function.
-type PostSends<H> = unsafe fn(&mut Engine<H>, QueueRef);
-
 /// A back end. A worker has no type parameters, so it calls this through function pointers: once for
 /// a doorbell, and once for a visit to the CQ.
 ///
 /// Each function may be called only on the engine that it was chosen for. All were compiled for the
 /// same answer to whether sends complete in order, which is why nothing else needs to know it.
 struct Functions<H: Handler> {
-    /// For queue pairs that the back end has a handle for, by their transport.
-    post_connected: PostSends<H>,
-    post_addressed: PostSends<H>,
+    /// For queue pairs that the back end has a handle for: connected ones, those that its usual way
+    /// addresses, and those that a vendor's function does.
+    connected: Posting<H>,
+    addressed: Posting<H>,
+    vendor_addressed: Posting<H>,
     /// For the others.
-    post_any: PostSends<H>,
+    classic: Posting<H>,
+    /// Posts receives of a queue's ring. The list is fresh, and the queue is alive.
+    post_ring: unsafe fn(&mut Engine<H>, QueueRef, Reposts) -> Option<Error>,
     /// Posts a new receive whose one SGE is the whole of its one buffer.
     post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> Option<Box<PostError>>,
     /// [`Engine::refill`], with a fast path for a successful send. Nothing is ready.

@@ -12,7 +12,8 @@ use super::direct::QueueHandle;
 use super::lost_receives::LostReceives;
 use super::panics::Panics;
 use super::recv::Guard;
-use super::{Engine, Handler, PostSends};
+use super::send::Posting;
+use super::{Engine, Handler};
 use crate::ah::{Ah, AhAttr};
 use crate::cq::WcStatus;
 use crate::domain::ProtectionDomain;
@@ -24,11 +25,11 @@ use crate::srq::{Srq, SrqOptions};
 use crate::worker::id::{Id, unknown};
 use crate::worker::limits::{GRH_LEN, Limits};
 use crate::worker::requests::Destroyed;
+use crate::worker::requests::PeerAddress;
 
 /// What an engine keeps with each work queue.
 pub(super) struct Attached<H: Handler> {
-    /// Posts its staged sends.
-    pub(super) post: PostSends<H>,
+    pub(super) posting: Posting<H>,
     /// What the back end knows it by, unless it is posted to through `object`.
     pub(super) handle: QueueHandle,
     pub(super) object: Object,
@@ -164,14 +165,17 @@ impl<H: Handler> Engine<H> {
                 _ => None,
             }
         };
-        let post = match (handle, limits.caps.map(|caps| caps.transport.is_connected())) {
-            (Some(_), Some(true)) => self.functions.post_connected,
-            (Some(_), Some(false)) => self.functions.post_addressed,
-            _ => self.functions.post_any,
+        let posting = match &object {
+            Object::Qp(qp) if handle.is_some() => match qp.address_setter() {
+                _ if qp.caps().transport.is_connected() => self.functions.connected,
+                Some(_) => self.functions.vendor_addressed,
+                None => self.functions.addressed,
+            },
+            _ => self.functions.classic,
         };
         let handle = handle.unwrap_or_default();
         let (was_connected, users, lost) = Default::default();
-        let attached = Attached { post, handle, object, guard, srq, was_connected, users, lost };
+        let attached = Attached { posting, handle, object, guard, srq, was_connected, users, lost };
         let added = self.tracker.table.add_queue(limits, attached);
         if added.is_err() {
             // SAFETY: the table has dropped, and so destroyed, the queue.
@@ -234,7 +238,10 @@ impl<H: Handler> Engine<H> {
         let number = number.or_else(|| self.cq().vendor.address_number?(&ah));
         let destination = Destination { ah: ah.as_raw().cast(), qp_num, key };
         let owner = Box::new(AhOwner(Some(ah), Arc::clone(&self.ah_failure)));
-        Ok((self.tracker.table.add_peer(destination, owner)?, number))
+        // SAFETY: the handle is alive, and is of the data path's device.
+        let words = self.direct.as_ref().map(|path| unsafe { path.address(&destination) });
+        let address = PeerAddress { words: words.transpose()?.unwrap_or_default(), destination };
+        Ok((self.tracker.table.add_peer(address, owner)?, number))
     }
 
     /// Removes a peer. Its address handle lasts as long as its requests.
@@ -248,19 +255,16 @@ impl<H: Handler> Engine<H> {
     }
 
     /// A flush can end in recovery, which is free to stage more.
-    fn flush_all(&mut self) {
+    #[inline]
+    pub(super) fn flush_all(&mut self) {
         while self.tracker.table.has_staged() {
             self.flush();
         }
     }
 
-    /// Destroys a queue pair, and finishes the requests that it has left as flushed, for the reason
-    /// that `cause` gives. Returns what it depended on, because dropping that can run a user's `Drop`.
-    pub(in crate::worker) fn destroy_qp(
-        &mut self,
-        id: Id,
-        cause: impl FnOnce(&H) -> Option<WcStatus>,
-    ) -> Option<Box<dyn Send>> {
+    /// Destroys a queue pair, and finishes the requests that it has left as flushed. Returns what it
+    /// depended on, because dropping that can run a user's `Drop`.
+    pub(in crate::worker) fn destroy_qp(&mut self, id: Id) -> Option<Box<dyn Send>> {
         self.stop(id);
         self.flush_all();
         self.qp(id)?;
@@ -274,7 +278,7 @@ impl<H: Handler> Engine<H> {
             self.empty_cq();
             parents
         };
-        self.reclaim(id, cause(&self.tracker.handler).unwrap_or(WcStatus::SUCCESS));
+        self.reclaim(id, self.tracker.handler.cause(id));
         let attached = self.tracker.table.attached(id).filter(|qp| qp.was_connected);
         if let Some(srq) = attached.and_then(|qp| qp.srq) {
             self.allow_for_lost_receive(srq);

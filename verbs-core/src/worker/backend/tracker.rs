@@ -7,8 +7,9 @@ use super::{Handler, Verdict};
 use crate::cq::WcStatus;
 use crate::memory::Region;
 use crate::worker::event::Failure;
+use crate::worker::id::Id;
 use crate::worker::recv_marker::RecvMarker;
-use crate::worker::requests::{Batch, Matched, Requests};
+use crate::worker::requests::{Arrival, Batch, Doorbell, Matched, Receipt, Requests, Transfer};
 use crate::worker::work_completion::WorkCompletion;
 
 pub(super) struct Tracker<H: Handler> {
@@ -38,72 +39,164 @@ impl RecvAids {
 impl<H: Handler> Tracker<H> {
     #[inline]
     pub(super) fn has_events(&self) -> bool {
-        self.table.ready().is_some() || self.handler.has_events()
+        self.table.ready().is_some() || self.has_notices()
     }
 
-    /// Makes the requests that `wc` finishes ready for their reports.
+    /// Whether there is an event that is not a request's report.
+    #[inline]
+    pub(super) fn has_notices(&self) -> bool {
+        self.table.has_announcements() || self.handler.has_events()
+    }
+
+    /// Counts the completions that a doorbell is sure to have.
+    ///
+    /// # Safety
+    /// It has just been committed.
+    #[inline(always)]
+    pub(super) unsafe fn expect<const ORDERED: bool>(&mut self, doorbell: Doorbell) {
+        // SAFETY: the caller's promise.
+        self.expected += if ORDERED { 1 } else { unsafe { doorbell.count() } };
+    }
+
+    /// Makes the requests that `wc` finishes ready for their reports, or gives its message to its ring.
     ///
     /// # Safety
     /// As for [`Requests::complete`].
     #[inline(always)]
-    pub(super) unsafe fn complete<const ORDERED: bool>(&mut self, wc: &impl WorkCompletion) {
+    pub(super) unsafe fn complete<const ORDERED: bool>(&mut self, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise, and what the table returns is fresh.
+        unsafe {
+            match self.table.complete::<ORDERED>(wc.wr_id()) {
+                Matched::Recv(batch) => self.received(batch, wc),
+                Matched::Sends(batch) => self.make_ready(batch, wc.status(), wc),
+                Matched::Page(transfer) => {
+                    if !wc.status().is_success() {
+                        self.page_failed(transfer, wc);
+                    }
+                    if let Some(batch) = self.table.complete_page::<ORDERED>(transfer) {
+                        self.make_ready(batch, WcStatus::SUCCESS, wc);
+                    }
+                }
+                Matched::Repeat => {}
+                Matched::Nothing => match self.table.complete_in_recent_ring(wc.wr_id()) {
+                    Some(arrival) => self.arrived(arrival, wc),
+                    None => self.complete_unmatched(wc),
+                },
+            }
+        }
+    }
+
+    /// [`Self::complete`] for a send or a page that has succeeded, and has no stamps.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(super) unsafe fn sent<const ORDERED: bool>(&mut self, wr_id: u64) {
         // SAFETY: the caller's promise, and the batch is this table's.
         unsafe {
-            let (batch, status) = match self.table.complete::<ORDERED>(wc.wr_id()) {
-                Matched::Recv(batch) => {
-                    let status = self.handler.received(self.table.finished(&batch), wc, &self.aids);
-                    (batch, status)
-                }
-                Matched::Sends(batch) => (batch, wc.status()),
-                Matched::Repeat => return,
-                Matched::Nothing => return self.complete_unmatched(wc),
-            };
-            self.make_ready(batch, status, wc);
+            if let Some(batch) = self.table.complete_send_or_page::<ORDERED>(wr_id) {
+                self.table.make_ready(batch);
+            }
         }
     }
 
     /// # Safety
     /// The device has given the completion.
     #[inline(never)]
-    unsafe fn complete_unmatched(&mut self, wc: &impl WorkCompletion) {
-        // SAFETY: the caller's promise, and the batch is this table's.
+    unsafe fn complete_unmatched(&mut self, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise, and what the table returns is fresh.
         unsafe {
-            let Some(batch) = self.table.complete_parked(wc.wr_id()) else {
-                return self.handler.unmatched(wc);
-            };
-            let status = self.handler.received(self.table.finished(&batch), wc, &self.aids);
+            if let Some(arrival) = self.table.complete_in_ring(wc.wr_id()) {
+                self.arrived(arrival, wc);
+            } else if let Some(batch) = self.table.complete_parked(wc.wr_id()) {
+                self.received(batch, wc);
+            } else if let Some(transfer) = self.table.find_unsignalled(wc.wr_id()) {
+                if !wc.status().is_success() {
+                    self.page_failed(transfer, wc);
+                }
+            } else {
+                self.handler.unmatched(wc);
+                self.table.needs_attention |= self.handler.has_events();
+            }
+        }
+    }
+
+    // The methods below need a batch, an arrival or a transfer that is still good.
+
+    #[inline(always)]
+    unsafe fn received(&mut self, batch: Batch, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let status = self.handler.received(&mut self.table.finished(&batch), wc, &self.aids);
             self.make_ready(batch, status, wc);
         }
     }
 
-    /// # Safety
-    /// The batch is this table's.
     #[inline(always)]
-    unsafe fn make_ready(&mut self, mut batch: Batch, status: WcStatus, wc: &impl WorkCompletion) {
+    unsafe fn make_ready(&mut self, mut batch: Batch, status: WcStatus, wc: impl WorkCompletion) {
         // SAFETY: the caller's promise.
         unsafe {
             if !status.is_success() {
                 batch = self.fail(batch, status, wc.vendor_err());
             } else if self.stamped {
-                self.table.finished(&batch).set_stamps(wc.stamps());
+                self.table.finished(&batch).set_stamps(wc);
             }
             self.table.make_ready(batch);
         }
     }
 
-    /// # Safety
-    /// The batch is this table's.
     #[cold]
     unsafe fn fail(&mut self, batch: Batch, status: WcStatus, vendor_err: u32) -> Batch {
         // SAFETY: the caller's promise.
-        let mut request = unsafe { self.table.finished(&batch) };
-        let (queue, failure) =
-            (request.owner(), Failure { status, vendor_err, cause: WcStatus::SUCCESS });
+        unsafe {
+            let queue = self.table.finished(&batch).owner();
+            let failure = self.judge(queue, status, vendor_err);
+            self.table.finished(&batch).fail(failure);
+        }
+        batch
+    }
+
+    #[cold]
+    unsafe fn page_failed(&mut self, transfer: Transfer, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let failure = self.judge(self.table.owner_of(transfer), wc.status(), wc.vendor_err());
+            self.table.fail_pages(transfer, failure);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn arrived(&mut self, mut arrival: Arrival, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.handler.received(&mut arrival, wc, &self.aids) {
+                WcStatus::SUCCESS => self.table.deliver(arrival),
+                status => self.arrival_failed(arrival, status, wc.vendor_err()),
+            }
+        }
+    }
+
+    /// An SRQ outlives the queue pair that flushed one of its receives, so that one goes round again.
+    #[cold]
+    unsafe fn arrival_failed(&mut self, mut arrival: Arrival, status: WcStatus, vendor_err: u32) {
+        let failure = self.judge(arrival.owner(), status, vendor_err);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if failure.is_flushed() && !arrival.is_of_srq() {
+                return self.table.retire(arrival);
+            }
+            arrival.fail(failure);
+            self.table.deliver(arrival);
+        }
+    }
+
+    /// Tells the handler of a failed completion of `queue`, and stops that if the handler says so.
+    fn judge(&mut self, queue: Id, status: WcStatus, vendor_err: u32) -> Failure {
+        let failure = Failure { status, vendor_err, cause: WcStatus::SUCCESS };
         let Verdict { is_fatal, cause } = self.handler.failed(queue, failure);
-        request.fail(Failure { cause, ..failure });
         if is_fatal {
             self.table.stop(queue);
         }
-        batch
+        Failure { cause, ..failure }
     }
 }

@@ -8,19 +8,15 @@
 //! has counted its place in the queue, and its slot holds the memory and the address handle until the
 //! completion or the queue's destruction.
 
-use std::mem::ManuallyDrop;
-use std::slice;
-
+use super::extended::{CONNECTED, DATAGRAM, Extended, VENDOR};
 use super::queues::{Attached, Object};
+use super::send::Posting;
 use super::tracker::Tracker;
 use super::{Engine, Functions, Handler, POLL_BATCH};
-use crate::cq::{CompletionQueue, Cq, Poll, Wc, WcStatus};
-use crate::error::Result;
-use crate::memory::RemoteKey;
-use crate::qp::{Builder, PostError, Qp, RecvWr, SendFlags, SendWr, Sge};
-use crate::worker::opcode::Opcode;
-use crate::worker::outcome::FastPath;
-use crate::worker::requests::{Doorbell, NewRecv, Payload, QueueRef, ReadyRef, Staged, WorkQueue};
+use crate::cq::{CompletionQueue, Cq, Poll, Wc};
+use crate::error::{Error, Result};
+use crate::qp::{PostError, RecvWr, Sge};
+use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests};
 
 impl<H: Handler> Functions<H> {
     pub(super) fn of_library(cq: &Cq) -> Self {
@@ -32,9 +28,11 @@ impl<H: Handler> Functions<H> {
 
     fn of_library_with<const ORDERED: bool>(cq: &Cq) -> Self {
         let mut functions = Self {
-            post_connected: post::<H, ORDERED, true>,
-            post_addressed: post::<H, ORDERED, false>,
-            post_any: post_any::<H, ORDERED>,
+            connected: Posting::through::<Extended<H, CONNECTED>, ORDERED>(),
+            addressed: Posting::through::<Extended<H, DATAGRAM>, ORDERED>(),
+            vendor_addressed: Posting::through::<Extended<H, VENDOR>, ORDERED>(),
+            classic: Posting::classic::<ORDERED>(),
+            post_ring: post_ring::<H>,
             post_simple_recv: post_simple_recv::<H, false>,
             refill: refill::<H, ORDERED>,
             take: take::<H, ORDERED>,
@@ -52,191 +50,22 @@ impl<H: Handler> Functions<H> {
     }
 }
 
-/// The flags of a doorbell's requests but the last. On an ordered queue only that is signalled.
-#[inline(always)]
-const fn flags_before_last(ordered: bool) -> SendFlags {
-    if ordered { SendFlags::empty() } else { SendFlags::SIGNALED }
-}
-
 // A function that is named as a field of `Functions` has that field's contract.
 
-/// Posts through `ibv_wr_*`, on the `ibv_qp_ex` in the queue's handle.
-unsafe fn post<H: Handler, const ORDERED: bool, const CONNECTED: bool>(
+unsafe fn post_ring<H: Handler>(
     engine: &mut Engine<H>,
     at: QueueRef,
-) {
-    // SAFETY: the caller's promise, and see the top of the file.
+    reposts: Reposts,
+) -> Option<Error> {
+    engine.tracker.expected += u64::from(reposts.count());
+    // SAFETY: the caller's promise, and the ring's queue holds its memory.
     unsafe {
-        let (queue, attached, requests) = engine.tracker.table.commit(at);
-        engine.tracker.expected += if ORDERED { 1 } else { requests.count() };
-        let builder = Builder::start(attached.handle.0.as_ptr().cast());
-        if !requests.is_single() {
-            let flags = flags_before_last(ORDERED);
-            builder.set_flags(flags);
-            requests.each_but_last(
-                #[inline(always)]
-                |request| push::<H, CONNECTED>(builder, (queue, attached), request, flags),
-            );
-        }
-        builder.set_flags(SendFlags::SIGNALED);
-        push::<H, CONNECTED>(builder, (queue, attached), requests.last(), SendFlags::SIGNALED);
-        match builder.complete() {
-            0 => {}
-            result => builder_failed(engine, at, result),
+        match &Requests::<Attached<H>>::at(at).1.object {
+            Object::Qp(qp) => qp.post_recv_chain(reposts.as_raw()).err(),
+            Object::Srq(srq) => srq.post_recv_chain(reposts.as_raw()).err(),
+            Object::Gone | Object::Leaked(_) => None,
         }
     }
-}
-
-/// # Safety
-/// The queue is the engine's.
-#[cold]
-unsafe fn builder_failed<H: Handler>(engine: &mut Engine<H>, at: QueueRef, result: i32) {
-    let error = Builder::failure(engine.context(), result);
-    // SAFETY: the caller's promise.
-    unsafe { engine.sends_failed(at, error) }
-}
-
-/// # Safety
-/// The request is committed, for that queue. Its batch is started and has `flags`, as it has again
-/// afterwards.
-#[inline(always)]
-unsafe fn push<H: Handler, const CONNECTED: bool>(
-    builder: Builder,
-    (queue, attached): (&WorkQueue, &Attached<H>),
-    request: Staged<'_>,
-    flags: SendFlags,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        builder.set_id(request.wr_id());
-        let address = || {
-            if !CONNECTED {
-                builder.set_ud_address(queue.own_peer());
-            }
-        };
-        let sge = if let Some(sge) = request.fast_sge(FastPath::WRITE) {
-            builder.write(request.remote());
-            sge
-        } else if let Some(sge) = request.fast_sge(FastPath::READ) {
-            builder.read(request.remote());
-            sge
-        } else if let Some(sge) = request.fast_sge(FastPath::SEND) {
-            builder.send();
-            sge
-        } else if let Some(bytes) = request.fast_inline_send() {
-            // rxe needs the flag as well as the call, or it fails the send and the queue pair.
-            builder.set_flags(flags | SendFlags::INLINE);
-            builder.send();
-            address();
-            builder.set_inline(bytes);
-            return builder.set_flags(flags);
-        } else {
-            push_any(attached, request, flags);
-            return builder.set_flags(flags);
-        };
-        address();
-        builder.set_sge(sge);
-    }
-}
-
-/// # Safety
-/// As for [`push`]. The provider takes lists.
-#[inline(never)]
-unsafe fn push_any<H: Handler>(attached: &Attached<H>, request: Staged<'_>, flags: SendFlags) {
-    let Some(qp) = attached.qp() else { return };
-    let mut inline = Sge::default();
-    // SAFETY: the caller's promise.
-    unsafe { ManuallyDrop::new(qp.started()).push(to_wr(request, flags, &mut inline, qp)) }
-}
-
-/// Posts through the raw tier, for a queue pair that [`Builder`] cannot serve.
-unsafe fn post_any<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>, at: QueueRef) {
-    let (has_lists, flags) = (engine.tracker.table.has_staged_lists(), flags_before_last(ORDERED));
-    // SAFETY: the caller's promise, and see the top of the file.
-    unsafe {
-        let (_, attached, requests) = engine.tracker.table.commit(at);
-        engine.tracker.expected += if ORDERED { 1 } else { requests.count() };
-        let Some(qp) = attached.qp() else { return };
-        let result = if !qp.is_extended() || qp.wr_lists_are_broken() && has_lists {
-            post_classic(qp, requests, flags)
-        } else {
-            qp.batch().and_then(|batch| {
-                requests.each_but_last(|request| push_any(attached, request, flags));
-                push_any(attached, requests.last(), SendFlags::SIGNALED);
-                batch.complete()
-            })
-        };
-        if let Err(error) = result {
-            engine.sends_failed(at, error);
-        }
-    }
-}
-
-/// Posts with `ibv_post_send`: for siw, and for lists on an rxe that gets them wrong in a batch.
-///
-/// # Safety
-/// The requests are committed, for that queue pair.
-#[inline(never)]
-unsafe fn post_classic(qp: &Qp, requests: Doorbell<'_>, others: SendFlags) -> Result<()> {
-    const CHUNK: usize = 32;
-    let (mut chunk, mut count, mut result) = ([(requests.last(), others); CHUNK], 0, Ok(()));
-    let mut add = |request, flags, last| {
-        chunk[count] = (request, flags);
-        count += 1;
-        if count == CHUNK || last {
-            let (mut inline, mut list) = ([Sge::default(); CHUNK], [SendWr::send(0, &[]); CHUNK]);
-            for ((wr, inline), &(request, flags)) in
-                list.iter_mut().zip(&mut inline).zip(&chunk[..count])
-            {
-                *wr = to_wr(request, flags, inline, qp);
-            }
-            if result.is_ok() {
-                // SAFETY: the caller's promise, and see the top of the file.
-                result = unsafe { qp.post_send(&mut list[..count]) };
-            }
-            count = 0;
-        }
-    };
-    requests.each_but_last(|request| add(request, others, false));
-    add(requests.last(), SendFlags::SIGNALED, true);
-    Ok(result?)
-}
-
-/// The request as the raw tier takes it. `inline` is room for the SGE that describes inline data.
-#[inline(always)]
-fn to_wr<'a>(
-    request: Staged<'a>,
-    mut flags: SendFlags,
-    inline: &'a mut Sge,
-    qp: &Qp,
-) -> SendWr<'a> {
-    let opcode = request.opcode();
-    let local = match request.payload() {
-        Payload::One(sge) => slice::from_ref(sge),
-        Payload::List([])
-            if opcode == Opcode::Read && qp.context().quirks().empty_read_needs_sge =>
-        {
-            const { &[Sge::new(0, 0, 0)] }
-        }
-        Payload::List(sges) => sges,
-        Payload::Inline(bytes) => {
-            flags |= SendFlags::INLINE;
-            *inline = Sge::inline(bytes);
-            slice::from_ref(inline)
-        }
-    };
-    flags.set(SendFlags::FENCE, request.is_fenced());
-    let wr = SendWr::new(opcode.verb(), request.wr_id(), local).flags(flags);
-    let ((address, rkey), [operand, swap]) = (request.remote(), request.operands());
-    let rkey = RemoteKey::from_raw(rkey);
-    let wr = match opcode {
-        Opcode::Write | Opcode::Read => wr.rdma(address, rkey),
-        Opcode::WriteImm => wr.rdma(address, rkey).with_imm(request.imm()),
-        Opcode::Send => wr,
-        Opcode::SendImm => wr.with_imm(request.imm()),
-        Opcode::CompareSwap | Opcode::FetchAdd => wr.atomic(address, rkey, operand, swap),
-    };
-    wr.to_destination(*request.destination())
 }
 
 /// # Safety
@@ -270,10 +99,7 @@ unsafe fn post_simple_recv<H: Handler, const MARKED: bool>(
 
 unsafe fn refill<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Option<ReadyRef> {
     let (cq, tracker) = engine.cq_and_tracker();
-    if tracker.expected != 1
-        || tracker.table.has_staged()
-        || !ORDERED && tracker.handler.has_events()
-    {
+    if tracker.table.has_staged() || tracker.table.needs_attention {
         return engine.refill();
     }
     // SAFETY: as in `take`, and nothing is ready.
@@ -281,7 +107,8 @@ unsafe fn refill<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Opt
         match Poll::start(cq) {
             Ok(None) => return None,
             Ok(Some(poll)) => {
-                if poll.status().is_success()
+                if tracker.expected == 1
+                    && poll.status().is_success()
                     && let Some(batch) = tracker.table.complete_send::<ORDERED>(poll.wr_id())
                 {
                     tracker.expected = 0;
@@ -314,21 +141,11 @@ unsafe fn take_from<H: Handler, const ORDERED: bool>(
     tracker: &mut Tracker<H>,
     mut poll: Poll<'_>,
 ) -> Result<()> {
-    // No status has this value, so with timestamps every completion is read in full.
-    let fast = if tracker.stamped { WcStatus::from_raw(u32::MAX) } else { WcStatus::SUCCESS };
     let mut left = tracker.expected.clamp(1, POLL_BATCH as u64);
     tracker.expected = tracker.expected.saturating_sub(left);
     loop {
         // SAFETY: the caller's promise.
-        unsafe {
-            if poll.status() == fast
-                && let Some(batch) = tracker.table.complete_send::<ORDERED>(poll.wr_id())
-            {
-                tracker.table.make_ready(batch);
-            } else {
-                poll = complete::<H, ORDERED>(tracker, poll);
-            }
-        }
+        unsafe { tracker.complete::<ORDERED>(poll.current()) };
         left -= 1;
         if left == 0 {
             if tracker.has_events() {
@@ -344,21 +161,6 @@ unsafe fn take_from<H: Handler, const ORDERED: bool>(
             }
         }
     }
-}
-
-/// It takes the poll by value, so that the caller can keep that in registers. That saves just over 2
-/// instructions for each write on EFA.
-///
-/// # Safety
-/// As for [`take_from`].
-#[inline(never)]
-unsafe fn complete<'cq, H: Handler, const ORDERED: bool>(
-    tracker: &mut Tracker<H>,
-    poll: Poll<'cq>,
-) -> Poll<'cq> {
-    // SAFETY: the caller's promise.
-    unsafe { tracker.complete::<ORDERED>(&poll) };
-    poll
 }
 
 /// `take` for a classic CQ, by `ROOM` completions at a time.

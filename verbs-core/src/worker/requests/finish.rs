@@ -4,27 +4,42 @@
 //! (unsolicited, stale, repeated or invented) finishes nothing.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use super::lists::{QueueRef, SlotList};
+use super::receipt::Receipt;
+use super::send_request::PeerAddress;
 use super::slab::{Slot, SlotRef, State};
+use super::transfers::Transfer;
 use super::{ReadyRef, Requests};
 use crate::cq::WcStatus;
 use crate::device::Gid;
-use crate::memory::Bufs;
+use crate::memory::{Bufs, Region};
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
-use crate::worker::limits::Limits;
+use crate::worker::limits::{GRH_LEN, Limits};
 use crate::worker::outcome::{Awaits, Flags, Notes, Outcome};
+use crate::worker::recv_marker::RecvMarker;
+use crate::worker::work_completion::WorkCompletion;
 
 /// Requests that one completion has finished, and that are on no list yet. The last is the one that
 /// the completion names. It is good only for the table that returned it.
 #[must_use = "the requests are lost unless they are made ready"]
 pub(in crate::worker) struct Batch(SlotList);
 
+impl Batch {
+    #[inline]
+    pub(super) fn of(slot: SlotRef) -> Self {
+        Self(SlotList::of(slot))
+    }
+}
+
 /// What a completion matched.
 pub(in crate::worker) enum Matched {
     Recv(Batch),
     Sends(Batch),
+    /// A signalled page, which is not counted yet.
+    Page(Transfer),
     /// The latest request of a slot, which is finished already.
     Repeat,
     Nothing,
@@ -57,6 +72,26 @@ impl<A> Requests<A> {
         unsafe { self.finish_sends::<ORDERED>(at) }
     }
 
+    /// [`Self::complete_send`] for a completion that may be a successful page's.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn complete_send_or_page<const ORDERED: bool>(
+        &mut self,
+        wr_id: u64,
+    ) -> Option<Batch> {
+        let at = self.slab.find(wr_id)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match at.get().head.awaits {
+                Awaits::Send => self.finish_sends::<ORDERED>(at),
+                Awaits::Pages => self.complete_page::<ORDERED>(Transfer(at)),
+                Awaits::Recv | Awaits::Nothing => None,
+            }
+        }
+    }
+
     /// # Safety
     /// As for [`Self::complete_send`], of the slot's `wr_id`.
     #[inline(always)]
@@ -72,11 +107,11 @@ impl<A> Requests<A> {
             }
             at.get_mut().head.awaits = Awaits::Nothing;
             QueueRef::of(at).finish_send(at);
-            Some(Batch(SlotList::of(at)))
+            Some(Batch::of(at))
         }
     }
 
-    /// [`Self::complete_send`] for a completion that may be a receive's.
+    /// [`Self::complete_send`] for a completion that may be a receive's or a page's.
     ///
     /// # Safety
     /// As for that.
@@ -88,11 +123,14 @@ impl<A> Requests<A> {
         let Some(at) = self.slab.find(wr_id) else { return Matched::Nothing };
         // SAFETY: the caller's promise.
         unsafe {
-            if at.get().head.awaits == Awaits::Recv {
-                self.finish_recv(at);
-                return Matched::Recv(Batch(SlotList::of(at)));
+            match at.get().head.awaits {
+                Awaits::Recv => {
+                    self.finish_recv(at);
+                    Matched::Recv(Batch::of(at))
+                }
+                Awaits::Pages => Matched::Page(Transfer(at)),
+                _ => self.finish_sends::<ORDERED>(at).map_or(Matched::Repeat, Matched::Sends),
             }
-            self.finish_sends::<ORDERED>(at).map_or(Matched::Repeat, Matched::Sends)
         }
     }
 
@@ -104,7 +142,7 @@ impl<A> Requests<A> {
         let at = self.parked.remove(&wr_id)?;
         // SAFETY: the table is borrowed exclusively.
         unsafe { at.get_mut() }.transition(State::Posted, State::Finished);
-        Some(Batch(SlotList::of(at)))
+        Some(Batch::of(at))
     }
 
     /// The request that a batch's completion names.
@@ -136,7 +174,8 @@ impl<A> Requests<A> {
         ReadyRef(unsafe { self.ready.start_with(batch.0) })
     }
 
-    /// Stops a queue, finishes all its requests as flushed, and returns how many there were. Without
+    /// Stops a queue, finishes all its requests as flushed, and returns how many those and its ring's
+    /// receives were. Without
     /// proof that it is destroyed their buffers, regions and peers are leaked, since the device may use
     /// them for ever. `cause` is the status that made the queue fail.
     ///
@@ -156,32 +195,39 @@ impl<A> Requests<A> {
             while let Some(staged) = self.queues.next_staged() {
                 self.queues.commit(staged);
             }
-            let (is_srq, mut count) = (queue.get().limits().caps.is_none(), 0);
+            let is_srq = queue.get().limits().caps.is_none();
+            let in_ring = self.end_ring(queue, proof.is_some());
             self.receives -= queue.get().recvs_outstanding();
-            let mut parked = Vec::new();
+            let [sends, transfers, receives] = queue.take_all().map(|list| SlotList::iter(list));
+            let mut oldest: Vec<_> = transfers.chain(sends).collect();
             if is_srq && !self.parked.is_empty() {
-                parked.extend(self.parked.extract_if(|_, at| at.get().owner == id));
+                oldest.extend(self.parked.extract_if(|_, at| at.get().owner == id).map(|it| it.1));
             }
-            parked.sort_by_key(|(_, at)| at.get().sequence);
-            let parked = parked.into_iter().map(|(_, at)| Some(SlotList::of(at)));
-            for mut left in parked.chain(queue.take_all()) {
-                while let Some(list) = left {
-                    (left, count) = (list.rest(), count + 1);
-                    let slot = list.first.get_mut();
-                    slot.transition(State::Posted, State::Finished);
-                    slot.head.awaits = Awaits::Nothing;
-                    if is_srq {
-                        slot.owner = Id::NONE;
-                    }
-                    if proof.is_none() {
-                        self.abandon(slot);
-                    }
-                    fail(slot, Failure { status: WcStatus::WR_FLUSH_ERR, vendor_err: 0, cause });
-                    self.ready.append(SlotList::of(list.first));
+            // Pages have the number of the send before them.
+            oldest.sort_by_key(|at| (at.get().sequence, at.get().head.awaits == Awaits::Pages));
+            let mut count = in_ring;
+            for at in oldest.into_iter().chain(receives) {
+                let slot = at.get_mut();
+                slot.transition(State::Posted, State::Finished);
+                if std::mem::replace(&mut slot.head.awaits, Awaits::Nothing) == Awaits::Pages {
+                    self.slab.unreserve(slot.progress.reserved());
+                    self.transfers -= 1;
                 }
+                if is_srq {
+                    slot.owner = Id::NONE;
+                }
+                if proof.is_none() {
+                    self.abandon(slot);
+                }
+                if !slot.head.flags.contains(Flags::FAILED) {
+                    fail(slot, Failure { status: WcStatus::WR_FLUSH_ERR, vendor_err: 0, cause });
+                }
+                self.ready.append(SlotList::of(at));
+                count += 1;
             }
-            if let (Some(peer), Some(_)) = (queue.get_mut().own_peer_ref.take(), proof) {
-                self.peers.release(peer);
+            queue.get_mut().own_address = const { &PeerAddress::NONE };
+            if proof.is_some() {
+                drop(queue.get_mut().own_peer.take());
             }
             count
         }
@@ -190,14 +236,14 @@ impl<A> Requests<A> {
     /// Leaks what a request holds.
     fn abandon(&mut self, slot: &mut Slot) {
         slot.hold(Bufs::new());
-        (slot.region, slot.peer) = (None, None);
+        (slot.region, slot.second_region, slot.peer) = (None, None, ManuallyDrop::new(None));
         while self.use_lists.pop(&mut slot.more_regions).is_some() {}
     }
 }
 
 /// # Safety
-/// The slot is finished.
-unsafe fn fail(slot: &mut Slot, Failure { status, vendor_err, cause }: Failure) {
+/// The slot is finished, or has no buffers.
+pub(super) unsafe fn fail(slot: &mut Slot, Failure { status, vendor_err, cause }: Failure) {
     // SAFETY: the caller's promise.
     unsafe { slot.unmark() };
     slot.head.flags |= Flags::FAILED;
@@ -224,15 +270,15 @@ impl Finished<'_> {
 
     /// The limits of the queue that it was posted to.
     #[inline]
-    pub(in crate::worker) fn limits(&self) -> &Limits {
+    fn limits(&self) -> &Limits {
         // SAFETY: the slot has a request, and the table is borrowed.
         unsafe { QueueRef::of(self.0).get() }.limits()
     }
 
-    /// The number that [`RecvToPost`](super::RecvToPost) had.
     #[inline]
-    pub(in crate::worker) fn slot_index(&self) -> usize {
-        self.slot().index()
+    fn bufs(&mut self) -> &mut Bufs {
+        // SAFETY: the request is finished.
+        unsafe { self.slot_mut().bufs() }
     }
 
     /// The queue that its report names.
@@ -241,52 +287,12 @@ impl Finished<'_> {
         self.slot().owner
     }
 
-    #[inline]
-    pub(in crate::worker) fn set_owner(&mut self, owner: Id) {
-        self.slot_mut().owner = owner;
-    }
-
-    #[inline]
-    pub(in crate::worker) fn bufs(&mut self) -> &mut Bufs {
-        // SAFETY: the request is finished.
-        unsafe { self.slot_mut().bufs() }
-    }
-
-    #[inline]
-    pub(in crate::worker) fn set_len(&mut self, len: u32) {
-        self.slot_mut().set_len(len);
-    }
-
-    #[inline]
-    pub(in crate::worker) fn set_imm(&mut self, imm: u32) {
+    /// Notes the completion's stamps, unless the request has failed.
+    #[inline(never)]
+    pub(in crate::worker) fn set_stamps(&mut self, wc: impl WorkCompletion) {
         let slot = self.slot_mut();
-        (slot.head.notes, slot.outcome.imm) = (slot.head.notes | Notes::IMM, imm);
-    }
-
-    /// Notes that a write with an immediate value used up the receive.
-    #[inline]
-    pub(in crate::worker) fn set_written(&mut self) {
-        let slot = self.slot_mut();
-        // SAFETY: the request is finished.
-        unsafe { slot.unmark() };
-        slot.head.notes |= Notes::WRITTEN;
-    }
-
-    #[inline]
-    pub(in crate::worker) fn set_sender(&mut self, source: (u32, u16)) {
-        let Slot { head, outcome, .. } = self.slot_mut();
-        (head.notes, (outcome.src_qp, outcome.slid)) = (head.notes | Notes::SENDER, source);
-    }
-
-    #[inline]
-    pub(in crate::worker) fn set_sender_gid(&mut self, sgid: Gid) {
-        let Slot { head, outcome, .. } = self.slot_mut();
-        (head.notes, outcome.sgid) = (head.notes | Notes::SENDER_GID, sgid);
-    }
-
-    /// Notes the device's clock, and the time of day in nanoseconds.
-    pub(in crate::worker) fn set_stamps(&mut self, (clock, time): (Option<u64>, Option<u64>)) {
-        let slot = self.slot_mut();
+        let failed = slot.head.flags.contains(Flags::FAILED);
+        let (clock, time) = if failed { (None, None) } else { wc.stamps() };
         slot.head.notes.set(Notes::TIMESTAMP, clock.is_some());
         slot.head.notes.set(Notes::WALL_CLOCK, time.is_some());
         (slot.outcome.timestamp, slot.outcome.wall_clock) = (clock.unwrap_or(0), time.unwrap_or(0));
@@ -295,5 +301,84 @@ impl Finished<'_> {
     pub(in crate::worker) fn fail(&mut self, failure: Failure) {
         // SAFETY: the request is finished.
         unsafe { fail(self.slot_mut(), failure) }
+    }
+}
+
+impl Receipt for Finished<'_> {
+    #[inline]
+    fn has_origin(&self) -> bool {
+        self.limits().has_origin
+    }
+
+    #[inline]
+    fn is_of_srq(&self) -> bool {
+        self.limits().caps.is_none()
+    }
+
+    #[inline]
+    fn has_grh(&self) -> bool {
+        self.limits().has_grh
+    }
+
+    #[inline]
+    fn wants_sender(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn set_owner(&mut self, owner: Id) {
+        self.slot_mut().owner = owner;
+    }
+
+    #[inline]
+    fn set_len(&mut self, len: u32) {
+        self.slot_mut().set_len(len);
+    }
+
+    #[inline]
+    fn set_imm(&mut self, imm: u32) {
+        let slot = self.slot_mut();
+        (slot.head.notes, slot.outcome.imm) = (slot.head.notes | Notes::IMM, imm);
+    }
+
+    #[inline]
+    fn set_written(&mut self) {
+        let slot = self.slot_mut();
+        // SAFETY: the request is finished.
+        unsafe { slot.unmark() };
+        slot.head.notes |= Notes::WRITTEN;
+    }
+
+    #[inline]
+    fn set_sender(&mut self, source: (u32, u16)) {
+        let Slot { head, outcome, .. } = self.slot_mut();
+        (head.notes, (outcome.src_qp, outcome.slid)) = (head.notes | Notes::SENDER, source);
+    }
+
+    #[inline]
+    fn set_sender_gid(&mut self, sgid: Gid) {
+        let Slot { head, outcome, .. } = self.slot_mut();
+        (head.notes, outcome.sgid) = (head.notes | Notes::SENDER_GID, sgid);
+    }
+
+    #[inline]
+    fn fill_to(&mut self, len: u32) -> bool {
+        self.bufs().fill_to(len)
+    }
+
+    #[inline]
+    fn fill_with(&mut self, payload: &[u8]) -> bool {
+        self.bufs().fill_with(payload)
+    }
+
+    fn shows_write(&mut self, marker: RecvMarker, wr_id: u64, len: u32) -> bool {
+        let capacity = self.bufs().iter().map(|buf| buf.capacity()).sum();
+        let start = self.bufs().capacities_mut().flatten().map(|byte| *byte);
+        marker.shows_write(wr_id, (start, capacity), len)
+    }
+
+    fn grh(&mut self, grhs: Option<&Region>) -> Option<[u8; GRH_LEN]> {
+        let mut grh = [0; GRH_LEN];
+        grhs?.read(self.slot().index() * GRH_LEN, &mut grh).ok().map(|()| grh)
     }
 }

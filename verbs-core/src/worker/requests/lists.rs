@@ -4,14 +4,20 @@
 //! list. A queue's lists are in posting order, and have every request of the queue that has not
 //! finished. A queue's room is counted here and nowhere else.
 
-use std::mem::offset_of;
-use std::num::NonZeroU32;
+use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
+use super::ring::Ring;
+use super::send_request::PeerAddress;
 use super::slab::{Links, SlotRef, State};
-use crate::qp::Destination;
+use super::transfers::Feed;
+use super::uses::PeerRef;
 use crate::worker::id::Id;
 use crate::worker::limits::Limits;
+
+/// It is added to a queue's count of sends while that has a feed, which makes the queue look full.
+const FEEDING: u64 = 1 << 62;
 
 /// Consecutive slots of a list, oldest first. The last one's `next` is a leftover.
 #[derive(Clone, Copy, Debug)]
@@ -37,20 +43,24 @@ impl SlotList {
         (self.first != self.last).then(|| Self { first: next(), ..self })
     }
 
+    /// Each slot, in order. A slot may be unlinked once it has been returned.
+    ///
+    /// # Safety
+    /// As for [`Self::rest`], while the result is in use.
+    pub(super) unsafe fn iter(list: Option<Self>) -> impl Iterator<Item = SlotRef> {
+        // SAFETY: the caller's promise. `successors` finds the next slot before it returns one.
+        std::iter::successors(list, |list| unsafe { list.rest() }).map(|list| list.first)
+    }
+
     /// [`Slot::transition`](super::slab::Slot::transition) for each slot.
     ///
     /// # Safety
     /// As for [`Self::rest`], and the borrow is exclusive.
     #[inline]
     unsafe fn transition(self, from: State, to: State) {
-        let mut left = Some(self).filter(|_| cfg!(debug_assertions));
-        while let Some(list) = left {
-            // SAFETY: the caller's promise.
-            unsafe {
-                list.first.get_mut().transition(from, to);
-                left = list.rest();
-            }
-        }
+        let checked = Some(self).filter(|_| cfg!(debug_assertions));
+        // SAFETY: the caller's promise.
+        unsafe { Self::iter(checked).for_each(|slot| slot.get_mut().transition(from, to)) }
     }
 }
 
@@ -142,7 +152,7 @@ pub(in crate::worker) struct WorkQueue {
     pub(super) next_staged: Option<QueueRef>,
     /// [`Id::NONE`] while it is vacant.
     pub(super) id: Id,
-    /// A count of the sends that were accepted, and its value when the queue is full. They never
+    /// A count of the WQEs that were accepted, and its value when the queue is full. They never
     /// wrap, and go on from one queue to the next in this place, so that every send of an earlier
     /// queue counts as completed.
     head: u64,
@@ -153,8 +163,14 @@ pub(in crate::worker) struct WorkQueue {
     recv_depth: u32,
     pub(super) limits: Limits,
     /// Where requests go that name no peer, on a transport that is not connected.
-    pub(super) own_peer: Destination,
-    pub(super) own_peer_ref: Option<NonZeroU32>,
+    pub(super) own_address: *const PeerAddress,
+    /// The device may use these two until the queue is known to be destroyed.
+    pub(super) own_peer: ManuallyDrop<Option<PeerRef>>,
+    pub(super) ring: ManuallyDrop<Option<Arc<Ring>>>,
+    /// The requests of pages that are not finished.
+    transfers: Links,
+    /// The last of them, while it has pages left to post. Its room is allocated with the queue.
+    feed: Box<Option<Feed>>,
 }
 
 impl WorkQueue {
@@ -171,8 +187,11 @@ impl WorkQueue {
             recv_room: 0,
             recv_depth: 0,
             limits: Limits::default(),
-            own_peer: Destination::NONE,
-            own_peer_ref: None,
+            own_address: const { &PeerAddress::NONE },
+            own_peer: ManuallyDrop::new(None),
+            ring: ManuallyDrop::new(None),
+            transfers: Links::NONE,
+            feed: Box::default(),
         }
     }
 
@@ -181,14 +200,29 @@ impl WorkQueue {
         &self.limits
     }
 
-    #[inline]
-    pub(in crate::worker) fn own_peer(&self) -> &Destination {
-        &self.own_peer
+    pub(in crate::worker) fn has_own_peer(&self) -> bool {
+        self.own_peer.is_some()
     }
 
     #[inline]
     pub(in crate::worker) fn has_send_room(&self) -> bool {
-        self.head != self.limit
+        self.head < self.limit
+    }
+
+    /// The places that are free, for the feed if there is one.
+    #[inline]
+    pub(super) fn send_room(&self) -> usize {
+        (self.limit - self.head % FEEDING) as usize
+    }
+
+    #[inline]
+    pub(super) fn feed(&self) -> Option<&Feed> {
+        (*self.feed).as_ref()
+    }
+
+    #[inline]
+    pub(super) fn feed_mut(&mut self) -> Option<&mut Feed> {
+        (*self.feed).as_mut()
     }
 
     /// `None` if the send queue is full.
@@ -202,13 +236,15 @@ impl WorkQueue {
         self.recv_room != 0
     }
 
-    /// Sends that are staged or have had no completion.
+    /// WQEs of sends and pages that are staged or have had no completion.
     pub(in crate::worker) fn sends_outstanding(&self) -> usize {
-        (self.send_depth - (self.limit - self.head)) as usize
+        self.send_depth as usize - self.send_room()
     }
 
     pub(in crate::worker) fn recvs_outstanding(&self) -> usize {
-        (self.recv_depth - self.recv_room) as usize
+        // SAFETY: the ring's table is borrowed.
+        let in_ring = self.ring.as_ref().map_or(0, |ring| unsafe { &*ring.state.get() }.posted());
+        (self.recv_depth - self.recv_room + in_ring) as usize
     }
 
     /// Sends and receives together.
@@ -216,15 +252,15 @@ impl WorkQueue {
         self.sends_outstanding() + self.recvs_outstanding()
     }
 
+    /// Whether it has neither requests nor a ring.
+    pub(super) fn is_idle(&self) -> bool {
+        let has_transfers = !ptr::eq(self.transfers.next, &self.transfers);
+        self.outstanding() == 0 && !has_transfers && self.ring.is_none()
+    }
+
     /// The most requests that it can have at once.
     pub(super) fn depth(&self) -> usize {
         self.send_depth as usize + self.recv_depth as usize
-    }
-
-    /// How many sends were accepted from the one with this sequence number on.
-    #[inline]
-    pub(super) fn sends_since(&self, sequence: u64) -> u64 {
-        self.head - sequence + 1
     }
 
     /// Changes how many receives it can have, though not to fewer than it has.
@@ -279,6 +315,11 @@ impl QueueRef {
         List(self.0.as_ptr().wrapping_byte_add(offset_of!(WorkQueue, receives)).cast())
     }
 
+    #[inline]
+    fn transfers(self) -> List {
+        List(self.0.as_ptr().wrapping_byte_add(offset_of!(WorkQueue, transfers)).cast())
+    }
+
     /// Puts another queue in this place.
     ///
     /// # Safety
@@ -299,6 +340,7 @@ impl QueueRef {
             };
             self.sends().clear();
             self.receives().clear();
+            self.transfers().clear();
         }
     }
 
@@ -373,6 +415,68 @@ impl QueueRef {
         }
     }
 
+    /// Adds a request of pages, and refuses other sends until [`Self::end_feed`].
+    ///
+    /// # Safety
+    /// The queue has room and nothing staged, and `slot` has just been taken.
+    #[inline]
+    pub(super) unsafe fn start_feed(self, slot: SlotRef, feed: Feed) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (queue, new) = (self.get_mut(), slot.get_mut());
+            (new.queue, new.sequence) = (self.0.cast(), queue.head);
+            (queue.head, *queue.feed) = (queue.head + FEEDING, Some(feed));
+            self.transfers().push(slot);
+            self.transfers().close(slot);
+        }
+    }
+
+    /// # Safety
+    /// The feed, if there is one, posts no more.
+    #[inline]
+    pub(super) unsafe fn end_feed(self) {
+        // SAFETY: see the type.
+        let queue = unsafe { self.get_mut() };
+        (queue.head, *queue.feed) = (queue.head % FEEDING, None);
+    }
+
+    /// # Safety
+    /// The queue has room for that many pages of its feed.
+    #[inline]
+    pub(super) unsafe fn add_pages(self, count: u32) {
+        // SAFETY: see the type.
+        unsafe { self.get_mut() }.head += u64::from(count);
+    }
+
+    /// # Safety
+    /// That many pages have landed, on a queue whose sends are only ever finished one by one.
+    #[inline]
+    pub(super) unsafe fn free_places(self, count: u32) {
+        // SAFETY: see the type.
+        unsafe { self.get_mut() }.limit += u64::from(count);
+    }
+
+    /// # Safety
+    /// The queue is ordered, the page with that sequence number has landed, and the sends before its
+    /// request are finished.
+    #[inline]
+    pub(super) unsafe fn free_places_up_to(self, sequence: u64) {
+        // SAFETY: see the type.
+        let queue = unsafe { self.get_mut() };
+        queue.limit = queue.limit.max(sequence + queue.send_depth);
+    }
+
+    /// # Safety
+    /// `slot` is a request of pages of this queue, and has none in flight or left to post.
+    #[inline]
+    pub(super) unsafe fn finish_transfer(self, slot: SlotRef) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            slot.get_mut().transition(State::Posted, State::Finished);
+            List::remove(slot);
+        }
+    }
+
     /// # Safety
     /// The queue has room for a receive, and `slot` has just been taken.
     #[inline(always)]
@@ -404,16 +508,17 @@ impl QueueRef {
         unsafe { self.receives().all() }
     }
 
-    /// Takes all the sends and all the receives off the queue. They are still posted.
+    /// Takes all the sends, the requests of pages and the receives off the queue. They are still posted.
     ///
     /// # Safety
     /// The queue is not vacant, and has nothing staged.
-    pub(super) unsafe fn take_all(self) -> [Option<SlotList>; 2] {
+    pub(super) unsafe fn take_all(self) -> [Option<SlotList>; 3] {
         // SAFETY: the caller's promise.
         unsafe {
+            self.end_feed();
             let queue = self.get_mut();
             (queue.limit, queue.recv_room) = (queue.head + queue.send_depth, queue.recv_depth);
-            [self.sends(), self.receives()].map(|list| {
+            [self.sends(), self.transfers(), self.receives()].map(|list| {
                 let all = list.all();
                 list.clear();
                 all

@@ -8,10 +8,15 @@
 //! | free | staged | [`stage`](Requests::stage) | a send that has passed every check |
 //! | staged | posted | [`commit`](Requests::commit) | for a back end to post |
 //! | free | posted | [`accept_recv`](Requests::accept_recv) | a receive that has passed every check |
+//! | free | posted | [`accept_pages`](Requests::accept_pages) | pages that have passed every check |
 //! | posted | free | [`cancel_recv`](Requests::cancel_recv) | the provider did not take it |
 //! | posted | finished | [`complete`](Requests::complete) | the device is done with it |
+//! | posted | finished | [`complete_page`](Requests::complete_page) | the device is done with all its pages |
+//! | posted | finished | [`commit_pages`](Requests::commit_pages) | its queue has stopped, with no page in flight |
 //! | posted | finished | [`reclaim`](Requests::reclaim) | its queue is destroyed, or its memory leaked |
 //! | finished | free | [`report`](Requests::report) | its buffers and use references leave, once |
+//!
+//! The receives of a ring have no slots: see `ring`.
 //!
 //! Whatever only a back end can know, such as that the device is done with a request, is the contract
 //! of an `unsafe` function. No order of calls to the safe ones can break the invariant.
@@ -22,18 +27,34 @@ mod finish;
 mod lists;
 #[cfg(test)]
 mod model;
+mod page_run;
 mod queues;
+mod receipt;
 mod receives;
 mod report;
+mod ring;
+mod rings;
+mod send_request;
 mod slab;
 mod stage;
 mod staged;
+mod transfers;
 mod uses;
 
-pub(super) use finish::{Batch, Destroyed, Finished, Matched};
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::rc::Rc;
+
+pub(super) use finish::{Batch, Destroyed, Matched};
 pub(super) use lists::{QueueRef, WorkQueue};
+pub(super) use page_run::PageBatch;
+pub(super) use receipt::Receipt;
 pub(super) use receives::{NewRecv, RecvToPost};
-pub use staged::{Doorbell, Payload, Staged};
+pub(super) use ring::{Arrival, MAX_RING_DEPTH, Reposts, RingLayout, RingReader};
+pub(super) use rings::Exchange;
+pub use send_request::{Payload, PeerAddress, PeerWords, SendRequest, SendRun};
+pub(super) use staged::{Committed, Doorbell, Staged};
+pub(super) use transfers::Transfer;
 
 use super::id::{Id, IdMap};
 use super::limits::{Limits, MAX_SGES};
@@ -41,9 +62,10 @@ use super::refusal::Why;
 use crate::error::Result;
 use crate::handle::ObjectId;
 use crate::memory::DeferredDrops;
-use crate::qp::{Destination, SendOps};
+use crate::qp::SendOps;
 use lists::Ready;
 use queues::Queues;
+use rings::Rings;
 use slab::{Slab, SlotRef};
 use staged::Staging;
 use uses::{Peers, UseLists};
@@ -61,8 +83,18 @@ pub(super) struct Requests<A> {
     deferred: DeferredDrops,
     use_lists: UseLists,
     peers: Peers,
-    /// How many of the slab's slots are posted receives.
+    /// How many of the slab's slots are posted receives, or are reserved for rings.
     receives: usize,
+    rings: Rings,
+    /// How many requests of pages are not finished.
+    transfers: usize,
+    /// The queues whose feeds may have room for more pages. It has room for all.
+    hungry: VecDeque<QueueRef>,
+    /// It is set whenever a ring is announced or a queue becomes hungry. The table's owner may set it for
+    /// reasons of its own, and clears it.
+    pub(super) needs_attention: bool,
+    /// Tells its rings from another table's.
+    id: ObjectId,
     /// Receives that have given up their slots, by `wr_id`.
     parked: IdMap<u64, SlotRef>,
     ever_parked: u64,
@@ -71,8 +103,8 @@ pub(super) struct Requests<A> {
     send_sges: usize,
 }
 
-// SAFETY: all the table's pointers are to memory that it owns, to use counts, which are `Sync`, or
-// to address handles, which it never follows.
+// SAFETY: all the table's pointers are to memory that it owns, to use counts and rings, which are
+// `Sync`, or to address handles, which it never follows. It has every reference to its peers.
 unsafe impl<A: Send> Send for Requests<A> {}
 
 /// The oldest finished request. It is good only for the table that returned it, and only until that
@@ -90,8 +122,13 @@ impl<A> Requests<A> {
             keys,
             deferred: DeferredDrops::new(),
             use_lists: UseLists::default(),
-            peers: Peers::default(),
+            peers: Peers::new(),
             receives: 0,
+            rings: Rings::default(),
+            transfers: 0,
+            hungry: VecDeque::new(),
+            needs_attention: false,
+            id: ObjectId::next(),
             parked: IdMap::default(),
             ever_parked: 0,
             depth: 0,
@@ -125,14 +162,15 @@ impl<A> Requests<A> {
         let id = self.queues.insert(limits, attached)?;
         (self.depth, self.send_sges) = (self.depth + depth, self.send_sges + sges);
         self.slab.grow_to(self.depth);
+        self.hungry.reserve(self.queues.len());
         self.use_lists.reserve(self.send_sges.min(self.slab.limit() * MAX_SGES));
         Ok(id)
     }
 
-    /// Removes a queue, unless it has requests that are not finished. Parked ones are leaked.
+    /// Removes a queue, unless it has a ring, or requests that are not finished. Parked ones are leaked.
     pub(super) fn remove_queue(&mut self, id: Id) -> Option<A> {
         let (at, queue) = (self.queues.find(id)?, self.queue(id)?);
-        if queue.outstanding() > 0 {
+        if !queue.is_idle() {
             return None;
         }
         (self.depth, self.send_sges) =
@@ -181,13 +219,9 @@ impl<A> Requests<A> {
         }
     }
 
-    /// Adds a peer. `owner` is dropped once the peer is removed and no request can use `destination`.
-    pub(super) fn add_peer(
-        &mut self,
-        destination: Destination,
-        owner: Box<dyn Send>,
-    ) -> Result<Id> {
-        self.peers.insert(destination, owner)
+    /// Adds a peer. `owner` is dropped once the peer is removed and no request can use `address`.
+    pub(super) fn add_peer(&mut self, address: PeerAddress, owner: Box<dyn Send>) -> Result<Id> {
+        self.peers.insert(address, owner)
     }
 
     pub(super) fn remove_peer(&mut self, peer: Id) {
@@ -197,13 +231,13 @@ impl<A> Requests<A> {
     /// Lets a queue send to `peer` without naming it, unless it has such a peer already or its
     /// transport is connected. One reference for the queue's whole life stands for all those requests.
     pub(super) fn set_own_peer(&mut self, id: Id, peer: Id) {
-        let Some(at) = self.queues.find(id).filter(|_| self.peers.contains(peer)) else { return };
+        let Some((at, peer)) = self.queues.find(id).zip(self.peers.get(peer)) else { return };
         // SAFETY: the table is borrowed exclusively.
         let queue = unsafe { at.get_mut() };
         let addressed = queue.limits.caps.is_some_and(|caps| !caps.transport.is_connected());
-        if addressed && queue.own_peer_ref.is_none() {
-            let (destination, reference) = self.peers.acquire(peer);
-            (queue.own_peer, queue.own_peer_ref) = (destination, Some(reference));
+        if addressed && queue.own_peer.is_none() {
+            queue.own_address = &peer.address;
+            queue.own_peer = ManuallyDrop::new(Some(Rc::clone(peer)));
             queue.limits.connect(SendOps::empty());
         }
     }
@@ -211,11 +245,6 @@ impl<A> Requests<A> {
     #[inline]
     pub(super) fn has_staged(&self) -> bool {
         self.queues.next_staged().is_some()
-    }
-
-    /// Whether a staged send may have a list of SGEs.
-    pub(super) fn has_staged_lists(&self) -> bool {
-        !self.staging.sges.is_empty()
     }
 
     /// The queue whose staged sends are to be committed next.
@@ -230,27 +259,31 @@ impl<A> Requests<A> {
     /// # Safety
     /// `at` is what [`Self::next_staged`] returns now.
     #[inline(always)]
-    pub(super) unsafe fn commit(&mut self, at: QueueRef) -> (&WorkQueue, &A, Doorbell<'_>) {
-        // SAFETY: the caller's promise, and the results borrow the table.
-        unsafe {
-            let doorbell = Doorbell::new(self.queues.commit(at));
-            (at.get(), self.queues.attached(at), doorbell)
-        }
+    pub(super) unsafe fn commit(&mut self, at: QueueRef) -> Doorbell {
+        // SAFETY: the caller's promise.
+        unsafe { Doorbell::new(self.queues.commit(at)) }
     }
 
-    /// The id of the queue at `at`.
+    /// The queue at `at`, and what the table's owner keeps with it.
     ///
     /// # Safety
-    /// The queue is this table's.
-    pub(super) unsafe fn id_of(&self, at: QueueRef) -> Id {
+    /// The queue is of a table of this type, is not vacant, and does not change during `'t`.
+    #[inline(always)]
+    pub(super) unsafe fn at<'t>(at: QueueRef) -> (Id, &'t A) {
         // SAFETY: the caller's promise.
-        unsafe { at.get() }.id
+        unsafe { (at.get().id, Queues::attached_to(at)) }
     }
 
     /// The oldest finished request.
     #[inline]
     pub(super) fn ready(&self) -> Option<ReadyRef> {
         self.ready.first().map(ReadyRef)
+    }
+
+    /// Whether [`Self::drop_unused_regions`] has work.
+    #[inline]
+    pub(super) fn has_unused_regions(&self) -> bool {
+        self.deferred.has_mail()
     }
 
     /// Drops the regions whose last request ended just as their last handle did.

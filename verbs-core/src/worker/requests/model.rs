@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::{Destroyed, Matched, Payload, Requests};
+use super::{Destroyed, Matched, Payload, PeerAddress, Requests, SendRequest, SendRun, Staged};
 use crate::cq::WcStatus;
 use crate::handle::ObjectId;
 use crate::memory::{Access, Buf, Bufs, Region};
-use crate::qp::{Destination, QpCaps, SendOps, Transport};
+use crate::qp::{QpCaps, SendOps, Transport};
 use crate::quirks::{Family, Quirks};
 use crate::srq::SrqOptions;
+use crate::worker::form::Form;
 use crate::worker::id::{Id, PeerId};
 use crate::worker::limits::Limits;
 use crate::worker::op::Op;
@@ -137,7 +138,7 @@ impl<const ORDERED: bool> World<ORDERED> {
         };
         let (send_depth, recv_depth) = (limits.send_depth() as usize, recv_depth as usize);
         let id = self.table.add_queue(limits, ()).unwrap();
-        let own_peer = self.table.add_peer(Destination::NONE, Box::new(())).unwrap();
+        let own_peer = self.table.add_peer(PeerAddress::NONE, Box::new(())).unwrap();
         self.table.set_own_peer(id, own_peer);
         self.table.remove_peer(own_peer);
         self.queues.insert(id, Queue { send_depth, recv_depth, ..Queue::default() });
@@ -151,7 +152,7 @@ impl<const ORDERED: bool> World<ORDERED> {
             }
             None => {
                 let owner = Arc::new(());
-                let id = self.table.add_peer(Destination::NONE, Box::new(Arc::clone(&owner)));
+                let id = self.table.add_peer(PeerAddress::NONE, Box::new(Arc::clone(&owner)));
                 self.peers.insert(id.unwrap(), (owner, false));
             }
         }
@@ -233,21 +234,33 @@ impl<const ORDERED: bool> World<ORDERED> {
     fn flush(&mut self) {
         while let Some((at, ())) = self.table.next_staged() {
             // SAFETY: the queue is the next.
-            let (id, (.., doorbell)) = unsafe { (self.table.id_of(at), self.table.commit(at)) };
+            let (id, doorbell) = unsafe { (Requests::<()>::at(at).0, self.table.commit(at)) };
             let queue = self.queues.get_mut(&id).unwrap();
-            assert_eq!(doorbell.count(), queue.staged.len() as u64);
-            for staged in std::iter::successors(Some(doorbell), |rest| rest.rest()) {
-                let mut request = queue.staged.pop_front().unwrap();
-                let shown = match staged.first().payload() {
-                    Payload::One(sge) => Shown::Addresses(vec![sge.address()]),
+            // SAFETY: the table does not change while the doorbell is read.
+            let (count, mut staged) =
+                unsafe { (doorbell.count(), Staged::<{ Form::ANY }>::new(doorbell.mark(), false)) };
+            assert_eq!(count, queue.staged.len() as u64);
+            while let Some(mut request) = queue.staged.pop_front() {
+                let shown = match staged.payload() {
+                    Payload::One(sge) | Payload::Empty(sge) => {
+                        Shown::Addresses(vec![sge.address()])
+                    }
                     Payload::List(all) => {
                         Shown::Addresses(all.iter().map(|it| it.address()).collect())
                     }
                     Payload::Inline(bytes) => Shown::Inline(bytes.to_vec()),
                 };
                 assert_eq!(shown, request.shown);
-                request.wr_id = staged.first().wr_id();
+                request.wr_id = staged.wr_id();
                 queue.sends.push_back(request);
+                // SAFETY: as above, and only a request before the last is moved past.
+                unsafe {
+                    assert_eq!(staged.position().form().is_last(), queue.staged.is_empty());
+                    if !queue.staged.is_empty() {
+                        staged.advance();
+                        staged = Staged::new(staged.position(), false);
+                    }
+                }
             }
         }
         assert!(self.queues.values().all(|queue| queue.staged.is_empty()));
@@ -303,6 +316,7 @@ impl<const ORDERED: bool> World<ORDERED> {
         unsafe {
             let batch = match self.table.complete::<ORDERED>(wr_id) {
                 Matched::Recv(batch) | Matched::Sends(batch) => Some(batch),
+                Matched::Page(_) => panic!("there are no pages"),
                 Matched::Repeat => None,
                 Matched::Nothing => self.table.complete_parked(wr_id),
             };

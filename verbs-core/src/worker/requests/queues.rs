@@ -83,6 +83,10 @@ impl<A> Queues<A> {
         Some(at)
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     pub(super) fn ids(&self) -> impl Iterator<Item = Id> {
         // SAFETY: the table is borrowed.
         let all = self.entries.iter().map(|entry| unsafe { entry.as_ref() }.queue.id);
@@ -93,6 +97,16 @@ impl<A> Queues<A> {
     /// The queue is this table's, and is not vacant.
     #[inline]
     pub(super) unsafe fn attached(&self, at: QueueRef) -> &A {
+        // SAFETY: the caller's promise.
+        unsafe { Self::attached_to(at) }
+    }
+
+    /// [`Self::attached`], for a caller that has only the reference.
+    ///
+    /// # Safety
+    /// As for that, and the table is borrowed for `'t`.
+    #[inline(always)]
+    pub(super) unsafe fn attached_to<'t>(at: QueueRef) -> &'t A {
         // SAFETY: the caller's promise. A work queue is the first field of its entry.
         unsafe { (*at.0.cast::<Entry<A>>().as_ptr()).attached.as_ref().unwrap_unchecked() }
     }

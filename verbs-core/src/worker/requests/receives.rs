@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 
 use super::Requests;
-use super::lists::{QueueRef, WorkQueue};
+use super::lists::{QueueRef, SlotList, WorkQueue};
 use super::slab::{SlotRef, State};
 use crate::memory::Bufs;
 use crate::worker::id::Id;
@@ -68,6 +68,7 @@ impl<A> Requests<A> {
             Ok(queue) => queue,
             Err(why) => return Err((why, bufs)),
         };
+        self.slab.recall();
         let Some(slot) = self.slab.take(State::Posted) else {
             return Err((self.why_no_slot(), bufs));
         };
@@ -177,7 +178,7 @@ impl<A> Requests<A> {
         // SAFETY: a queue that is found is not vacant, and the table is borrowed for the iterator's life.
         unsafe {
             let all = self.queues.find(id).and_then(|queue| queue.all_recvs());
-            std::iter::successors(all, |list| list.rest()).map(|list| list.first.get().wr_id())
+            SlotList::iter(all).map(|slot| slot.get().wr_id())
         }
     }
 

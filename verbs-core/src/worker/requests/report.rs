@@ -1,18 +1,17 @@
 //! From finished to free: a request's one report.
 
 use std::mem::{self, ManuallyDrop};
+use std::rc::Rc;
 
 use super::slab::SlotRef;
 use super::{ReadyRef, Requests};
 use crate::worker::event::Done;
 use crate::worker::outcome::Flags;
 
-/// Requests whose reports have more to do than to give back buffers.
-const UNUSUAL: Flags = Flags::IN_REGION
-    .union(Flags::LIST)
-    .union(Flags::ADDRESSED)
-    .union(Flags::FAILED)
-    .union(Flags::PARKED);
+/// Requests whose reports have more to do than to give back buffers, and those that have more than to
+/// let go of one region and a peer.
+const UNUSUAL: Flags = RARE.union(Flags::IN_REGION).union(Flags::ADDRESSED);
+const RARE: Flags = Flags::LIST.union(Flags::PAGES).union(Flags::FAILED).union(Flags::PARKED);
 
 impl<A> Requests<A> {
     /// Reports the oldest finished request.
@@ -31,17 +30,45 @@ impl<A> Requests<A> {
         unsafe {
             self.ready.remove_first(at);
             let slot = at.get();
-            let (tag, qp, head, len, outcome) =
-                (slot.tag, slot.owner, slot.head, slot.sge.len(), slot.outcome);
+            let (tag, qp, head, outcome) = (slot.tag, slot.owner, slot.head, slot.outcome);
+            let (mut len, mut failed) = (slot.sge.len() as usize, false);
             let bufs = self.slab.release(at);
             // With this last, the compiler sees that a usual request has succeeded, and drops the
             // caller's test for that. It saves 4 instructions.
-            let failed = head.flags.intersects(UNUSUAL) && self.release_uses(at);
+            if head.flags.intersects(UNUSUAL) && !self.release_shared_uses(at, head.flags) {
+                (len, failed) = self.release_uses(at);
+            }
             Done { tag, qp, head, failed, len, outcome, bufs: ManuallyDrop::into_inner(bufs) }
         }
     }
 
-    /// Lets go of a request's regions and peer, and returns whether it failed.
+    /// Lets go of a request's region and peer, if that is all there is to do and drops neither.
+    /// Otherwise it returns false, having let go of some or none.
+    ///
+    /// # Safety
+    /// The slot has just been released, and has these flags.
+    #[inline(always)]
+    unsafe fn release_shared_uses(&mut self, at: SlotRef, flags: Flags) -> bool {
+        // SAFETY: the caller's promise. The flags say which references the slot was given, and they are
+        // to this worker's counts. Only `release_uses` can have taken one, if it has panicked since.
+        unsafe {
+            let slot = at.get_mut();
+            if flags != Flags::IN_REGION {
+                if flags.intersects(RARE) {
+                    return false;
+                }
+                match slot.peer.take_if(|peer| Rc::strong_count(peer) > 1) {
+                    Some(peer) => drop(peer),
+                    None => return false,
+                }
+            }
+            let region = slot.region.take_if(|region| !region.is_orphaned());
+            region.map(|region| self.deferred.release_shared(region)).is_some()
+                || slot.region.is_none()
+        }
+    }
+
+    /// Lets go of a request's regions and peer, and returns its length and whether it failed.
     ///
     /// That can run a user's `Drop`. If it panics the request becomes the oldest finished one again.
     /// Each reference leaves the slot before it is released, so the next report goes on from there.
@@ -50,29 +77,33 @@ impl<A> Requests<A> {
     /// The slot has just been taken off the ready list and released, and its buffers are not used if
     /// this panics.
     #[inline(never)]
-    unsafe fn release_uses(&mut self, at: SlotRef) -> bool {
+    unsafe fn release_uses(&mut self, at: SlotRef) -> (usize, bool) {
         let unreport = Unreport(self, at);
         let table = &mut *unreport.0;
         // SAFETY: the caller's promise. The slot's references are to this worker's counts.
         unsafe {
             let slot = at.get_mut();
-            let flags = slot.head.flags;
+            let (flags, mut len) = (slot.head.flags, slot.sge.len() as usize);
             if let Some(region) = slot.region.take() {
                 table.deferred.release(region);
             }
-            if flags.intersects(Flags::LIST | Flags::ADDRESSED | Flags::PARKED) {
-                if let Some(peer) = slot.peer.take() {
-                    table.peers.release(peer);
-                }
+            if let Some(region) = slot.second_region.take() {
+                table.deferred.release(region);
+            }
+            if flags != Flags::LIST || slot.more_regions != 0 {
+                drop(slot.peer.take());
                 while let Some(region) = table.use_lists.pop(&mut slot.more_regions) {
                     table.deferred.release(region);
+                }
+                if flags & (Flags::PAGES | Flags::FAILED) == Flags::PAGES {
+                    len = slot.progress.bytes;
                 }
                 if flags.contains(Flags::PARKED) {
                     table.slab.discard_parked(at);
                 }
             }
             mem::forget(unreport);
-            flags.contains(Flags::FAILED)
+            (len, flags.contains(Flags::FAILED))
         }
     }
 }

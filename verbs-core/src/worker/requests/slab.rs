@@ -1,18 +1,29 @@
 //! Slots: one for each request that a worker has accepted and not yet reported.
 //!
 //! **Invariant.** Slots never move. A slot holds buffers exactly while it is not free. A `wr_id`
-//! names one use of one slot. There are at most as many slots as the CQ has entries, which is why
-//! the worker's own requests cannot overrun it.
+//! names one use of one slot. There are at most as many slots as the CQ has entries, and each
+//! completion that is to come has a slot, in use or reserved, which is why the worker's own requests
+//! cannot overrun it.
 
 use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::ptr::{self, NonNull};
 
+use super::lists::WorkQueue;
+use super::send_request::PeerAddress;
+use super::transfers::Progress;
+use super::uses::PeerRef;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Bufs, UseRef};
-use crate::qp::{Destination, Sge};
+use crate::qp::Sge;
 use crate::worker::id::Id;
-use crate::worker::outcome::{Flags, Head, Notes, Outcome};
+use crate::worker::outcome::{Awaits, Flags, Head, Notes, Outcome};
 use crate::worker::recv_marker::swap_start;
+
+// Marks in the index of a `wr_id`, which put it beyond every slab.
+/// The id is of a page that is not signalled. Without the mark it is that of the page's request.
+pub(super) const UNSIGNALLED_PAGE: u64 = 1 << 30;
+/// The id is of a ring's receive.
+pub(super) const RING_RECEIVE: u64 = 1 << 31;
 
 /// Where a request is in its life. Only debug builds keep it, and they assert each transition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,8 +68,8 @@ pub(super) struct Slot {
     pub(super) head: Head,
     /// The `WorkQueue` that it was posted to.
     pub(super) queue: NonNull<()>,
-    /// For a send, its queue's count of sends just after it was posted. For a parked receive, the
-    /// table's count of those.
+    /// For a send, its queue's count of sends just after it was posted. For pages, that count before the
+    /// first. For a parked receive, the table's count of those.
     pub(super) sequence: u64,
     bufs: MaybeUninit<Bufs>,
     /// The one SGE, or else an address in the staging area, the total length, and a list's count.
@@ -66,13 +77,14 @@ pub(super) struct Slot {
     pub(super) remote_address: u64,
     pub(super) rkey: u32,
     /// Its references to regions and to its peer. Each is set only while the slot holds it.
-    pub(super) region: Option<UseRef>,
     pub(super) more_regions: u32,
-    pub(super) peer: Option<std::num::NonZeroU32>,
+    pub(super) region: Option<UseRef>,
+    pub(super) second_region: Option<UseRef>,
+    pub(super) peer: ManuallyDrop<Option<PeerRef>>,
+    pub(super) outcome: Outcome,
     /// Those of an atomic. A marked receive keeps the bytes that its marker replaced in the first.
     pub(super) operands: [u64; 2],
-    pub(super) to: Destination,
-    pub(super) outcome: Outcome,
+    pub(super) progress: Progress,
     #[cfg(debug_assertions)]
     state: State,
 }
@@ -93,9 +105,10 @@ impl Slot {
             remote_address: 0,
             region: None,
             more_regions: 0,
-            peer: None,
+            second_region: None,
+            peer: ManuallyDrop::new(None),
             operands: [0; 2],
-            to: Destination::NONE,
+            progress: Progress::default(),
             outcome: Outcome::default(),
             #[cfg(debug_assertions)]
             state: State::Free,
@@ -111,6 +124,19 @@ impl Slot {
     pub(super) fn wr_id(&self) -> u64 {
         // SAFETY: both types are 8 plain bytes.
         unsafe { mem::transmute(self.id) }
+    }
+
+    /// The peer that its request names, or else its queue's.
+    ///
+    /// The slot must have a send or pages that are not finished, or the result may dangle.
+    #[inline(always)]
+    pub(super) fn peer_address(&self) -> *const PeerAddress {
+        debug_assert!(matches!(self.head.awaits, Awaits::Send | Awaits::Pages));
+        match &*self.peer {
+            Some(peer) => &peer.address,
+            // SAFETY: only a slot that has had a request is ever lent out, and queues are never freed.
+            None => unsafe { self.queue.cast::<WorkQueue>().as_ref() }.own_address,
+        }
     }
 
     /// Asserts, in debug builds, that the slot is in the state `from`, and moves it to `to`.
@@ -205,18 +231,24 @@ pub(super) struct Slab {
     all: Vec<Slot>,
     limit: usize,
     free: *mut Links,
+    /// Free slots that are set aside, and how many there are. `reserved` of them stand for CQ entries of
+    /// pages and rings. The others stay until they are recalled, so that reserving is mostly arithmetic.
+    aside: *mut Links,
+    aside_count: usize,
+    reserved: usize,
 }
 
 impl Slab {
     /// Reserves address space for `limit` slots. Memory is touched only by [`Self::grow_to`].
     pub(super) fn new(limit: u32) -> Result<Self> {
-        let (mut all, limit) = (Vec::new(), limit as usize);
+        let (mut all, limit) = (Vec::new(), (limit as usize).min(UNSIGNALLED_PAGE as usize - 1));
         all.try_reserve_exact(limit + 1).map_err(|_| {
             Error::new(ErrorKind::OutOfMemory, format!("no memory to track {limit} requests"))
         })?;
         // Slot 0 gets an id that does not lead to it.
         all.push(Slot::new(1));
-        Ok(Self { all, limit, free: ptr::null_mut() })
+        let (free, aside) = (ptr::null_mut(), ptr::null_mut());
+        Ok(Self { all, limit, free, aside, aside_count: 0, reserved: 0 })
     }
 
     #[inline]
@@ -247,9 +279,40 @@ impl Slab {
             .then(|| SlotRef(unsafe { NonNull::new_unchecked(self.all.as_mut_ptr().add(index)) }))
     }
 
+    /// Whether [`Self::take`] succeeds, at least after a [recall](Self::recall).
     #[inline]
     pub(super) fn has_free(&self) -> bool {
-        !self.free.is_null()
+        !self.free.is_null() || self.aside_count > self.reserved
+    }
+
+    /// Reserves up to `wanted` CQ entries, and returns how many.
+    #[inline]
+    pub(super) fn reserve(&mut self, wanted: usize) -> usize {
+        while self.aside_count < self.reserved + wanted && !self.free.is_null() {
+            // SAFETY: the slab is borrowed, and the list is not empty.
+            unsafe { move_first(&mut self.free, &mut self.aside) };
+            self.aside_count += 1;
+        }
+        let granted = wanted.min(self.aside_count - self.reserved);
+        self.reserved += granted;
+        granted
+    }
+
+    /// Gives back CQ entries that were reserved, and whose completions have come or never will.
+    #[inline]
+    pub(super) fn unreserve(&mut self, count: usize) {
+        self.reserved -= count;
+    }
+
+    /// If no slot is free, frees those that are set aside and not reserved.
+    #[inline]
+    pub(super) fn recall(&mut self) {
+        if self.free.is_null() {
+            for _ in self.reserved..mem::replace(&mut self.aside_count, self.reserved) {
+                // SAFETY: the slab is borrowed, and the list has as many slots as were counted.
+                unsafe { move_first(&mut self.aside, &mut self.free) };
+            }
+        }
     }
 
     /// Takes a free slot for a new request, which gets a new `wr_id`. The caller gives it its buffers.
@@ -317,4 +380,15 @@ impl Slab {
         // SAFETY: the caller's promise, and `park` leaked this box. A slot does not drop its buffers.
         self.free = unsafe { Box::from_raw(at.0.as_ptr()) }.links.next;
     }
+}
+
+/// Moves a slot from the start of one list to the start of another.
+///
+/// # Safety
+/// The first list is not empty, and its slab is borrowed exclusively.
+#[inline]
+unsafe fn move_first(from: &mut *mut Links, to: &mut *mut Links) {
+    let slot = *from;
+    // SAFETY: the caller's promise.
+    *from = unsafe { ptr::replace(&raw mut (*slot).next, mem::replace(to, slot)) };
 }

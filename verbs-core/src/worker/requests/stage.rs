@@ -1,25 +1,29 @@
 //! From free to staged: checking a send, write, read or atomic, and giving it a slot.
 
+use std::mem::ManuallyDrop;
+use std::rc::Rc;
+
 use super::Requests;
 use super::lists::{QueueRef, SendPlace};
 use super::slab::{SlotRef, State};
 use crate::handle::ObjectId;
 use crate::memory::{Access, DeferredDrops, UseCount};
 use crate::qp::Sge;
+use crate::worker::form::{Form, Layout};
 use crate::worker::id::Id;
-use crate::worker::limits::{Limits, MAX_SGES, Needs};
+use crate::worker::limits::{Limits, Needs};
 use crate::worker::op::sealed::{Entry, Local, Shape};
 use crate::worker::op::{Op, Request};
 use crate::worker::opcode::Opcode;
-use crate::worker::outcome::{FastPath, Flags, Head};
+use crate::worker::outcome::{Awaits, Flags, Head};
 use crate::worker::refusal::Why;
 
 impl<A> Requests<A> {
     /// Checks `op` against the queue's limits and room, and stages it. Nothing changes unless every
     /// check passes.
     ///
-    /// A `FAST` attempt merges some checks, so it may give a wrong reason. It also turns down lists
-    /// and empty requests, for which the caller tries again without it.
+    /// A `FAST` attempt merges some checks, so it may give a wrong reason. It also turns down
+    /// empty requests, and uses no slot that is set aside, so the caller tries again without it.
     #[inline(always)]
     pub(in crate::worker) fn stage<const FAST: bool, L: Local>(
         &mut self,
@@ -51,7 +55,7 @@ impl<A> Requests<A> {
         tag: u64,
     ) -> Result<(QueueRef, SendPlace, SlotRef), Why> {
         let shape = match local.shape() {
-            Shape::Inline([]) | Shape::List if FAST => return Err(Why::NoBuffer),
+            Shape::Inline([]) if FAST => return Err(Why::NoBuffer),
             Shape::Inline([]) => Shape::List,
             shape => shape,
         };
@@ -87,6 +91,9 @@ impl<A> Requests<A> {
                 len
             }
         };
+        if FAST && !merged && len == 0 {
+            return Err(Why::NoBuffer);
+        }
         if !merged && len > limits.max_len(opcode) as usize {
             return Err(Why::TooLong(len, limits.max_len(opcode)));
         }
@@ -95,9 +102,8 @@ impl<A> Requests<A> {
             return Err(Why::TooLong(len, limits.max_len(opcode)));
         }
         let len = len as u32;
-        if request.peer().is_some_and(|peer| !self.peers.contains(peer.0)) {
-            return Err(Why::UnknownPeer);
-        }
+        let peer = request.peer().map(|peer| self.peers.get(peer.0).ok_or(Why::UnknownPeer));
+        let peer = peer.transpose()?;
         let place = queue.next_send().ok_or(Why::SendQueueFull)?;
         if match shape {
             Shape::One(_) => false,
@@ -106,39 +112,53 @@ impl<A> Requests<A> {
         } {
             return Err(Why::StagingFull);
         }
+        if !FAST {
+            self.slab.recall();
+        }
         let Some(taken) = self.slab.take(State::Staged) else { return Err(self.why_no_slot()) };
 
         // SAFETY: the slot has just been taken.
         let slot = unsafe { taken.get_mut() };
         let mut flags = Flags::empty();
         (slot.tag, slot.owner) = (tag, id);
-        match shape {
-            Shape::One(entry) => slot.sge = entry.sge(len),
+        let layout = match shape {
+            Shape::One(entry) => {
+                slot.sge = entry.sge(len);
+                if FAST || len > 0 { Layout::One } else { Layout::Empty }
+            }
             Shape::Inline(bytes) => {
-                flags |= Flags::INLINE;
                 slot.sge = Sge::new(self.staging.bytes.end(), len, 0);
                 // SAFETY: there is room.
                 unsafe { self.staging.bytes.append(bytes) };
+                Layout::Inline
             }
             Shape::List => {
                 flags |= Flags::LIST;
                 slot.sge = Sge::new(self.staging.sges.end(), len, sges);
+                let mut regions = 0;
                 // Providers disagree on what an empty SGE means, so none is passed on.
-                local.each(&mut |entry| {
-                    if entry.len() == 0 {
-                        return;
-                    }
-                    // SAFETY: there is room for the entries that were counted, which are these. A
-                    // count that the domain finds is this worker's.
-                    unsafe {
-                        self.staging.sges.append(&[entry.sge(entry.len() as u32)]);
-                        if let Ok(Some(count)) = domain.check(entry, false) {
-                            self.use_lists.push(&mut slot.more_regions, count.acquire());
+                local.each(
+                    #[inline(always)]
+                    |entry| {
+                        if entry.len() == 0 {
+                            return;
                         }
-                    }
-                });
+                        // SAFETY: there is room for the entries that were counted, which are these.
+                        unsafe { self.staging.sges.append(&[entry.sge(entry.len() as u32)]) };
+                        let Ok(Some(count)) = domain.check(entry, false) else { return };
+                        // SAFETY: a count that the domain finds is this worker's.
+                        let reference = unsafe { count.acquire() };
+                        regions += 1;
+                        match regions {
+                            1 => slot.region = Some(reference),
+                            2 => slot.second_region = Some(reference),
+                            _ => self.use_lists.push(&mut slot.more_regions, reference),
+                        }
+                    },
+                );
+                Layout::List
             }
-        }
+        };
         if let Some(count) = use_count {
             flags |= Flags::IN_REGION;
             // SAFETY: the count is this worker's.
@@ -153,22 +173,19 @@ impl<A> Requests<A> {
         if let Some(operands) = request.operands() {
             slot.operands = operands;
         }
-        if let Some(peer) = request.peer() {
+        if let Some(peer) = peer {
             flags |= Flags::ADDRESSED;
-            let (destination, reference) = self.peers.acquire(peer.0);
-            (slot.to, slot.peer) = (destination, Some(reference));
+            slot.peer = ManuallyDrop::new(Some(Rc::clone(peer)));
         }
         flags.set(Flags::FENCE, request.is_fenced());
-        let fast_path = match (shape, opcode) {
-            _ if !merged || request.is_fenced() => FastPath::empty(),
-            (Shape::One(_), Opcode::Write) => FastPath::WRITE,
-            (Shape::One(_), Opcode::Read) => FastPath::READ,
-            (Shape::One(_), Opcode::Send) => FastPath::SEND,
-            (Shape::Inline(_), Opcode::Send) => FastPath::INLINE_SEND,
-            _ => FastPath::empty(),
-        };
-        slot.head = Head::send(opcode, fast_path, flags);
+        let form = Form::new(opcode, layout, request.is_fenced(), request.is_signaled());
+        slot.head = Head { layout, form, ..Head::new(Awaits::Send, opcode, flags) };
         Ok((at, place, taken))
+    }
+
+    #[inline(always)]
+    pub(super) fn domain(&self) -> Domain<'_> {
+        Domain { keys: &self.keys, worker: &self.deferred }
     }
 }
 
@@ -193,7 +210,7 @@ impl Entry<'_> {
 
 /// The protection domain that a worker's memory must be of.
 #[derive(Clone, Copy)]
-struct Domain<'t> {
+pub(super) struct Domain<'t> {
     keys: &'t ObjectId,
     worker: &'t DeferredDrops,
 }
@@ -201,7 +218,11 @@ struct Domain<'t> {
 impl Domain<'_> {
     /// Checks an entry's domain and rights, and finds the count that is to keep its region alive.
     #[inline(always)]
-    fn check<'a>(self, entry: Entry<'a>, filled: bool) -> Result<Option<&'a UseCount>, Why> {
+    pub(super) fn check<'a>(
+        self,
+        entry: Entry<'a>,
+        filled: bool,
+    ) -> Result<Option<&'a UseCount>, Why> {
         match entry {
             Entry::Buf(buf) if buf.keys() == *self.keys => Ok(None),
             Entry::Buf(_) => Err(Why::WrongDomain),
@@ -217,21 +238,24 @@ impl Domain<'_> {
     }
 
     /// Checks every entry, and returns their total length and how many are not empty.
-    #[inline(never)]
+    #[inline(always)]
     fn check_list(
         self,
-        local: &dyn Local,
+        local: &impl Local,
         opcode: Opcode,
         limits: &Limits,
     ) -> Result<(usize, u32), Why> {
         let (mut len, mut count, mut checked) = (0usize, 0usize, Ok(()));
-        local.each(&mut |entry| {
-            len = len.saturating_add(entry.len());
-            count += usize::from(entry.len() > 0);
-            checked = checked.and(self.check(entry, opcode.fills_local()).map(drop));
-        });
+        local.each(
+            #[inline(always)]
+            |entry| {
+                len = len.saturating_add(entry.len());
+                count += usize::from(entry.len() > 0);
+                checked = checked.and(self.check(entry, opcode.fills_local()).map(drop));
+            },
+        );
         checked?;
-        let most = limits.max_sges(opcode).min(MAX_SGES as u32);
+        let most = limits.max_sges(opcode);
         if count > most as usize {
             return Err(Why::TooManySges(count, most));
         }

@@ -3,14 +3,16 @@
 //! **Invariant.** The staging area neither moves nor changes while a staged slot points into it. It
 //! is only appended to, within its capacity, and is emptied only when nothing is staged.
 
-use std::{fmt, ptr, slice};
+use std::{ptr, slice};
 
-use super::lists::{SlotList, WorkQueue};
-use super::slab::Slot;
-use crate::qp::{Destination, Sge};
-use crate::worker::limits::{MAX_INLINE, MAX_SGES};
+use super::lists::{QueueRef, SlotList};
+use super::send_request::{Payload, PeerAddress, SendRequest, SendRun};
+use super::slab::{Slot, SlotRef};
+use crate::qp::Sge;
+use crate::worker::form::{Form, Layout};
+use crate::worker::limits::{LEAST_SIGNAL_INTERVAL, MAX_INLINE, MAX_SGES};
 use crate::worker::opcode::Opcode;
-use crate::worker::outcome::{FastPath, Flags};
+use crate::worker::outcome::Flags;
 
 /// Holds inline bytes or lists of SGEs from a post until the flush.
 pub(super) struct StagingArea<T>(Vec<T>);
@@ -43,11 +45,6 @@ impl<T: Copy> StagingArea<T> {
         self.0.capacity() - self.0.len() >= count
     }
 
-    #[inline]
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// The address of the next value that is appended.
     #[inline]
     pub(super) fn end(&self) -> u64 {
@@ -68,183 +65,192 @@ impl<T: Copy> StagingArea<T> {
     }
 }
 
-/// The sends of one queue pair for one doorbell: one or more. The table has checked each against the
-/// queue pair's operations and limits, and has counted its place in the queue.
+/// The sends of one queue pair for one doorbell: one or more, which have just been committed.
+///
+/// It and all that it gives are good only until their table is next changed, which is the contract of
+/// their `unsafe` methods.
 #[derive(Clone, Copy, Debug)]
-pub struct Doorbell<'a> {
-    first: Staged<'a>,
-    last: Staged<'a>,
-}
+pub(in crate::worker) struct Doorbell(SlotList);
 
-impl<'a> Doorbell<'a> {
+impl Doorbell {
     /// # Safety
-    /// The slots have just been committed, and their table is borrowed for `'a`.
+    /// The slots have just been committed.
     #[inline(always)]
     pub(super) unsafe fn new(slots: SlotList) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe { Self { first: Staged(slots.first.get()), last: Staged(slots.last.get()) } }
+        Self(slots)
     }
 
-    /// Whether there is exactly one request.
-    #[inline]
-    pub fn is_single(self) -> bool {
-        ptr::eq(self.first.0, self.last.0)
+    /// The request, if there is exactly one.
+    #[inline(always)]
+    pub(in crate::worker) fn single(self) -> Option<Committed> {
+        (self.0.first == self.0.last).then_some(Committed(self.0.first))
     }
 
     /// How many requests there are.
-    #[inline]
-    pub fn count(self) -> u64 {
-        self.first.queue().sends_since(self.first.0.sequence)
-    }
-
-    /// The first request.
-    #[inline]
-    pub fn first(self) -> Staged<'a> {
-        self.first
-    }
-
-    /// The requests after the first, if there are any.
-    #[inline]
-    pub fn rest(self) -> Option<Self> {
-        // SAFETY: each slot but the last is linked to the next, in the same table.
-        let next = || Staged(unsafe { &*self.first.0.links.next.cast::<Slot>() });
-        (!self.is_single()).then(|| Self { first: next(), ..self })
-    }
-
-    /// Visits the requests before the last, in order.
+    ///
+    /// # Safety
+    /// See the type.
     #[inline(always)]
-    pub(in crate::worker) fn each_but_last(mut self, mut visit: impl FnMut(Staged<'a>)) {
-        while !self.is_single() {
-            visit(self.first);
-            self = self.rest().unwrap_or(self);
-        }
+    pub(in crate::worker) unsafe fn count(self) -> u64 {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.last.get().sequence - self.0.first.get().sequence + 1 }
     }
 
-    /// The last request, which must be signalled.
-    #[inline]
-    pub fn last(self) -> Staged<'a> {
-        self.last
-    }
-}
-
-/// One staged send, write, read or atomic. A field that its opcode lacks holds leftovers.
-///
-/// It borrows the whole request table, with the slot's queue and the staging area.
-#[derive(Clone, Copy)]
-pub struct Staged<'a>(&'a Slot);
-
-/// The local side of a request.
-#[derive(Clone, Copy, Debug)]
-pub enum Payload<'a> {
-    /// One SGE, which may be empty.
-    One(&'a Sge),
-    /// Bytes for the WQE itself to carry. There is at least one.
-    Inline(&'a [u8]),
-    /// Any number of SGEs, none of them empty.
-    List(&'a [Sge]),
-}
-
-impl<'a> Staged<'a> {
-    /// What its completion must carry.
-    #[inline]
-    pub fn wr_id(self) -> u64 {
-        self.0.wr_id()
-    }
-
-    /// What it does.
-    #[inline]
-    pub fn opcode(self) -> Opcode {
-        self.0.head.opcode
-    }
-
-    /// Its one SGE, if it is of one of these kinds.
-    #[inline]
-    pub fn fast_sge(self, kinds: FastPath) -> Option<&'a Sge> {
-        self.0.head.fast_path.intersects(kinds - FastPath::INLINE_SEND).then_some(&self.0.sge)
-    }
-
-    /// Its bytes, if it is a [`FastPath::INLINE_SEND`].
-    #[inline]
-    pub fn fast_inline_send(self) -> Option<&'a [u8]> {
-        if !self.0.head.fast_path.contains(FastPath::INLINE_SEND) {
-            return None;
-        }
-        // SAFETY: such a request's bytes are in the staging area.
-        Some(unsafe { self.staged(self.0.sge.len()) })
-    }
-
-    /// Its local side.
-    #[inline]
-    pub fn payload(self) -> Payload<'a> {
-        let (flags, sge) = (self.0.head.flags, &self.0.sge);
-        // SAFETY: the flags say what the request has in the staging area.
+    /// Marks the last request, signals one in each of the queue's intervals, and returns the first.
+    ///
+    /// # Safety
+    /// See the type.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn mark(self) -> Committed {
+        // SAFETY: the caller's promise.
         unsafe {
-            if flags.contains(Flags::INLINE) {
-                Payload::Inline(self.staged(sge.len()))
-            } else if flags.contains(Flags::LIST) {
-                Payload::List(self.staged(sge.lkey()))
-            } else {
-                Payload::One(sge)
+            self.0.last.get_mut().head.form.make_last();
+            if self.count() > LEAST_SIGNAL_INTERVAL.into() {
+                self.signal_intervals();
             }
         }
+        Committed(self.0.first)
+    }
+
+    /// # Safety
+    /// See the type.
+    #[inline(never)]
+    unsafe fn signal_intervals(self) {
+        // SAFETY: the caller's promise. No more links are followed than there are requests after the first.
+        unsafe {
+            let interval = QueueRef::of(self.0.first).get().limits().signal_interval();
+            let mut at = self.0.first;
+            for _ in 0..(self.count() - 1) / u64::from(interval) {
+                (1..interval).for_each(|_| at = at.next());
+                at.get_mut().head.form.signal();
+                at = at.next();
+            }
+        }
+    }
+}
+
+/// One request of a [`Doorbell`].
+#[derive(Clone, Copy, Debug)]
+pub(in crate::worker) struct Committed(SlotRef);
+
+impl Committed {
+    /// # Safety
+    /// See [`Doorbell`].
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn form(self) -> Form {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.get() }.head.form
+    }
+}
+
+/// A cursor over consecutive requests of a [`Doorbell`] that have the same form, which is of the kind
+/// `KIND`. With [`Form::ANY`] it takes any form, and has one request.
+pub(in crate::worker) struct Staged<const KIND: usize> {
+    at: SlotRef,
+    form: Form,
+    signalled: bool,
+}
+
+impl<const KIND: usize> Staged<KIND> {
+    const KNOWN: Option<(Opcode, Layout)> = Form::specialised(KIND);
+
+    /// `signalled` signals the requests whatever their form says.
+    ///
+    /// # Safety
+    /// The request is good while the result is in use, and is of that kind. The cursor is not advanced
+    /// unless the doorbell is [marked](Doorbell::mark), and the request is not its last.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn new(first: Committed, signalled: bool) -> Self {
+        // SAFETY: the caller's promise.
+        let form = unsafe { first.form() };
+        debug_assert!(KIND == Form::ANY || KIND == form.kind());
+        Self { at: first.0, form, signalled: signalled | form.is_signalled() }
+    }
+
+    /// The request that it stands at, which is the one after the run once that has ended.
+    #[inline(always)]
+    pub(in crate::worker) fn position(&self) -> Committed {
+        Committed(self.at)
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> &Slot {
+        // SAFETY: the promise of `new`'s caller.
+        unsafe { self.at.get() }
     }
 
     /// # Safety
     /// The post put `count` values in the staging area.
-    #[inline]
-    unsafe fn staged<T>(self, count: u32) -> &'a [T] {
-        let start = ptr::with_exposed_provenance::<T>(self.0.sge.address() as usize);
-        // SAFETY: the caller's promise, and the area is borrowed with the table.
-        unsafe {
-            // This saves 6 instructions for each inline send on the direct path of mlx5.
-            std::hint::assert_unchecked(!start.is_null());
-            slice::from_raw_parts(start, count as usize)
-        }
-    }
-
-    /// The remote address and rkey.
-    #[inline]
-    pub fn remote(self) -> (u64, u32) {
-        (self.0.remote_address, self.0.rkey)
-    }
-
-    /// The immediate value, in host byte order.
-    #[inline]
-    pub fn imm(self) -> u32 {
-        self.0.outcome.imm
-    }
-
-    /// What an atomic compares with or adds, and what it swaps in.
-    #[inline]
-    pub fn operands(self) -> [u64; 2] {
-        self.0.operands
-    }
-
-    /// Whether it waits for earlier reads and atomics.
-    #[inline]
-    pub fn is_fenced(self) -> bool {
-        self.0.head.flags.contains(Flags::FENCE)
-    }
-
-    /// The peer that it names, or else its queue pair's. A connected transport has neither.
-    #[inline]
-    pub fn destination(self) -> &'a Destination {
-        if self.0.head.flags.contains(Flags::ADDRESSED) {
-            &self.0.to
-        } else {
-            self.queue().own_peer()
-        }
-    }
-
-    #[inline]
-    fn queue(self) -> &'a WorkQueue {
-        // SAFETY: the post set the pointer, and the table is borrowed.
-        unsafe { self.0.queue.cast().as_ref() }
+    #[inline(always)]
+    unsafe fn staged<T>(&self, count: u32) -> &[T] {
+        let start = ptr::with_exposed_provenance::<T>(self.slot().sge.address() as usize);
+        // SAFETY: the caller's promise, and the area does not change before the table does.
+        unsafe { slice::from_raw_parts(start, count as usize) }
     }
 }
 
-impl fmt::Debug for Staged<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.head.fmt(f)
+impl<const KIND: usize> SendRun for Staged<KIND> {
+    #[inline(always)]
+    unsafe fn advance(&mut self) -> bool {
+        // SAFETY: the request is not the last, whose form is like no other's.
+        self.at = unsafe { self.at.next() };
+        Self::KNOWN.is_some() && self.slot().head.form == self.form
+    }
+}
+
+impl<const KIND: usize> SendRequest for Staged<KIND> {
+    #[inline(always)]
+    fn wr_id(&self) -> u64 {
+        self.slot().wr_id()
+    }
+
+    #[inline(always)]
+    fn opcode(&self) -> Opcode {
+        if let Some((opcode, _)) = Self::KNOWN { opcode } else { self.slot().head.opcode }
+    }
+
+    #[inline(always)]
+    fn payload(&self) -> Payload<'_> {
+        let Slot { sge, head, .. } = self.slot();
+        // SAFETY: the layout says what the request has in the staging area.
+        unsafe {
+            match if let Some((_, layout)) = Self::KNOWN { layout } else { head.layout } {
+                Layout::One => Payload::One(*sge),
+                Layout::Empty => Payload::Empty(*sge),
+                Layout::Inline => Payload::Inline(self.staged(sge.len())),
+                Layout::List => Payload::List(self.staged(sge.lkey())),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn remote(&self) -> (u64, u32) {
+        (self.slot().remote_address, self.slot().rkey)
+    }
+
+    #[inline(always)]
+    fn imm(&self) -> u32 {
+        self.slot().outcome.imm
+    }
+
+    #[inline(always)]
+    fn operands(&self) -> [u64; 2] {
+        self.slot().operands
+    }
+
+    #[inline(always)]
+    fn is_fenced(&self) -> bool {
+        Self::KNOWN.is_none() && self.slot().head.flags.contains(Flags::FENCE)
+    }
+
+    #[inline(always)]
+    fn is_signalled(&self) -> bool {
+        self.signalled
+    }
+
+    #[inline(always)]
+    fn peer(&self) -> &PeerAddress {
+        // SAFETY: the request is posted, so its slot or its queue holds the peer.
+        unsafe { &*self.slot().peer_address() }
     }
 }

@@ -3,14 +3,14 @@
 #![deny(unsafe_code)]
 
 use std::mem;
-use std::num::NonZeroU32;
+use std::rc::Rc;
 
+use super::send_request::PeerAddress;
 use crate::error::Result;
 use crate::memory::UseRef;
-use crate::qp::Destination;
 use crate::worker::id::Id;
 
-/// The use references of requests that have several SGEs, as linked lists in one vector. A list is
+/// The use references of requests that have more than two, as linked lists in one vector. A list is
 /// its first node's index plus one, or 0.
 #[derive(Default)]
 pub(super) struct UseLists {
@@ -24,6 +24,7 @@ impl UseLists {
         let _ = self.nodes.try_reserve(nodes.saturating_sub(self.nodes.len()));
     }
 
+    #[inline]
     pub(super) fn push(&mut self, list: &mut u32, reference: UseRef) {
         let node = (Some(reference), *list);
         *list = self.free;
@@ -36,6 +37,7 @@ impl UseLists {
         }
     }
 
+    #[inline]
     pub(super) fn pop(&mut self, list: &mut u32) -> Option<UseRef> {
         let node = self.nodes.get_mut((*list as usize).wrapping_sub(1))?;
         let (reference, next) = mem::replace(node, (None, self.free));
@@ -44,79 +46,51 @@ impl UseLists {
     }
 }
 
-/// The destinations of a worker's requests. Each lives until it is removed and its last request is
-/// reported. A reference to one is its index plus one.
-#[derive(Default)]
-pub(super) struct Peers {
-    entries: Vec<Peer>,
-    /// It has room for all the entries, so that a report never allocates.
-    vacant: Vec<usize>,
+/// A destination. It lives until it is removed and its last request is reported.
+pub(super) struct Peer {
+    pub(super) address: PeerAddress,
+    id: Id,
+    /// Keeps the destination's address handle alive.
+    _owner: Box<dyn Send>,
 }
 
-#[derive(Default)]
-struct Peer {
-    /// [`Id::NONE`] once it is removed.
-    id: Id,
-    destination: Destination,
-    references: usize,
-    /// Keeps the destination's address handle alive.
-    owner: Option<Box<dyn Send>>,
+/// A reference to a peer. All of them stay within one table, which moves between threads whole.
+pub(super) type PeerRef = Rc<Peer>;
+
+/// The peers that requests can name.
+pub(super) struct Peers {
+    entries: Vec<PeerRef>,
+    vacant: Vec<usize>,
+    /// What a vacant entry has.
+    nobody: PeerRef,
 }
 
 impl Peers {
-    pub(super) fn insert(&mut self, destination: Destination, owner: Box<dyn Send>) -> Result<Id> {
+    pub(super) fn new() -> Self {
+        let nobody =
+            Rc::new(Peer { address: PeerAddress::NONE, id: Id::NONE, _owner: Box::new(()) });
+        Self { entries: Vec::new(), vacant: Vec::new(), nobody }
+    }
+
+    pub(super) fn insert(&mut self, address: PeerAddress, _owner: Box<dyn Send>) -> Result<Id> {
         let id = Id::new(self.vacant.pop().unwrap_or(self.entries.len()))?;
         if id.index() == self.entries.len() {
-            self.entries.push(Peer::default());
-            self.vacant.reserve(self.entries.len());
+            self.entries.push(Rc::clone(&self.nobody));
         }
-        self.entries[id.index()] = Peer { id, destination, references: 0, owner: Some(owner) };
+        self.entries[id.index()] = Rc::new(Peer { address, id, _owner });
         Ok(id)
     }
 
     #[inline]
-    pub(super) fn contains(&self, id: Id) -> bool {
-        self.entries.get(id.index()).is_some_and(|peer| peer.id == id)
-    }
-
-    /// Counts a reference to a peer that [is there](Self::contains).
-    #[inline]
-    pub(super) fn acquire(&mut self, id: Id) -> (Destination, NonZeroU32) {
-        let peer = &mut self.entries[id.index()];
-        peer.references += 1;
-        (peer.destination, NonZeroU32::MIN.saturating_add(id.index() as u32))
-    }
-
-    #[inline]
-    pub(super) fn release(&mut self, reference: NonZeroU32) {
-        let index = reference.get() as usize - 1;
-        self.entries[index].references -= 1;
-        self.drop_if_unused(index);
+    pub(super) fn get(&self, id: Id) -> Option<&PeerRef> {
+        self.entries.get(id.index()).filter(|peer| peer.id == id)
     }
 
     /// Takes the peer's id away.
     pub(super) fn remove(&mut self, id: Id) {
-        if self.contains(id) {
-            self.entries[id.index()].id = Id::NONE;
-            self.drop_if_unused(id.index());
-        }
-    }
-
-    #[inline]
-    fn drop_if_unused(&mut self, index: usize) {
-        let peer = &mut self.entries[index];
-        if peer.id == Id::NONE && peer.references == 0 {
-            self.vacant.push(index);
-            drop(peer.owner.take());
-        }
-    }
-}
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        // Requests that outlive the table are on a queue that could not be destroyed.
-        if self.references > 0 {
-            mem::forget(self.owner.take());
+        if self.get(id).is_some() {
+            self.vacant.push(id.index());
+            self.entries[id.index()] = Rc::clone(&self.nobody);
         }
     }
 }

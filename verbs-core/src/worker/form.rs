@@ -1,0 +1,103 @@
+//! The form of a send: what a back end must know at compile time to write it without a branch.
+
+use super::opcode::Opcode;
+
+/// How a request names its local memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Layout {
+    /// One SGE that is not empty.
+    One,
+    /// Bytes in the staging area.
+    Inline,
+    /// SGEs in the staging area.
+    List,
+    /// One SGE of no bytes.
+    Empty,
+}
+
+impl Layout {
+    const ALL: [Self; 4] = [Self::One, Self::Inline, Self::List, Self::Empty];
+}
+
+/// A request's kind, which is its opcode and layout, and two marks. Requests of equal forms that
+/// follow each other are written by one loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Form(u8);
+
+impl Form {
+    /// How many kinds there are.
+    pub(super) const KINDS: usize = 32;
+    /// The kind whose code finds everything out at run time, and so can write any request.
+    pub(super) const ANY: usize = Self::KINDS - 1;
+    const SIGNALLED: u8 = 1 << 6;
+    const LAST: u8 = 1 << 7;
+
+    #[inline]
+    pub(super) const fn new(opcode: Opcode, layout: Layout, fenced: bool, signalled: bool) -> Self {
+        let own = opcode as u8 * Layout::ALL.len() as u8 + layout as u8;
+        let kind = if fenced { Self::ANY as u8 } else { own };
+        Self(if signalled { kind | Self::SIGNALLED } else { kind })
+    }
+
+    #[inline]
+    pub(super) fn kind(self) -> usize {
+        usize::from(self.0) % Self::KINDS
+    }
+
+    /// What a kind stands for, if it is common enough to have code of its own.
+    pub(super) const fn specialised(kind: usize) -> Option<(Opcode, Layout)> {
+        let (opcode, layout) = (kind / Layout::ALL.len(), Layout::ALL[kind % Layout::ALL.len()]);
+        if opcode >= Opcode::ALL.len() {
+            return None;
+        }
+        match (Opcode::ALL[opcode], layout) {
+            (_, Layout::Empty) | (Opcode::Read, Layout::Inline) => None,
+            (Opcode::CompareSwap | Opcode::FetchAdd, Layout::Inline | Layout::List) => None,
+            both => Some(both),
+        }
+    }
+
+    /// The kind whose code writes requests of `kind`.
+    pub(super) const fn code_for(kind: usize) -> usize {
+        if Self::specialised(kind).is_some() { kind } else { Self::ANY }
+    }
+
+    #[inline]
+    pub(super) fn is_signalled(self) -> bool {
+        self.0 & Self::SIGNALLED != 0
+    }
+
+    #[inline]
+    pub(super) fn signal(&mut self) {
+        self.0 |= Self::SIGNALLED;
+    }
+
+    /// Whether it ends a doorbell of several requests.
+    #[inline]
+    pub(super) fn is_last(self) -> bool {
+        self.0 & Self::LAST != 0
+    }
+
+    #[inline]
+    pub(super) fn make_last(&mut self) {
+        self.0 |= Self::LAST;
+    }
+}
+
+const _: () = assert!(Opcode::ALL.len() * Layout::ALL.len() <= Form::ANY);
+
+#[cfg(test)]
+mod tests {
+    use super::{Form, Layout, Opcode};
+
+    #[test]
+    fn a_kind_with_code_of_its_own_stands_for_the_request_that_has_it() {
+        for (opcode, layout) in Opcode::ALL.into_iter().flat_map(|op| Layout::ALL.map(|l| (op, l)))
+        {
+            let meaning = Form::specialised(Form::new(opcode, layout, false, true).kind());
+            assert!(meaning.is_none_or(|both| both == (opcode, layout)));
+            assert!(meaning.is_some() || layout != Layout::One);
+            assert_eq!(Form::specialised(Form::new(opcode, layout, true, false).kind()), None);
+        }
+    }
+}

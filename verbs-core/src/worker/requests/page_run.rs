@@ -1,0 +1,232 @@
+//! Pages, as a back end reads them: each is a write or a read of one SGE.
+
+use std::ops::Range;
+
+use super::send_request::{Payload, PeerAddress, SendRequest, SendRun};
+use super::slab::{Slot, UNSIGNALLED_PAGE};
+use crate::qp::Sge;
+use crate::worker::opcode::Opcode;
+use crate::worker::pages::{Plan, SidePart};
+
+/// The pages of one request for one doorbell: one or more. It borrows the table.
+pub(in crate::worker) struct PageBatch<'t> {
+    slot: &'t Slot,
+    plan: &'t Plan,
+    /// The position of the next page of a run, and that of the last page.
+    next: u32,
+    last: u32,
+    ends_request: bool,
+    /// How many pages share a completion, on an ordered queue.
+    step: Option<u32>,
+}
+
+impl<'t> PageBatch<'t> {
+    /// # Safety
+    /// The slot and the plan are of one posted request of `total` pages, and the positions are some of them.
+    #[inline]
+    pub(super) unsafe fn new(
+        slot: &'t Slot,
+        plan: &'t Plan,
+        positions: Range<u32>,
+        total: u32,
+        step: Option<u32>,
+    ) -> Self {
+        let (next, last) = (positions.start, positions.end - 1);
+        Self { slot, plan, next, last, ends_request: positions.end == total, step }
+    }
+
+    #[inline]
+    pub(in crate::worker) fn is_single(&self) -> bool {
+        self.next == self.last
+    }
+
+    #[inline]
+    pub(in crate::worker) fn is_read(&self) -> bool {
+        self.plan.opcode == Opcode::Read
+    }
+
+    /// How many of its pages are signalled.
+    #[inline]
+    pub(in crate::worker) fn completions(&self) -> u64 {
+        let step = self.step.unwrap_or(1);
+        u64::from(self.last / step - self.next / step) + 1
+    }
+
+    /// The next run of pages before the last. `READ` is [what it is](Self::is_read).
+    #[inline(always)]
+    pub(in crate::worker) fn next_run<const READ: bool>(&mut self) -> Option<PageRun<'t, READ>> {
+        if self.is_single() {
+            return None;
+        }
+        let (signalled, alike) = match self.step.map(|step| step - 1 - self.next % step) {
+            None => (true, u32::MAX),
+            Some(0) => (true, 1),
+            Some(unsignalled) => (false, unsignalled),
+        };
+        let (local, remote) = (self.plan.local.part(self.next), self.plan.remote.part(self.next));
+        let listed = local.indices.len().min(remote.indices.len());
+        let count = listed.min(alike.min(self.last - self.next) as usize);
+        self.next += count as u32;
+        Some(PageRun { local, remote, index: 0, count, common: self.common(signalled) })
+    }
+
+    /// The last page, which is signalled. It borrows only the peer, which the request's slot holds.
+    #[inline]
+    pub(in crate::worker) fn last(&self) -> LastPage {
+        let Plan { opcode, local, remote, last_len, imm, .. } = self.plan;
+        let address = |part: SidePart<'_>| part.address + u64::from(part.indices[0]) * part.stride;
+        let (mut common, imm) = (self.common(true), imm.filter(|_| self.ends_request));
+        if self.ends_request {
+            common.len = *last_len as u32;
+        }
+        LastPage {
+            opcode: imm.and(opcode.with_imm()).unwrap_or(*opcode),
+            imm: imm.unwrap_or(0),
+            local: address(local.part(self.last)),
+            remote: address(remote.part(self.last)),
+            common,
+        }
+    }
+
+    #[inline(always)]
+    fn common(&self, signalled: bool) -> Common {
+        Common {
+            wr_id: self.slot.wr_id() | if signalled { 0 } else { UNSIGNALLED_PAGE },
+            signalled,
+            len: self.plan.page_len as u32,
+            lkey: self.plan.local.key,
+            rkey: self.plan.remote.key,
+            peer: self.slot.peer_address(),
+        }
+    }
+}
+
+/// What the pages of a run have in common.
+#[derive(Clone, Copy)]
+struct Common {
+    wr_id: u64,
+    signalled: bool,
+    len: u32,
+    lkey: u32,
+    rkey: u32,
+    peer: *const PeerAddress,
+}
+
+/// One or more pages that differ only in their addresses.
+pub(in crate::worker) struct PageRun<'t, const READ: bool> {
+    /// Both have at least `count` indices.
+    local: SidePart<'t>,
+    remote: SidePart<'t>,
+    index: usize,
+    count: usize,
+    common: Common,
+}
+
+impl<const READ: bool> PageRun<'_, READ> {
+    #[inline(always)]
+    fn addresses(&self) -> (u64, u64) {
+        // SAFETY: a run is not read once its index has reached its count.
+        let index = |part: SidePart<'_>| unsafe { *part.indices.get_unchecked(self.index) };
+        let address = |part: SidePart<'_>| part.address + u64::from(index(part)) * part.stride;
+        (address(self.local), address(self.remote))
+    }
+}
+
+impl<const READ: bool> SendRun for PageRun<'_, READ> {
+    #[inline(always)]
+    unsafe fn advance(&mut self) -> bool {
+        self.index += 1;
+        self.index != self.count
+    }
+
+    #[inline(always)]
+    fn known_len(&self) -> Option<usize> {
+        Some(self.count - self.index)
+    }
+}
+
+/// The page that ends a doorbell. It is good until its request is reported.
+#[derive(Clone, Copy)]
+pub(in crate::worker) struct LastPage {
+    opcode: Opcode,
+    imm: u32,
+    local: u64,
+    remote: u64,
+    common: Common,
+}
+
+impl LastPage {
+    #[inline(always)]
+    fn addresses(&self) -> (u64, u64) {
+        (self.local, self.remote)
+    }
+}
+
+/// The readers that both kinds of page have alike.
+macro_rules! common_readers {
+    () => {
+        #[inline(always)]
+        fn wr_id(&self) -> u64 {
+            self.common.wr_id
+        }
+
+        #[inline(always)]
+        fn payload(&self) -> Payload<'_> {
+            Payload::One(Sge::new(self.addresses().0, self.common.len, self.common.lkey))
+        }
+
+        #[inline(always)]
+        fn remote(&self) -> (u64, u32) {
+            (self.addresses().1, self.common.rkey)
+        }
+
+        #[inline(always)]
+        fn operands(&self) -> [u64; 2] {
+            [0; 2]
+        }
+
+        #[inline(always)]
+        fn is_fenced(&self) -> bool {
+            false
+        }
+
+        #[inline(always)]
+        fn is_signalled(&self) -> bool {
+            self.common.signalled
+        }
+
+        #[inline(always)]
+        fn peer(&self) -> &PeerAddress {
+            // SAFETY: the request is posted, so its slot or its queue holds the peer.
+            unsafe { &*self.common.peer }
+        }
+    };
+}
+
+impl<const READ: bool> SendRequest for PageRun<'_, READ> {
+    common_readers!();
+
+    #[inline(always)]
+    fn opcode(&self) -> Opcode {
+        if READ { Opcode::Read } else { Opcode::Write }
+    }
+
+    #[inline(always)]
+    fn imm(&self) -> u32 {
+        0
+    }
+}
+
+impl SendRequest for LastPage {
+    common_readers!();
+
+    #[inline(always)]
+    fn opcode(&self) -> Opcode {
+        self.opcode
+    }
+
+    #[inline(always)]
+    fn imm(&self) -> u32 {
+        self.imm
+    }
+}

@@ -1,0 +1,211 @@
+//! A table's receive rings: finding one for a completion, announcing its messages, and ending it.
+//!
+//! **Invariant.** A ring holds one CQ entry for each of its receives, from its creation until its queue
+//! is destroyed. Its queue holds its memory as long, or for ever if the destroy fails.
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::Requests;
+use super::lists::QueueRef;
+use super::ring::{Arrival, NUMBERS, Reposts, Ring, RingLayout, RingReader, number_of};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::memory::Region;
+use crate::worker::id::{Id, IdMap, unknown};
+
+#[derive(Default)]
+pub(super) struct Rings {
+    /// The ring that had the latest completion, as it often has the next.
+    recent: Option<NonNull<Ring>>,
+    /// The rings that their queues hold. A leaked one keeps its number, with `None`.
+    by_number: IdMap<u32, Option<NonNull<Ring>>>,
+    last_number: u32,
+    /// The queues whose rings have an event. It has room for all.
+    announced: VecDeque<Id>,
+}
+
+/// What came of an exchange with a ring's reader.
+pub(in crate::worker) enum Exchange {
+    /// These must be given to the device.
+    Post(QueueRef, Reposts),
+    Nothing,
+    /// The ring has been read to its end, and will get no more messages.
+    Ended,
+    /// The ring is another table's.
+    Foreign,
+}
+
+impl<A> Requests<A> {
+    /// Gives a queue a ring. The first [exchange](Self::exchange) posts its receives.
+    ///
+    /// # Safety
+    /// As for [`Ring::with_reader`]. The queue takes receives, has none, and has room for that many.
+    pub(in crate::worker) unsafe fn add_ring(
+        &mut self,
+        id: Id,
+        memory: Region,
+        layout: RingLayout,
+    ) -> Result<RingReader> {
+        let at = self.queues.find(id).ok_or_else(|| unknown("queue"))?;
+        let Rings { by_number, last_number, .. } = &self.rings;
+        let mut numbers = (1..=NUMBERS).map(|step| (last_number + step) % NUMBERS);
+        let no_number = || Error::new(ErrorKind::OutOfMemory, "a Worker holds under 2^24 rings");
+        let number =
+            numbers.find(|number| !by_number.contains_key(number)).ok_or_else(no_number)?;
+        // SAFETY: the caller's promise.
+        let (ring, reader) = unsafe { Ring::with_reader(memory, layout, (self.id, id, number)) }?;
+        let (depth, granted) = (layout.depth as usize, self.slab.reserve(layout.depth as usize));
+        if granted < depth {
+            self.slab.unreserve(granted);
+            let cause =
+                format!("a ring of {depth} needs as many CQ entries, and {granted} are free");
+            let remedy = "give the Worker a larger CQ, or the ring a smaller depth";
+            return Err(Error::new(ErrorKind::OutOfMemory, cause).with_remedy(remedy));
+        }
+        self.receives += depth;
+        self.rings.last_number = number;
+        self.rings.by_number.insert(number, Some(NonNull::from(&*ring)));
+        self.rings.announced.reserve(self.rings.by_number.len());
+        // SAFETY: the table is borrowed exclusively.
+        let queue = unsafe { at.get_mut() };
+        queue.limits.give_to_ring();
+        queue.ring = ManuallyDrop::new(Some(ring));
+        Ok(reader)
+    }
+
+    /// The receive that `wr_id` names, if it is of the ring that had the latest completion.
+    ///
+    /// # Safety
+    /// The device has given a completion with this id.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn complete_in_recent_ring(
+        &mut self,
+        wr_id: u64,
+    ) -> Option<Arrival> {
+        // SAFETY: the caller's promise, and the ring's queue holds it.
+        unsafe { self.rings.recent?.as_ref().complete(wr_id) }
+    }
+
+    /// The receive of any ring that `wr_id` names.
+    ///
+    /// # Safety
+    /// The device has given a completion with this id.
+    #[inline]
+    pub(in crate::worker) unsafe fn complete_in_ring(&mut self, wr_id: u64) -> Option<Arrival> {
+        self.rings.recent = *self.rings.by_number.get(&number_of(wr_id)?)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.complete_in_recent_ring(wr_id) }
+    }
+
+    /// Queues a message for the ring's reader.
+    ///
+    /// # Safety
+    /// The arrival is still good.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn deliver(&mut self, arrival: Arrival) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            arrival.link();
+            if !(*arrival.ring().state.get()).is_announced {
+                self.announce(arrival.ring());
+            }
+        }
+    }
+
+    /// Ends the use of a receive that its queue has flushed.
+    ///
+    /// # Safety
+    /// The arrival is still good.
+    pub(in crate::worker) unsafe fn retire(&mut self, arrival: Arrival) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let state = arrival.ring().state.get();
+            (*state).retire(1);
+            if (*state).posted() == 0 {
+                self.announce(arrival.ring());
+            }
+        }
+    }
+
+    /// # Safety
+    /// The ring is this table's.
+    #[inline(never)]
+    unsafe fn announce(&mut self, ring: &Ring) {
+        // SAFETY: the caller's promise, and the table is borrowed exclusively.
+        if !unsafe { std::mem::replace(&mut (*ring.state.get()).is_announced, true) } {
+            self.rings.announced.push_back(ring.queue);
+            self.needs_attention = true;
+        }
+    }
+
+    #[inline]
+    pub(in crate::worker) fn has_announcements(&self) -> bool {
+        !self.rings.announced.is_empty()
+    }
+
+    /// The queue of the next ring that has an event.
+    #[inline]
+    pub(in crate::worker) fn next_announcement(&mut self) -> Option<Id> {
+        let id = self.rings.announced.pop_front()?;
+        if let Some(ring) = self.queue(id).and_then(|queue| queue.ring.as_ref()) {
+            // SAFETY: the ring is this table's, which is borrowed exclusively.
+            unsafe { (*ring.state.get()).is_announced = false };
+        }
+        Some(id)
+    }
+
+    /// Takes back what a reader has read, if that is all that it was lent, and lends it more.
+    #[inline(always)]
+    pub(in crate::worker) fn exchange(&mut self, reader: &mut RingReader) -> Exchange {
+        if reader.ring.table != self.id {
+            return Exchange::Foreign;
+        }
+        if !reader.is_exhausted() {
+            return Exchange::Nothing;
+        }
+        // SAFETY: the ring is this table's, which is borrowed exclusively, and the reader is exhausted.
+        unsafe {
+            let open =
+                self.queues.find(reader.queue()).filter(|at| !at.get().limits().is_stopped());
+            match (open, reader.exchange()) {
+                (Some(at), Some(reposts)) => Exchange::Post(at, reposts),
+                (Some(_), None) => Exchange::Nothing,
+                (None, reposts) => {
+                    let state = &mut *reader.ring.state.get();
+                    state.retire(reposts.map_or(0, Reposts::count));
+                    let is_over = reader.is_exhausted() && state.posted() == 0;
+                    if is_over { Exchange::Ended } else { Exchange::Nothing }
+                }
+            }
+        }
+    }
+
+    /// Takes a stopped queue's ring from it, and returns how many receives that had posted. Its reader
+    /// keeps the messages that have arrived.
+    ///
+    /// # Safety
+    /// The queue is this table's. If `is_destroyed`, the device is done with its receives.
+    pub(super) unsafe fn end_ring(&mut self, at: QueueRef, is_destroyed: bool) -> usize {
+        // SAFETY: the caller's promise, and the table is borrowed exclusively.
+        unsafe {
+            let Some(ring) = at.get_mut().ring.take() else { return 0 };
+            let posted = (*ring.state.get()).posted();
+            (*ring.state.get()).retire(posted);
+            if posted > 0 {
+                self.announce(&ring);
+            }
+            self.slab.unreserve(ring.layout.depth as usize);
+            self.receives -= ring.layout.depth as usize;
+            self.rings.recent = None;
+            if is_destroyed {
+                self.rings.by_number.remove(&ring.number);
+            } else {
+                self.rings.by_number.insert(ring.number, None);
+                let _leaked = Arc::into_raw(ring);
+            }
+            posted as usize
+        }
+    }
+}
