@@ -5,8 +5,8 @@ use crate::fixture::{
 };
 use crate::harness::{Env, Launch, Result, test};
 use anyhow::Context as _;
-use rdma_verbs::AsyncEvent;
 use rdma_verbs::prelude::*;
+use rdma_verbs::{AsyncEvent, Pages, RingOptions};
 use std::pin::pin;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -196,4 +196,24 @@ fn a_task_misses_no_wakeup_that_another_holder_of_its_channel_takes(env: &Env) -
         Ok(())
     };
     crate::fixture::while_stealing_events(&channel, || run(rounds))
+}
+
+test!(a_task_feeds_pages_and_holds_a_message_across_an_await, Rdma, !Iwarp);
+fn a_task_feeds_pages_and_holds_a_message_across_an_await(env: &Env) -> Result {
+    let Pair { mut worker, pd, a, b } = Pair::of(env, reliable(env).send_depth(4))?;
+    let region = pd.alloc_region(800, Access::REMOTE_WRITE)?;
+    let mut ring = worker.create_ring(b, RingOptions::new(0))?;
+    let task = async move {
+        worker.post_pages(
+            a,
+            Pages::write(&region, region.remote(), 4, 0..100, 100..200).with_imm(3),
+            0,
+        )?;
+        while !matches!(worker.next_event().await?, Event::Messages(_)) {}
+        let message = ring.next(&mut worker)?.context("the event has no message")?;
+        tokio::task::yield_now().await;
+        Ok(message.imm())
+    };
+    assert_eq!(run(async { tokio::spawn(task).await? })?, Some(3));
+    Ok(())
 }

@@ -8,7 +8,7 @@ use anyhow::Context as _;
 use fastrand::Rng;
 use rdma_verbs::mlx5::{Dci, Dct, Mlx5Cq, Mlx5CqOptions};
 use rdma_verbs::prelude::*;
-use rdma_verbs::{Bufs, QpSpec, SendOps, Source, Transport};
+use rdma_verbs::{Bufs, Pages, QpSpec, SendOps, Source, Transport};
 use verbs_sim::Device;
 
 /// Shallow queues and a small CQ, so that every ring wraps all the time.
@@ -16,6 +16,7 @@ const DEPTH: u32 = 8;
 const PIECES: usize = 6;
 const LONGEST_PIECE: usize = 100;
 const INLINE: usize = 300;
+const MOST_PAGES: usize = 3 * DEPTH as usize;
 const AREA: usize = 4096;
 /// Enough for the 16-bit counters of both queues to wrap.
 const PAST_THE_WRAP: u64 = 66_000;
@@ -169,15 +170,25 @@ impl Side {
         let from = usize::from(rng.u8(..16) == 0 && can_answer);
         let (requests, before) =
             (if rng.bool() { 1 } else { rng.u32(2..=DEPTH) }, self.receives[1 - from]);
-        for _ in 0..requests {
-            self.request(rng, memory, from)?;
+        let has_writes = self.worker.qp_caps(self.qps[from])?.ops.contains(SendOps::WRITE);
+        match requests == 1 && has_writes && rng.u8(..8) == 0 {
+            true => self.pages(rng, memory, from)?,
+            false => (0..requests).try_for_each(|_| self.request(rng, memory, from))?,
         }
         self.worker.flush();
-        device.step();
-        let seen = device.take_trace().into_iter().map(|trace| self.numbers.view(trace)).collect();
+        let (mut seen, mut events) = (Vec::new(), Vec::new());
+        // A poll posts more pages, if there are more than the queue holds.
+        for _ in 0..MOST_PAGES {
+            device.step();
+            seen.extend(device.take_trace().into_iter().map(|trace| self.numbers.view(trace)));
+            events.extend(std::iter::from_fn(|| self.worker.poll().transpose()));
+            if self.worker.sends_outstanding(self.qps[from]) == 0 {
+                break;
+            }
+        }
         let mut reports = Vec::new();
-        while let Some(event) = self.worker.poll()? {
-            let done = event.into_done().context("an event that belongs to no request")?;
+        for event in events {
+            let done = event?.into_done().context("an event that belongs to no request")?;
             done.result()?;
             let (tag, kind, len, imm) = (done.tag(), done.kind(), done.len(), done.imm());
             let has_sender =
@@ -232,6 +243,21 @@ impl Side {
         }
     }
 
+    fn pages(&mut self, rng: &mut Rng, memory: &Memory, from: usize) -> Result {
+        let (count, len) = (rng.usize(1..=MOST_PAGES), rng.usize(1..=LONGEST_PIECE));
+        let [near, far] = [(); 2].map(|()| Vec::from_iter((0..count).map(|_| rng.u32(..40))));
+        let can_read = self.worker.qp_caps(self.qps[from])?.ops.contains(SendOps::READ);
+        let write =
+            Pages::write(&memory.source, memory.far.remote(), len, near.clone(), far.clone());
+        let pages = match rng.u8(..3) {
+            0 if can_read => Pages::read(&memory.sink, memory.far.remote(), len, near, far),
+            1 => self.receive(rng, 1 - from).map(|()| write.with_imm(rng.u32(..)))?,
+            _ => write,
+        };
+        let pages = self.peers[from].filter(|_| rng.bool()).into_iter().fold(pages, Pages::to);
+        Ok(self.worker.post_pages(self.qps[from], pages, rng.u64(..))?)
+    }
+
     /// The first of two buffers is short, so that even a message inside a CQE is split.
     fn receive(&mut self, rng: &mut Rng, on: usize) -> Result {
         let (pd, mut bufs) = (self.worker.pd(), Bufs::new());
@@ -264,6 +290,9 @@ impl Post<'_> {
         }
         if rng.u8(..8) == 0 && matches!(transport, Transport::Rc | Transport::Dci) {
             op = op.fenced();
+        }
+        if rng.u8(..8) == 0 {
+            op = op.signaled();
         }
         if let Some(peer) = side.peers[from].filter(|_| rng.bool()) {
             op = op.to(peer);

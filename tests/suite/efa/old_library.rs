@@ -2,7 +2,8 @@
 
 use super::*;
 use crate::harness::{Link, peer, test};
-use rdma_verbs::Bufs;
+use crate::worker::rings::with_message;
+use rdma_verbs::{Bufs, RingOptions};
 
 const SECRET: u8 = b's';
 /// The length of each write, and the capacities of the receive that it uses up.
@@ -38,6 +39,29 @@ fn a_write_with_an_immediate_value_exposes_no_old_byte(env: &Env) -> Result {
         assert_eq!((done.kind(), done.imm()), (OpKind::Recv, Some(2)));
         let bytes: Vec<u8> = done.into_bufs().flat_map(|buf| buf.to_vec()).collect();
         assert_eq!(bytes, pattern(len as u64, len));
+    }
+    writer.finish()
+}
+
+test!(a_ring_exposes_no_earlier_message_either, Efa, Sim, !Rdma; has_newest_peer());
+fn a_ring_exposes_no_earlier_message_either(env: &Env) -> Result {
+    let (mut writer, mut worker) = (env.newest_peer(write_and_send)?, worker(env)?);
+    let qp = connect_over(&mut writer, &mut worker, Srd::new().into())?;
+    let mut ring = worker.create_ring(qp, RingOptions::new(100).depth(1))?;
+    let inbox = worker.pd().alloc_region(100, Access::REMOTE_WRITE)?;
+    writer.send(inbox.remote().to_bytes())?;
+    let mut receive = || -> Result<_> {
+        assert!(ring.next(&mut worker)?.is_none());
+        writer.exchange([])?;
+        with_message(&mut worker, &mut ring, |_, got| (got.kind(), got.data().to_vec()))
+    };
+    let mut earlier = Vec::new();
+    for (len, _) in CASES {
+        let (kind, bytes) = receive()?;
+        assert!(len < 8 || (kind, bytes.len()) == (OpKind::RecvWrite, 0));
+        assert!(bytes.is_empty() || !earlier.starts_with(&bytes));
+        earlier = pattern(len as u64, len);
+        assert_eq!(receive()?, (OpKind::Recv, earlier.clone()));
     }
     writer.finish()
 }

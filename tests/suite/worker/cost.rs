@@ -4,6 +4,8 @@ use crate::capability::Capability::{Atomics, Rc as HasRc};
 use crate::fixture::*;
 use crate::harness::{Env, Result, allocations, test};
 use rdma_verbs::prelude::*;
+use rdma_verbs::{Pages, RingOptions};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// Runs `round`, which returns how many requests it posted, again and again. Its requests succeed,
@@ -78,5 +80,21 @@ fn an_srq_and_a_full_queue_do_not_allocate(env: &Env) -> Result {
         while worker.recv(srq, pool.get().unwrap(), 0).is_ok() {}
         while worker.post(a, Op::send_inline(b"x"), 1).is_ok() {}
         Ok(4)
+    })
+}
+
+test!(pages_and_rings_do_not_allocate, Rdma, !Iwarp);
+fn pages_and_rings_do_not_allocate(env: &Env) -> Result {
+    let Pair { mut worker, pd, a, b } = Pair::of(env, reliable(env).send_depth(8))?;
+    let (region, list) = (pd.alloc_region(80, READ_WRITE)?, Arc::<[u32]>::from_iter(0..20));
+    let mut ring = worker.create_ring(b, RingOptions::new(0))?;
+    assert_no_allocation(env, &mut worker, |worker| {
+        let pages = Pages::write(&region, region.remote(), 2, list.clone(), 20..40);
+        worker.post_pages(a, pages.with_imm(1), 0)?;
+        for _ in 0..2 {
+            worker.wait(PATIENCE)?;
+        }
+        assert!(ring.next(worker)?.is_some() && ring.next(worker)?.is_none());
+        Ok(0)
     })
 }

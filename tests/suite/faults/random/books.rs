@@ -22,6 +22,8 @@ pub struct Totals {
     pub failed: usize,
     pub refused: usize,
     pub leaked: usize,
+    pub pages: usize,
+    pub in_rings: usize,
 }
 
 /// A request that was accepted, and is not reported yet.
@@ -49,6 +51,8 @@ pub struct Message {
     pub to: u32,
     pub kind: OpKind,
     pub imm: Option<u32>,
+    /// That of the last page, or else of all the bytes.
+    pub len: usize,
     pub bytes: Vec<u8>,
 }
 
@@ -185,7 +189,7 @@ impl<'a> Books<'a> {
     }
 
     /// A send starts with its tag, and a write has it as its immediate value.
-    fn arrived(
+    pub fn arrived(
         &mut self,
         kind: OpKind,
         qp: Option<QpId>,
@@ -201,7 +205,7 @@ impl<'a> Books<'a> {
         let message = self.messages.remove(&tag).context("nobody sent this, or only once")?;
         // A queue pair that could not be destroyed has no id, and may still take from its SRQ.
         ensure!(qp.map_or(may_leak, |qp| self.numbers[&qp] == message.to), "it was sent elsewhere");
-        ensure!((kind, len, imm) == (message.kind, message.bytes.len(), message.imm));
+        ensure!((kind, len, imm) == (message.kind, message.len, message.imm));
         if kind == OpKind::RecvWrite {
             ensure!(bytes.is_empty());
             return self.check_written(tag, &message.bytes);

@@ -4,9 +4,11 @@
 //! every fourth, where the device has its thread. `VERBS_SUITE_SEEDS=7..8` runs other seeds.
 
 mod books;
+mod bulk;
 mod requests;
 mod world;
 
+use crate::capability::Capability;
 use crate::harness::{Env, Result, test};
 use anyhow::Context as _;
 use books::Totals;
@@ -48,8 +50,10 @@ fn run(env: &Env, trouble: Trouble) -> Result {
         world.and_then(World::run).with_context(|| format!("with seed {seed}"))?;
     }
     eprintln!("\n{totals:?}");
-    let Totals { succeeded, received, failed, refused, .. } = totals;
-    assert!(succeeded.min(received).min(failed).min(refused) > 0, "the runs tested too little");
+    let Totals { succeeded, received, failed, refused, pages, in_rings, .. } = totals;
+    let pages = if env.has(Capability::Rdma) { pages } else { 1 };
+    let counts = [succeeded, received, failed, refused, pages, in_rings];
+    assert!(!counts.contains(&0), "the runs tested too little");
     Ok(())
 }
 

@@ -10,8 +10,11 @@ use rdma_verbs::prelude::*;
 use rdma_verbs::{Bufs, Refused, SendOps, Source, Transport};
 
 impl World<'_> {
-    /// Posts a receive for `end`, on its SRQ if it has one.
+    /// Posts a receive for `end`, on its SRQ if it has one, or reads the ring that is there.
     pub fn receive(&mut self, end: End) -> Result {
+        if self.read_ring(end.srq.map_or(end.qp.into(), Into::into), 1)? {
+            return Ok(());
+        }
         let Some((tag, mut request)) = self.begin(end, OpKind::Recv) else { return Ok(()) };
         let mut bufs = Bufs::new();
         for _ in 0..self.rng.u32(1..=2) {
@@ -26,10 +29,13 @@ impl World<'_> {
         self.record(end, tag, Request { qp, ordered: false, ..request }, posted)
     }
 
-    /// Posts a send, a write, a read or an atomic, of those that `end` has.
+    /// Posts a send, a write, a read or an atomic, or pages, of those that `end` has.
     pub fn post(&mut self, end: End) -> Result {
         let has = |ops| end.caps.ops.contains(ops);
-        match self.rng.u8(..8) {
+        let has_pages = end.caps.transport != Transport::Uc && has(SendOps::WRITE_WITH_IMM);
+        match self.rng.u8(..10) {
+            8 if has_pages => self.move_pages(end, OpKind::Write),
+            9 if has(SendOps::READ) => self.move_pages(end, OpKind::Read),
             0 | 1 if has(SendOps::WRITE | SendOps::WRITE_WITH_IMM) => self.give(end, OpKind::Write),
             2 | 3 if has(SendOps::READ) => self.read(end),
             4 if has(SendOps::FETCH_ADD) => self.add(end),
@@ -86,8 +92,8 @@ impl World<'_> {
         };
         if posted.is_ok() && (!write || imm.is_some()) {
             let kind = if write { OpKind::RecvWrite } else { OpKind::Recv };
-            let message =
-                Message { to: end.far_endpoint.qp_num(), kind, imm, bytes: bytes.clone() };
+            let (to, len) = (end.far_endpoint.qp_num(), bytes.len());
+            let message = Message { to, kind, imm, len, bytes: bytes.clone() };
             self.books.messages.insert(tag, message);
         }
         self.record(end, tag, Request { bytes, ..request }, posted)
@@ -133,7 +139,7 @@ impl World<'_> {
     }
 
     /// A new request and its tag, while there are any.
-    fn begin(&mut self, end: End, kind: OpKind) -> Option<(u64, Request)> {
+    pub fn begin(&mut self, end: End, kind: OpKind) -> Option<(u64, Request)> {
         let transport = end.caps.transport;
         let request = Request {
             side: end.side,
@@ -156,28 +162,36 @@ impl World<'_> {
         Ok(buf)
     }
 
-    /// Posts `op`, at times fenced, or to a peer that is removed again at once.
+    /// Posts `op`, at times fenced or signaled.
     fn submit<L: Source>(
         &mut self,
         end: End,
         tag: u64,
-        mut op: Op<L>,
+        op: Op<L>,
         imm: Option<u32>,
     ) -> Result<(), Refused> {
-        let (worker, unusual) = (&mut self.workers[end.side], self.rng.u8(..4) == 0);
-        let names_peer = unusual && !end.caps.transport.is_connected();
+        let op = imm.into_iter().fold(op, Op::with_imm);
+        let op = match self.rng.u8(..8) {
+            0 | 1 if end.caps.transport == Transport::Rc => op.fenced(),
+            2 => op.signaled(),
+            _ => op,
+        };
+        self.checking_room(end, |worker, peer| {
+            worker.post(end.qp, peer.into_iter().fold(op, Op::to), tag)
+        })
+    }
+
+    /// Holds a post against `has_room`. At times it gets a peer, which is removed again at once.
+    pub fn checking_room(
+        &mut self,
+        end: End,
+        post: impl FnOnce(&mut Worker, Option<PeerId>) -> Result<(), Refused>,
+    ) -> Result<(), Refused> {
+        let worker = &mut self.workers[end.side];
+        let names_peer = self.rng.u8(..4) == 0 && !end.caps.transport.is_connected();
         let peer = names_peer.then(|| worker.add_peer(end.qp, &end.far_endpoint).ok()).flatten();
-        if let Some(peer) = peer {
-            op = op.to(peer);
-        }
-        if let Some(imm) = imm {
-            op = op.with_imm(imm);
-        }
-        if unusual && end.caps.transport == Transport::Rc {
-            op = op.fenced();
-        }
         let had_room = worker.has_room(end.qp);
-        let posted = worker.post(end.qp, op, tag);
+        let posted = post(worker, peer);
         let full = posted.as_ref().is_err_and(|refused| refused.kind() == ErrorKind::QueueFull);
         assert!(if had_room { !full } else { posted.is_err() }, "has_room was {had_room}");
         if let Some(peer) = peer {
@@ -186,7 +200,13 @@ impl World<'_> {
         posted
     }
 
-    fn record(&mut self, end: End, tag: u64, new: Request, posted: Result<(), Refused>) -> Result {
+    pub fn record(
+        &mut self,
+        end: End,
+        tag: u64,
+        new: Request,
+        posted: Result<(), Refused>,
+    ) -> Result {
         let closed = new.qp.is_some() && self.closed.contains(&end.qp);
         let Err(refused) = posted else {
             ensure!(!closed, "a closed queue pair took a request");

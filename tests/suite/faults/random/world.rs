@@ -9,7 +9,7 @@ use crate::harness::{Env, Result};
 use anyhow::{Context as _, ensure};
 use fastrand::Rng;
 use rdma_verbs::prelude::*;
-use rdma_verbs::{QpCaps, QpSpec, Transport};
+use rdma_verbs::{QpCaps, QpSpec, RecvRing, Transport};
 use std::collections::HashSet;
 use std::time::Instant;
 use verbs_sim::{Device, Status};
@@ -43,6 +43,8 @@ pub struct World<'a> {
     pub closed: HashSet<QpId>,
     /// With their sides, and whether they are for UD.
     srqs: Vec<(usize, bool, SrqId)>,
+    /// With their sides. They stay after their queues and workers have gone.
+    pub rings: Vec<(usize, RecvRing)>,
     /// Regions that requests of both workers read.
     pub regions: Vec<(Region, Witness)>,
     pub witnesses: Vec<Witness>,
@@ -71,6 +73,7 @@ impl<'a> World<'a> {
             stale: Vec::new(),
             closed: HashSet::new(),
             srqs: Vec::new(),
+            rings: Vec::new(),
             regions: Vec::new(),
             witnesses: Vec::new(),
             port_down: false,
@@ -126,7 +129,7 @@ impl<'a> World<'a> {
         }
     }
 
-    fn may_leak(&mut self) -> bool {
+    pub fn may_leak(&mut self) -> bool {
         self.destroy_failed |= self.nic.failed_command().is_some_and(|it| destroys(it.name));
         self.destroy_failed || self.removed
     }
@@ -140,6 +143,11 @@ impl<'a> World<'a> {
     fn poll(&mut self, side: usize, most: usize) -> Result {
         for _ in 0..most {
             let Some(event) = self.workers[side].poll()? else { break };
+            if let Event::Messages(ring) = event {
+                let most = self.rng.usize(..8);
+                ensure!(self.read_ring(ring, most)?, "an event of no ring");
+                continue;
+            }
             let (done, may_leak) = (event.into_done().context("no request's")?, self.may_leak());
             self.books.report(side, done, may_leak)?;
         }
@@ -174,6 +182,9 @@ impl<'a> World<'a> {
             let spec = srq.into_iter().fold(spec.recv_depth(self.rng.u32(1..=12)), QpSpec::srq);
             let qp = self.workers[side].create_qp(spec)?;
             made.push((side, qp, srq));
+            if srq.is_none() {
+                self.offer_ring(side, qp)?;
+            }
             endpoints.push(self.workers[side].endpoint(qp)?);
         }
         let mut ends = Vec::new();
@@ -200,7 +211,7 @@ impl<'a> World<'a> {
         let srq =
             self.workers[side].create_srq(&if for_ud { options.for_ud() } else { options })?;
         self.srqs.push((side, for_ud, srq));
-        Ok(Some(srq))
+        self.offer_ring(side, srq).map(|()| Some(srq))
     }
 
     fn close(&mut self, end: End) -> Result {
@@ -352,10 +363,11 @@ impl<'a> World<'a> {
         (0..2).try_for_each(|side| self.poll(side, usize::MAX))?;
 
         let may_leak = self.may_leak();
-        let Self { mut rng, workers, books, pd, regions, witnesses, nic, .. } = self;
+        let Self { mut rng, workers, books, pd, rings, regions, witnesses, nic, .. } = self;
         let mut rest = books.close(may_leak)?;
         rest.push(Box::new(pd));
         rest.extend(workers.into_iter().map(|worker| Box::new(worker) as _));
+        rest.extend(rings.into_iter().map(|ring| Box::new(ring) as _));
         rest.extend(regions.into_iter().map(|(region, _)| Box::new(region) as _));
         rng.shuffle(&mut rest);
         drop(rest);
