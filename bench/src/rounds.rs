@@ -5,15 +5,40 @@ use std::ffi::c_void;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::Case;
-use crate::rig::{Pause, Run, TURNS};
+pub use crate::micro::rig::{FAILED, Pause, Run, TURNS};
+
+/// The part of a round that is not measured.
+pub trait Referee {
+    /// Gives the next round new data to move.
+    fn prepare(&mut self) -> Result<()>;
+    /// Lets the device work, between the contender's post and its poll.
+    fn step(&mut self) -> Result<()>;
+    /// Checks what the poll returned, and the data.
+    fn check(&mut self, sum: u64) -> Result<()>;
+}
+
+/// A case that is ready to run.
+pub struct Trial {
+    pub name: String,
+    /// The contender's loop, and the state that belongs to it.
+    pub contender: (Run, *mut c_void),
+    /// It is away while rounds run.
+    pub referee: Option<Box<dyn Referee>>,
+    pub batch: usize,
+    pub qps: usize,
+    /// How many rounds callgrind lets pass, and how many it then counts.
+    pub counted_rounds: (usize, usize),
+    /// The next of the contender's turns.
+    pub turn: usize,
+}
 
 struct Running {
     /// `None` for empty rounds.
-    case: Option<Case>,
+    referee: Option<Box<dyn Referee>>,
     outcome: Result<()>,
+    rounds: usize,
     /// When the contender last went on, and how long each of its posts and polls took.
     resumed: Instant,
     halves: Vec<Duration>,
@@ -23,26 +48,33 @@ thread_local! {
     static RUNNING: RefCell<Option<Running>> = const { RefCell::new(None) };
 }
 
-/// Returns the time of each round. Unless they are `real` the rounds are empty, which shows what
-/// the measuring itself costs.
-pub fn run(case: &mut Case, count: usize, real: bool) -> Result<Vec<Duration>> {
-    let run: Run = if real { case.plan.run.context("the job has no plan")? } else { empty };
-    case.fill();
-    let (resumed, halves) = (Instant::now(), Vec::with_capacity(2 * count));
-    RUNNING.set(Some(Running { case: real.then_some(*case), outcome: Ok(()), resumed, halves }));
-    let (mut left, mut turn) = (count, case.turn);
-    while left > 0 {
-        let now = left.min(TURNS - turn);
-        bench_measured(black_box(run), case.rig.state, turn, now);
-        (left, turn) = (left - now, (turn + now) % TURNS);
+impl Trial {
+    /// Returns the time of each round. Unless they are `real` the rounds are empty, which shows
+    /// what the measuring itself costs.
+    pub fn run(&mut self, rounds: usize, real: bool) -> Result<Vec<Duration>> {
+        self.try_run(rounds, real).with_context(|| self.name.clone())
     }
-    let finished = RUNNING.take().context("the run has vanished")?;
-    finished.outcome?;
-    anyhow::ensure!(finished.halves.len() == 2 * count, "rounds are missing");
-    if let Some(after) = finished.case {
-        *case = Case { turn, ..after };
+
+    fn try_run(&mut self, rounds: usize, real: bool) -> Result<Vec<Duration>> {
+        let run: Run = if real { self.contender.0 } else { empty };
+        let mut referee = self.referee.take_if(|_| real);
+        referee.as_mut().map_or(Ok(()), |referee| referee.prepare())?;
+        let (halves, resumed) = (Vec::with_capacity(2 * rounds), Instant::now());
+        RUNNING.set(Some(Running { referee, outcome: Ok(()), rounds, resumed, halves }));
+        let (mut left, mut turn) = (rounds, self.turn);
+        while left > 0 {
+            let now = left.min(TURNS - turn);
+            bench_measured(black_box(run), self.contender.1, turn, now);
+            (left, turn) = (left - now, (turn + now) % TURNS);
+        }
+        let finished = RUNNING.take().context("the run has vanished")?;
+        if real {
+            (self.referee, self.turn) = (finished.referee, turn);
+        }
+        finished.outcome?;
+        ensure!(finished.halves.len() == 2 * rounds, "rounds are missing");
+        Ok(finished.halves.chunks(2).map(|round| round.iter().sum()).collect())
     }
-    Ok(finished.halves.chunks(2).map(|round| round.iter().sum()).collect())
 }
 
 /// Callgrind counts inside this function, except in [`bench_pause`].
@@ -61,15 +93,14 @@ extern "C" fn bench_pause(outcome: u64) {
     RUNNING.with_borrow_mut(|running| {
         let Some(running) = running else { return };
         running.halves.push(paused - running.resumed);
-        if let (Some(case), Ok(())) = (&mut running.case, &running.outcome) {
-            if running.halves.len() % 2 == 0 {
-                running.outcome = case.check(outcome);
-                case.fill();
-            } else if outcome == 0 {
-                case.rig.device.step();
-            } else {
-                running.outcome = Err(anyhow!("a post failed"));
-            }
+        if let (Some(referee), Ok(())) = (&mut running.referee, &running.outcome) {
+            running.outcome = match (running.halves.len(), outcome) {
+                (halves, 0) if halves % 2 == 1 => referee.step(),
+                (halves, _) if halves % 2 == 1 => Err(anyhow!("a post failed")),
+                (_, FAILED) => Err(anyhow!("a poll failed, or did not find what was due")),
+                (halves, sum) if halves == 2 * running.rounds => referee.check(sum),
+                (_, sum) => referee.check(sum).and_then(|()| referee.prepare()),
+            };
         }
         // The first reading only brings the clock's own code back into the caches.
         black_box(Instant::now());

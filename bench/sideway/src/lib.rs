@@ -2,7 +2,7 @@
 //! It has no thread domains and no single-threaded CQ.
 
 #[allow(dead_code, reason = "the driver uses the rest")]
-#[path = "../../src/rig.rs"]
+#[path = "../../src/micro/rig.rs"]
 mod rig;
 
 use std::error::Error;

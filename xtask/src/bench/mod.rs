@@ -3,7 +3,9 @@
 mod chart;
 mod driver;
 mod plan;
+mod profile;
 mod report;
+mod works;
 
 use crate::shell::root;
 use anyhow::{Context, Result, ensure};
@@ -20,16 +22,19 @@ const TOLERANCE: f64 = 1.05;
 
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// Only rows with this in their DEVICE/PATH/WORK/BATCH/QPS, such as mlx5/direct/write
+    /// Only rows with one of these in their DEVICE/PATH/WORK/BATCH/QPS, such as mlx5/direct/pages
     #[arg(conflicts_with = "record")]
-    filter: Option<String>,
+    filters: Vec<String>,
     /// Print the rows as JSON
     #[arg(long)]
     json: bool,
     /// Count instructions only, and leave sideway out
     #[arg(long, conflicts_with = "record")]
     quick: bool,
-    /// Rewrite the recorded figures, and the tables and the chart of docs/speed.md
+    /// As --quick, and list each row's machine instructions, with how often a request runs them
+    #[arg(long, requires = "filters", conflicts_with_all = ["json", "record"])]
+    profile: bool,
+    /// Rewrite the recorded figures, the tables of README.md and docs/speed.md, and the chart
     #[arg(long)]
     record: bool,
 }
@@ -94,28 +99,36 @@ fn regressions(rows: &[Row], recorded: &[Row]) -> Vec<String> {
 }
 
 fn measure(args: &Args) -> Result<Vec<Row>> {
-    let mut names = plan::rows();
-    names.retain(|name| !args.quick || name.path != "sideway");
-    names.retain(|name| args.filter.as_ref().is_none_or(|part| name.to_string().contains(part)));
-    ensure!(!names.is_empty(), "no row has that in its name");
-    let driver = Driver::build(!args.quick, names.iter().any(|name| name.path == "sideway"))?;
+    let (mut names, quick) = (plan::rows(), args.quick || args.profile);
+    names.retain(|name| !quick || name.path != "sideway");
+    for filter in &args.filters {
+        let known = names.iter().any(|name| name.to_string().contains(filter));
+        ensure!(known, "no row has {filter:?} in its DEVICE/PATH/WORK/BATCH/QPS");
+    }
+    let chosen = |name: &Name| args.filters.iter().any(|part| name.to_string().contains(part));
+    names.retain(|name| args.filters.is_empty() || chosen(name));
+    let driver = Driver::build(&names)?;
 
     // Where there is a choice of API, the one with the fewest instructions stands for the row.
     let counts =
         driver.count(names.iter().flat_map(|name| [name.ours(), name.in_c()]).flatten())?;
-    let best = |cases: Vec<Case>| cases.into_iter().min_by(|a, b| counts[a].total_cmp(&counts[b]));
+    let each = |case: &Case| counts[case].each();
+    let best = |cases: Vec<Case>| cases.into_iter().min_by(|a, b| each(a).total_cmp(&each(b)));
     let pair = |name: &Name| best(name.ours()).zip(best(name.in_c())).context("a row has no case");
     let pairs = names.iter().map(pair).collect::<Result<Vec<_>>>()?;
-    let times = match args.quick {
+    let times = match quick {
         true => BTreeMap::new(),
         false => driver.time(pairs.iter().flat_map(|(ours, c)| [c.clone(), ours.clone()]))?,
     };
+    for (ours, _) in pairs.iter().filter(|_| args.profile) {
+        println!("{}\n{}", ours.name, profile::listing(&counts[ours])?);
+    }
 
     let tenths = |value: &f64| (value * 10.0).round() / 10.0;
     let row = |(name, (ours, c))| Row {
         name,
-        instructions: tenths(&counts[&ours]),
-        c_instructions: tenths(&counts[&c]),
+        instructions: tenths(&each(&ours)),
+        c_instructions: tenths(&each(&c)),
         ns: times.get(&ours).map(tenths),
         c_ns: times.get(&c).map(tenths),
     };

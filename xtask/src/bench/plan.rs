@@ -1,6 +1,8 @@
 //! The rows, and the cases that each is the best of.
 
+use super::works::{self, Posts};
 use serde::{Deserialize, Serialize};
+use std::env::consts::ARCH;
 use std::fmt;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,27 +25,38 @@ pub struct Case {
 
 /// The rows, with those that are compared with each other side by side.
 pub fn rows() -> Vec<Name> {
-    let mlx5: &[_] = match std::env::consts::ARCH {
-        "x86_64" => &["sideway", "raw", "worker", "direct"],
-        _ => &["sideway", "raw", "worker"],
-    };
-    let name = |device: &str, path: &str, work: &str, batch, qps| Name {
-        device: device.into(),
-        path: path.into(),
-        work: work.into(),
-        batch,
-        qps,
-    };
     let mut rows = Vec::new();
+    let mut add = |device: &str, paths: &[&str], work: &str, batch, qps| {
+        let by_hand = |path: &str| matches!(path, "direct" | "ring-c");
+        let paths = paths.iter().filter(|path| !by_hand(path) || ARCH == "x86_64");
+        let paths = paths.filter(|path| !(device == "efa" && **path == "direct"));
+        let paths = paths
+            .filter(|path| **path == "ring-c" || !(work.contains("page") || work.contains("ring")));
+        rows.extend(paths.map(|&path| Name {
+            device: device.into(),
+            path: path.into(),
+            work: work.into(),
+            batch,
+            qps,
+        }));
+    };
+    for work in works::workloads() {
+        let mlx5 = ["worker", "direct", "ring-c"];
+        add("mlx5", &mlx5[..2 + usize::from(work.ring_c)], work.name, work.batch, 1);
+        if work.on_efa {
+            add("efa", &["worker", "direct"], work.name, work.batch, 1);
+        }
+    }
     // An EFA device has 256 queue pairs.
-    for (device, paths, many) in [("mlx5", mlx5, 2000), ("efa", &["raw", "worker"], 256)] {
-        for work in ["write", "send", "read"] {
-            for (qps, batch) in [(1, 1), (1, 32), (many, 1), (many, 32)] {
-                rows.extend(paths.iter().map(|path| name(device, path, work, batch, qps)));
+    let paths = ["sideway", "raw", "worker", "direct"];
+    for (device, paths, many) in [("mlx5", &paths[..], 2000), ("efa", &paths[1..], 256)] {
+        for work in works::MICRO {
+            for (qps, batch) in [(1, 1), (1, work.batch), (many, 1), (many, work.batch)] {
+                add(device, paths, work.name, batch, qps);
             }
         }
     }
-    rows.push(name("efa", "raw", "counter", 1, 1));
+    add("efa", &["raw"], works::COUNTER.name, 1, 1);
     rows
 }
 
@@ -57,13 +70,24 @@ impl Name {
 
     pub fn in_c(&self) -> Vec<Case> {
         // libefa's `ibv_post_send` takes only sends.
-        let classic = self.device == "mlx5" || self.work == "send";
+        let posts = works::named(&self.work).posts;
+        let classic = posts == Posts::Sends || posts == Posts::Rdma && self.device == "mlx5";
         self.cases("c", if classic { &["wr", "classic"] } else { &["wr"] }, &["ex", "classic"])
+    }
+
+    /// The name of its contender's file in `bench/c`, or of its module in `bench/src`.
+    pub fn family(&self) -> &'static str {
+        if works::workloads().any(|work| work.name == self.work) { "workload" } else { "micro" }
+    }
+
+    /// Whether the two do the same work on the same device.
+    pub fn competes_with(&self, other: &Self) -> bool {
+        *self == Self { path: self.path.clone(), ..other.clone() }
     }
 
     fn cases(&self, path: &str, posts: &[&'static str], polls: &[&'static str]) -> Vec<Case> {
         // On an ordered queue a worker signals the last request of a doorbell.
-        let worker = matches!(self.path.as_str(), "worker" | "direct");
+        let worker = matches!(self.path.as_str(), "worker" | "direct" | "ring-c");
         let signal = if worker && self.device == "mlx5" && self.batch > 1 { "last" } else { "all" };
         let name = Self { path: path.into(), ..self.clone() };
         let case = |post, poll| Case { name: name.clone(), signal, post, poll };

@@ -12,11 +12,11 @@ const END: &str = "<!-- to here -->\n";
 
 pub fn table(rows: &[Row]) -> String {
     let mut text = String::from(
-        "device work     batch   qps  path     instructions       C    x C       ns       C    x C\n",
+        "device work          batch   qps  path     instructions       C    x C       ns       C    x C\n",
     );
     for row @ Row { name, instructions, c_instructions, .. } in rows {
         text += &format!(
-            "{:6} {:8} {:5} {:5}  {:8}",
+            "{:6} {:13} {:5} {:5}  {:8}",
             name.device, name.work, name.batch, name.qps, name.path
         );
         text += &format!(" {instructions:12.1} {c_instructions:7.1} {:6.2}", row.ratio());

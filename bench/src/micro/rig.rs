@@ -1,4 +1,4 @@
-//! What the driver asks of each contender. `baseline.c` has the same declarations in C.
+//! What the driver asks of each contender. `c/micro.c` has the same declarations in C.
 //!
 //! A rig is one CQ, with queue pairs that are each connected to themselves. In a round it posts one
 //! batch to the next queue pair, the device is stepped, and it polls until the batch is finished.
@@ -65,7 +65,7 @@ pub type Select = unsafe extern "C" fn(rig: *mut c_void, job: &Job, plan: &mut P
 /// as in C, neither is decided while the clock runs.
 macro_rules! specialise {
     ($job:expr, $function:ident $(, $more:tt)*) => {{
-        use $crate::rig::{MOST, READ, Run, SEND, WRITE};
+        use self::rig::{MOST, READ, Run, SEND, WRITE};
         Some(match ($job.work, $job.batch) {
             (WRITE, 1) => $function::<WRITE, 1 $(, $more)*> as Run,
             (WRITE, _) => $function::<WRITE, MOST $(, $more)*>,

@@ -4,13 +4,13 @@
 use std::ffi::{c_char, c_void};
 
 use anyhow::Result;
-use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
 use rdma_verbs::prelude::*;
 
-use crate::rig::{
-    FAILED, Job, MOST, PAGE, Pause, Plan, READ, SEND, SMALL, WRITE, specialise, turns,
+use super::rig::{
+    self, FAILED, Job, MOST, PAGE, Pause, Plan, READ, SEND, SMALL, WRITE, specialise, turns,
 };
-use crate::setup::{self, Setup};
+use super::setup::{self, Setup};
+use crate::path::new_worker;
 
 struct Rig {
     worker: Worker,
@@ -30,12 +30,7 @@ pub unsafe extern "C" fn open<const DIRECT: bool>(
 ) -> *mut c_void {
     let rig = |setup: Setup| -> Result<Rig> {
         let (pd, far) = (&setup.pd, setup.area()?);
-        let mut worker = match DIRECT {
-            true => {
-                Worker::new(pd, Mlx5Cq::new(pd.context(), Mlx5CqOptions::new(setup.cq).direct())?)
-            }
-            false => Worker::new(pd, pd.context().create_cq(setup.cq)?),
-        }?;
+        let mut worker = new_worker(pd, setup.cq, DIRECT)?;
         let mut qps = Vec::new();
         for _ in 0..count {
             let qp = worker.create_qp(setup.spec.clone())?;

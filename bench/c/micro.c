@@ -1,19 +1,11 @@
-/* The C that everything is compared with: a thread domain, a single-threaded CQ, and either API for
- * posting and for polling. src/rig.rs describes the interface. */
+/* The microbenchmarks in C, with either API for posting and for polling. src/micro/rig.rs describes
+ * the interface. */
 
-#include <infiniband/efadv.h>
-#include <infiniband/verbs.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "common.h"
 
 enum { MOST = 32, PAGE = 4096, SMALL = 8, ENTRIES = 128, TURNS = 2048 };
-enum { COUNT = 0x12345678, QKEY = 0x11111111 };
+enum { COUNT = 0x12345678 };
 enum { WRITE, SEND, READ, COUNTER };
-#define FAILED UINT64_MAX
-#define INLINE static inline __attribute__((always_inline))
-#define unlikely(condition) __builtin_expect(!!(condition), 0)
 
 struct job {
     uint32_t work, batch;
@@ -34,7 +26,6 @@ struct rig {
     struct ibv_sge send_pieces[MOST], recv_pieces[MOST];
 };
 
-typedef void pause_fn(uint64_t outcome);
 typedef void run_fn(struct rig *, size_t first, size_t count, pause_fn *);
 
 struct plan {
@@ -191,100 +182,25 @@ bool rig_select(struct rig *rig, const struct job *job, struct plan *plan)
     return plan->run;
 }
 
-static bool connect_rc(struct ibv_qp *qp, uint16_t lid)
-{
-    struct ibv_qp_attr attr = {
-        .qp_state = IBV_QPS_INIT,
-        .port_num = 1,
-        .qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE,
-        .path_mtu = IBV_MTU_4096,
-        .dest_qp_num = qp->qp_num,
-        .ah_attr = {.dlid = lid, .port_num = 1},
-        .max_dest_rd_atomic = 16,
-        .max_rd_atomic = 16,
-        .timeout = 16,
-    };
-    if (ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS))
-        return false;
-    attr.qp_state = IBV_QPS_RTR;
-    if (ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-                                 IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER))
-        return false;
-    attr.qp_state = IBV_QPS_RTS;
-    return !ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
-                                     IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
-}
-
-static bool start_srd(struct ibv_qp *qp)
-{
-    struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY};
-    if (ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY))
-        return false;
-    attr.qp_state = IBV_QPS_RTR;
-    if (ibv_modify_qp(qp, &attr, IBV_QP_STATE))
-        return false;
-    attr.qp_state = IBV_QPS_RTS;
-    return !ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN);
-}
-
-/* A rig lasts as long as the process, and a failure ends that, so nothing is freed. */
-#define NEED(value) if (!(value)) return perror("baseline.c: " #value), NULL
-
 struct rig *rig_open(const char *name, bool efa, uint32_t count)
 {
-    struct ibv_device **device;
-    struct ibv_context *context;
-    struct ibv_parent_domain_init_attr parent = {0};
-    struct ibv_port_attr port;
-    struct ibv_pd *pd;
+    struct host host;
     struct ibv_mr *mr;
     struct rig *rig;
-    void *memory;
 
-    NEED(device = ibv_get_device_list(NULL));
-    while (*device && strcmp(ibv_get_device_name(*device), name))
-        device++;
-    NEED(*device && (context = ibv_open_device(*device)));
-    NEED(!ibv_query_port(context, 1, &port));
-    NEED(parent.pd = ibv_alloc_pd(context));
-    NEED(parent.td = ibv_alloc_td(context, &(struct ibv_td_init_attr){0}));
-    NEED(pd = ibv_alloc_parent_domain(context, &parent));
-    NEED(memory = aligned_alloc(PAGE, 2 * MOST * PAGE));
-    NEED(mr = ibv_reg_mr(parent.pd, memory, 2 * MOST * PAGE,
-                         IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE));
+    NEED(open_host(&host, name, efa, ENTRIES));
+    NEED(mr = new_area(&host, 2 * MOST * PAGE));
     NEED(rig = calloc(1, sizeof *rig));
-    rig->near = (uintptr_t)memory;
+    rig->cq = host.cq;
+    rig->ah = efa ? host.ah : NULL;
+    rig->near = (uintptr_t)mr->addr;
     rig->far = rig->near + MOST * PAGE;
     rig->lkey = mr->lkey;
     rig->rkey = mr->rkey;
-
-    struct ibv_cq_init_attr_ex cq = {
-        .cqe = ENTRIES,
-        .wc_flags = IBV_WC_EX_WITH_BYTE_LEN,
-        .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
-        .flags = IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
-        .parent_domain = pd,
-    };
-    NEED(rig->cq = ibv_create_cq_ex(context, &cq));
-    if (efa) {
-        struct ibv_ah_attr self = {.is_global = 1, .port_num = 1};
-        NEED(!ibv_query_gid(context, 1, 0, &self.grh.dgid));
-        NEED(rig->ah = ibv_create_ah(parent.pd, &self));
-    }
     for (uint32_t i = 0; i < count; i++) {
-        struct efadv_qp_init_attr srd = {.driver_qp_type = EFADV_QP_DRIVER_TYPE_SRD};
-        struct ibv_qp_init_attr_ex attr = {
-            .send_cq = ibv_cq_ex_to_cq(rig->cq),
-            .recv_cq = ibv_cq_ex_to_cq(rig->cq),
-            .cap = {MOST, MOST, 1, 1, SMALL},
-            .qp_type = efa ? IBV_QPT_DRIVER : IBV_QPT_RC,
-            .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-            .pd = pd,
-            .send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ,
-        };
-        struct ibv_qp *qp = efa ? efadv_create_qp_ex(context, &attr, &srd, sizeof srd)
-                                : ibv_create_qp_ex(context, &attr);
-        NEED(qp && (efa ? start_srd(qp) : connect_rc(qp, port.lid)));
+        struct ibv_qp_init_attr_ex attr = qp_attr(&host, (struct ibv_qp_cap){MOST, MOST, 1, 1, SMALL});
+        struct ibv_qp *qp = efa ? new_srd(&host, &attr, 0) : ibv_create_qp_ex(host.context, &attr);
+        NEED(qp && (efa || connect_rc(&host, qp, qp->qp_num, 0)));
         for (uint32_t turn = i; turn < TURNS; turn += count)
             rig->turns[turn] = ibv_qp_to_qp_ex(qp);
     }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rdma_verbs::prelude::*;
 use rdma_verbs::{QpSpec, efa};
 
-use crate::rig::{ENTRIES, MOST, PAGE, SMALL};
+use super::rig::{ENTRIES, MOST, PAGE, SMALL};
 
 pub struct Setup {
     pub pd: ParentDomain,
@@ -21,7 +21,7 @@ impl Setup {
     }
 }
 
-/// Implements [`Open`](crate::rig::Open).
+/// Implements [`Open`](super::rig::Open).
 ///
 /// # Safety
 /// `device` is a C string.

@@ -7,9 +7,9 @@ use rdma_verbs::prelude::*;
 use rdma_verbs::raw::{RecvWr, SendFlags, SendWr, Sge, Wc};
 use rdma_verbs::{Ah, CompCntr, CompCntrType, Cq, Qp, RemoteKey};
 
-use crate::rig::{COUNT, COUNTER, FAILED, Job, MOST, PAGE, Pause, Plan, READ, SEND, SMALL, WRITE};
-use crate::rig::{specialise, turns};
-use crate::setup::{self, Setup};
+use super::rig::{self, specialise, turns};
+use super::rig::{COUNT, COUNTER, FAILED, Job, MOST, PAGE, Pause, Plan, READ, SEND, SMALL, WRITE};
+use super::setup::{self, Setup};
 
 /// That of every queue pair by default.
 const QKEY: u32 = 0x1111_1111;

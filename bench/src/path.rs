@@ -1,0 +1,14 @@
+//! Choosing a `Worker`'s path.
+
+use anyhow::Result;
+use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
+use rdma_verbs::prelude::*;
+
+/// A worker that goes through the vendor's library, or else writes the rings itself.
+pub fn new_worker(pd: &ParentDomain, cq: CqOptions, direct: bool) -> Result<Worker> {
+    let ctx = pd.context();
+    Ok(match direct {
+        false => Worker::new(pd, ctx.create_cq(cq)?),
+        true => Worker::new(pd, Mlx5Cq::new(ctx, Mlx5CqOptions::new(cq).direct())?),
+    }?)
+}
