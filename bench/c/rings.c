@@ -29,22 +29,27 @@ struct rig {
 INLINE uint64_t post(struct rig *rig, uint8_t opcode)
 {
     const uint64_t near = rig->near, far = rig->far, batch = rig->batch;
-    const uint32_t mask = rig->qp.sq.wqe_cnt - 1, qpn_ds = htobe32(rig->qp_num << 8 | 3);
+    const uint32_t mask = rig->qp.sq.wqe_cnt - 1, sent = rig->sent + batch;
     const uint64_t rkey = htobe32(rig->rkey), len_lkey = htobe64((uint64_t)PAYLOAD << 32 | rig->lkey);
-    struct wqe *ring = rig->qp.sq.buf, *wqe = ring;
-    uint32_t sent = rig->sent;
+    struct wqe *ring = rig->qp.sq.buf, *end = ring + mask + 1, *next = &ring[rig->sent & mask], *wqe = next;
+    /* The control segment's first two fields: the counter, the opcode, the QP and three segments. */
+    uint64_t heading = (uint64_t)(rig->sent & 0xffff) << 40 | (uint64_t)opcode << 32 | rig->qp_num << 8 | 3;
 
-    for (uint64_t i = 0; i < batch; i++, sent++) {
+    for (uint64_t i = 0; i < batch; i++, heading += 1ull << 40) {
         const uint32_t imm = opcode == MLX5_OPCODE_RDMA_WRITE_IMM ? htobe32(i + 1) : 0;
-        const uint64_t flags_imm = (uint64_t)imm << 32;
-        wqe = &ring[sent & mask];
-        wqe->ctrl.opmod_idx_opcode = htobe32((sent & 0xffff) << 8 | opcode);
-        wqe->ctrl.qpn_ds = qpn_ds;
+        const uint64_t first = htobe64(heading), flags_imm = (uint64_t)imm << 32;
+        wqe = next++;
+        memcpy(wqe, &first, 8);
         memcpy((char *)wqe + offsetof(struct wqe, ctrl.signature), &flags_imm, 8);
         wqe->raddr.raddr = htobe64(far + (uint64_t)rig->remote[i] * PAYLOAD);
         memcpy((char *)wqe + offsetof(struct wqe, raddr.rkey), &rkey, 8);
         memcpy((char *)wqe + offsetof(struct wqe, data.byte_count), &len_lkey, 8);
         wqe->data.addr = htobe64(near + (uint64_t)rig->local[i] * PAYLOAD);
+        /* The 16-bit counter wraps only where the ring does. */
+        if (unlikely(next == end)) {
+            next = ring;
+            heading -= (heading >> 40) == 0xffff ? 1ull << 56 : 0;
+        }
     }
     wqe->ctrl.fm_ce_se = MLX5_WQE_CTRL_CQ_UPDATE;
     rig->ids[(sent - 1) & mask] = batch;

@@ -1,75 +1,91 @@
-//! The chart of `docs/speed.md`: an 8-byte write on mlx5, as a multiple of C's cost.
+//! The chart of `docs/speed.md`: the headline's workloads, as multiples of C's cost.
 
-use super::Row;
 use super::report::label;
+use super::{Row, workload, works};
 use svg::Document;
-use svg::node::element::{Line, Rectangle, Text};
+use svg::node::element::{Circle, Group, Line, Rectangle, Text};
 
-const LEFT: f64 = 120.0;
-const PANEL: f64 = 330.0;
-/// The length of a bar that equals C.
-const UNIT: f64 = 150.0;
-const LINE: f64 = 24.0;
+/// Each device, with its paths.
+pub const PANELS: [(&str, &[&str]); 2] =
+    [("mlx5", &["worker", "direct", "ring-c"]), ("efa", &["worker", "direct"])];
+
+const LEFT: f64 = 230.0;
+const TOP: f64 = 78.0;
+const PANEL: f64 = 320.0;
+/// The height of a bar, and of a workload's three with their gap.
+const BAR: f64 = 9.0;
+const LINE: f64 = 36.0;
+
+fn text(x: f64, y: f64, words: &str) -> Text {
+    Text::new(words).set("x", x).set("y", y)
+}
+
+fn bar(x: f64, y: f64, length: f64, path: &str) -> Rectangle {
+    let colour = match path {
+        "worker" => "#4a7fb5",
+        "direct" => "#d9701a",
+        _ => "#a0a0a0",
+    };
+    let corner = Rectangle::new().set("x", x).set("y", y);
+    corner.set("width", length).set("height", BAR).set("fill", colour)
+}
 
 pub fn draw(rows: &[Row]) -> Document {
-    let text = |x: f64, y: f64, words: &str| Text::new(words).set("x", x).set("y", y);
-    let (width, height) = (LEFT + 2.0 * PANEL, 360.0);
+    let bottom = TOP + LINE * works::HEADLINE.len() as f64;
+    let (width, height) = (LEFT + 2.0 * PANEL, bottom + 24.0);
+    let title = "CPU cost on simulated devices, as a multiple of C's (shorter is better)";
     let mut chart = Document::new()
         .set("viewBox", (0, 0, width, height))
         .set("width", width)
         .set("font-family", "sans-serif")
         .set("font-size", 13)
         .add(Rectangle::new().set("width", width).set("height", height).set("fill", "white"))
-        .add(
-            text(
-                10.0,
-                22.0,
-                "CPU cost of an 8-byte write on simulated mlx5, against C (shorter is better)",
-            )
-            .set("font-size", 15),
-        );
-    for (batch, title, top) in [(1, "alone", 58.0), (32, "in batches of 32", 210.0)] {
-        let shown = |row: &&Row| {
-            let name = &row.name;
-            (name.device.as_str(), name.work.as_str(), name.batch, name.qps)
-                == ("mlx5", "write", batch, 1)
-        };
-        let rows: Vec<_> = rows.iter().filter(shown).collect();
-        let middle = |index: usize| top + LINE * (index as f64 + 0.9);
-        for (index, row) in rows.iter().enumerate() {
-            chart = chart.add(
-                text(LEFT - 8.0, middle(index) + 4.0, label(&row.name.path))
-                    .set("text-anchor", "end"),
-            );
-        }
-        for (timed, left) in [(false, LEFT), (true, LEFT + PANEL)] {
-            let unit = if timed { "Time" } else { "Instructions" };
-            let (c, bottom) = (left + UNIT, middle(rows.len()) - 10.0);
-            chart = chart
-                .add(text(left, top, &format!("{unit}, {title}")).set("font-weight", "bold"))
-                .add(text(c, bottom + 14.0, "C").set("text-anchor", "middle"));
-            for (index, row) in rows.iter().enumerate() {
-                let time = row.ns.zip(row.c_ns).map_or(0.0, |(ns, c_ns)| ns / c_ns);
-                let ratio = if timed { time } else { row.ratio() };
-                let length = (ratio * UNIT).min(PANEL - 55.0).round();
-                let colour = match row.name.path.as_str() {
-                    "sideway" => "#a0a0a0",
-                    "direct" => "#d9701a",
-                    _ => "#4a7fb5",
-                };
-                let bar = Rectangle::new()
-                    .set("x", left)
-                    .set("y", middle(index) - 9.0)
-                    .set("fill", colour);
-                chart = chart.add(bar.set("width", length).set("height", 18)).add(text(
-                    left + length + 5.0,
-                    middle(index) + 4.0,
-                    &format!("{ratio:.2}"),
-                ));
-            }
-            let line = Line::new().set("x1", c).set("x2", c).set("y1", top + 8.0).set("y2", bottom);
-            chart = chart.add(line.set("stroke", "black").set("stroke-dasharray", "3 3"));
-        }
+        .add(text(10.0, 22.0, title).set("font-size", 15))
+        .add(text(10.0, 44.0, "Bars: instructions. Dots: time."));
+    for (path, x) in PANELS[0].1.iter().zip([0.0, 90.0, 225.0].map(|x| LEFT + x)) {
+        chart = chart.add(bar(x, 35.0, 18.0, path)).add(text(x + 23.0, 44.0, label(path)));
+    }
+    for (index, work) in works::HEADLINE.iter().enumerate() {
+        let (y, title) = (TOP + LINE * index as f64 + 17.0, work.title.replace('`', ""));
+        chart = chart.add(text(LEFT - 8.0, y, &title).set("text-anchor", "end"));
+    }
+    let shown = |row: &&Row| works::HEADLINE.iter().any(|work| work.name == row.name.work);
+    let longest = rows.iter().filter(shown).map(|row| row.ratio().max(time_ratio(row)));
+    let most = longest.fold(1.0, f64::max).ceil();
+    for (index, (device, paths)) in PANELS.into_iter().enumerate() {
+        let shift = format!("translate({})", LEFT + PANEL * index as f64);
+        chart = chart.add(panel(rows, device, paths, most, bottom).set("transform", shift));
     }
     chart
+}
+
+fn time_ratio(row: &Row) -> f64 {
+    row.ns.zip(row.c_ns).map_or(0.0, |(ns, c_ns)| ns / c_ns)
+}
+
+/// One device's bars, on an axis that ends at `most` times C.
+fn panel(rows: &[Row], device: &str, paths: &[&str], most: f64, bottom: f64) -> Group {
+    let x = |ratio: f64| (ratio / most * (PANEL - 30.0)).round();
+    let mut panel = Group::new().add(text(0.0, TOP - 8.0, device).set("font-weight", "bold"));
+    for multiple in 1..=most as u32 {
+        let at = x(multiple.into());
+        let (colour, name) = if multiple == 1 {
+            ("black", "C".into())
+        } else {
+            ("#c8c8c8", format!("{multiple} ×"))
+        };
+        let line = Line::new().set("x1", at).set("x2", at).set("y1", TOP - 4.0).set("y2", bottom);
+        panel = panel
+            .add(line.set("stroke", colour).set("stroke-dasharray", "3 3"))
+            .add(text(at, bottom + 14.0, &name).set("text-anchor", "middle"));
+    }
+    for (index, work) in works::HEADLINE.iter().enumerate() {
+        for (place, path) in paths.iter().enumerate() {
+            let Some(row) = workload(rows, device, path, work) else { continue };
+            let y = TOP + LINE * index as f64 + BAR * place as f64;
+            let dot = Circle::new().set("cx", x(time_ratio(row))).set("cy", y + BAR / 2.0);
+            panel = panel.add(bar(0.0, y, x(row.ratio()), path)).add(dot.set("r", 2.5));
+        }
+    }
+    panel
 }

@@ -2,6 +2,7 @@
 
 mod chart;
 mod driver;
+mod manual;
 mod plan;
 mod profile;
 mod report;
@@ -56,12 +57,21 @@ impl Row {
     }
 }
 
+/// The row that prints as `name`.
+fn find<'a>(rows: &'a [Row], name: &str) -> Option<&'a Row> {
+    rows.iter().find(|row| row.name.to_string() == name)
+}
+
+fn workload<'a>(rows: &'a [Row], device: &str, path: &str, work: &works::Work) -> Option<&'a Row> {
+    find(rows, &format!("{device}/{path}/{}/{}/1", work.name, work.batch))
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let rows = measure(args)?;
     if args.record {
         let lines: Vec<_> = rows.iter().map(serde_json::to_string).collect::<Result<_, _>>()?;
         fs::write(root().join(RECORDED), format!("[\n{}\n]\n", lines.join(",\n")))?;
-        report::rewrite_page(&rows)?;
+        manual::rewrite(&rows)?;
     }
     match args.json {
         true => println!("{}", serde_json::to_string_pretty(&rows)?),

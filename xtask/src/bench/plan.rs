@@ -47,9 +47,9 @@ pub fn rows() -> Vec<Name> {
             add("efa", &["worker", "direct"], work.name, work.batch, 1);
         }
     }
-    // An EFA device has 256 queue pairs.
     let paths = ["sideway", "raw", "worker", "direct"];
-    for (device, paths, many) in [("mlx5", &paths[..], 2000), ("efa", &paths[1..], 256)] {
+    for (device, paths) in [("mlx5", &paths[..]), ("efa", &paths[1..])] {
+        let many = many_qps(device);
         for work in works::MICRO {
             for (qps, batch) in [(1, 1), (1, work.batch), (many, 1), (many, work.batch)] {
                 add(device, paths, work.name, batch, qps);
@@ -58,6 +58,11 @@ pub fn rows() -> Vec<Name> {
     }
     add("efa", &["raw"], works::COUNTER.name, 1, 1);
     rows
+}
+
+/// An EFA device has no more than 256 queue pairs.
+pub fn many_qps(device: &str) -> u32 {
+    if device == "efa" { 256 } else { 2000 }
 }
 
 impl Name {

@@ -1,14 +1,6 @@
-//! The rows as text, and the figures of `docs/speed.md`.
+//! The rows as text, and the comparisons of time that matter most.
 
-use super::{Row, chart};
-use crate::shell::{Run, command, root};
-use anyhow::{Context, Result};
-use std::fs;
-
-const PAGE: &str = "docs/speed.md";
-const CHART: &str = "docs/speed.svg";
-const START: &str = "<!-- `cargo xtask bench --record` writes from here -->\n";
-const END: &str = "<!-- to here -->\n";
+use super::{Row, find};
 
 pub fn table(rows: &[Row]) -> String {
     let mut text = String::from(
@@ -25,70 +17,65 @@ pub fn table(rows: &[Row]) -> String {
         }
         text.push('\n');
     }
+    for (index, Race { title, rival, ns, rival_ns }) in races(rows).into_iter().enumerate() {
+        text += if index == 0 { "\nThe direct path on mlx5, in time:\n" } else { "" };
+        text += &format!("{title}: {:.2} x {rival} ({ns:.1} ns, {rival_ns:.1})\n", ns / rival_ns);
+    }
     text
 }
 
-/// What the page calls a path.
+/// The time of mlx5's direct path, and of a rival that took turns with it.
+pub struct Race {
+    pub title: &'static str,
+    pub rival: &'static str,
+    pub ns: f64,
+    pub rival_ns: f64,
+}
+
+/// Those whose rows were timed.
+pub fn races(rows: &[Row]) -> Vec<Race> {
+    let race = |(title, work, by_hand)| {
+        let direct = find(rows, &format!("mlx5/direct/{work}"))?;
+        let (rival, rival_ns) = match by_hand {
+            true => ("ring C", find(rows, &format!("mlx5/ring-c/{work}"))?.ns?),
+            false => ("C", direct.c_ns?),
+        };
+        Some(Race { title, rival, ns: direct.ns?, rival_ns })
+    };
+    let races = [
+        ("A page", "pages/256/1", true),
+        ("A message from a receive ring", "ring/32/1", false),
+        ("A lone write, on 2,000 QPs in turn", "write/1/2000", false),
+        ("A write in a batch, on 2,000 QPs in turn", "write/32/2000", false),
+    ];
+    races.into_iter().filter_map(race).collect()
+}
+
+/// What the manual calls a path.
 pub fn label(path: &str) -> &str {
     match path {
         "raw" => "raw tier",
         "worker" => "Worker",
         "direct" => "Worker, direct",
+        "ring-c" => "ring C",
         other => other,
     }
 }
 
-pub fn rewrite_page(rows: &[Row]) -> Result<()> {
-    let page = fs::read_to_string(root().join(PAGE))?;
-    let parts =
-        page.split_once(START).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
-    let (before, after) = parts.with_context(|| format!("{PAGE} has lost its markers"))?;
-    let figures = figures(rows)?;
-    fs::write(root().join(PAGE), format!("{before}{START}\n{figures}\n{END}{after}"))?;
-    Ok(svg::save(root().join(CHART), &chart::draw(rows))?)
-}
-
-fn figures(rows: &[Row]) -> Result<String> {
-    let mut text = format!("Measured on {}.\n", machine()?);
-    let works = [
-        ("write", "An 8-byte write"),
-        ("send", "An 8-byte inline send, with its receive"),
-        ("read", "A 4 KiB read"),
-        ("counter", "Reading a completion counter"),
-    ];
-    for (work, title) in works {
-        text += &format!("\n### {title}\n\n");
-        text += "| Device | Batch | Path | Instructions | C | × C | ns | C | × C | Many QPs: instructions | ns | C's ns |\n";
-        text += "|---|--:|---|--:|--:|--:|--:|--:|--:|--:|--:|--:|\n";
-        for row in rows.iter().filter(|row| row.name.work == work && row.name.qps == 1) {
-            let Row { name, instructions, c_instructions, .. } = row;
-            let (ns, c_ns) = row.ns.zip(row.c_ns).context("a row has no time")?;
-            let many = rows.iter().find(|other| {
-                other.name.qps > 1 && super::Name { qps: 1, ..other.name.clone() } == *name
-            });
-            let many = many.and_then(|row| {
-                Some(format!("{:.0} | {:.0} | {:.0}", row.instructions, row.ns?, row.c_ns?))
-            });
-            text += &format!("| {} | {} | {} ", name.device, name.batch, label(&name.path));
-            text += &format!("| {instructions:.0} | {c_instructions:.0} | {:.2} ", row.ratio());
-            text += &format!("| {ns:.1} | {c_ns:.1} | {:.2} ", ns / c_ns);
-            text += &format!("| {} |\n", many.as_deref().unwrap_or(" | | "));
-        }
-    }
-    Ok(text)
-}
-
-fn machine() -> Result<String> {
-    let cpus = fs::read_to_string("/proc/cpuinfo")?;
-    let model = cpus
-        .lines()
-        .filter_map(|line| line.split_once(':'))
-        .find(|(key, _)| key.trim() == "model name");
-    let model = model.map_or(std::env::consts::ARCH, |(_, name)| name.trim());
-    let virtualised = if cpus.contains(" hypervisor") { " in a virtual machine" } else { "" };
-    let rustc = command("rustc --version").read()?;
-    let rustc = rustc.split_whitespace().nth(1).context("rustc has no version")?;
-    let cc = command("cc --version").read()?;
-    let cc = cc.lines().next().context("cc has no version")?;
-    Ok(format!("{model}{virtualised}, with rdma-core 65, rustc {rustc} and {cc}"))
+#[test]
+fn pages_race_against_ring_c_and_only_when_both_were_timed() {
+    let timed = |name: super::Name| {
+        let ns = Some(if name.path == "direct" { 6.0 } else { 4.0 });
+        Row { name, instructions: 1.0, c_instructions: 1.0, ns, c_ns: Some(20.0) }
+    };
+    let name = |path: &str| super::Name {
+        device: "mlx5".into(),
+        path: path.into(),
+        work: "pages".into(),
+        batch: 256,
+        qps: 1,
+    };
+    let rows = ["direct", "ring-c"].map(name).map(timed);
+    assert!(table(&rows).ends_with("A page: 1.50 x ring C (6.0 ns, 4.0)\n"));
+    assert!(races(&rows[..1]).is_empty());
 }
