@@ -5,15 +5,19 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use rdma_verbs::prelude::*;
-use rdma_verbs::{RecvQueue, RegionSlice};
+use rdma_verbs::{Pages, RecvQueue, RecvRing, RegionSlice};
 
 use super::task::{HEADER, LONG_INLINE, PAYLOAD, SHORT_INLINE, Work};
 use crate::rounds::{FAILED, Pause, Run};
+
+/// More polls than any round needs, once the device has done its work.
+const MOST_POLLS: usize = 256;
 
 pub struct Rig {
     pub worker: Worker,
     pub qp: QpId,
     pub srq: Option<SrqId>,
+    pub ring: Option<RecvRing>,
     pub peer: Option<PeerId>,
     pub near: Region,
     pub headers: Region,
@@ -102,8 +106,24 @@ pub fn of(work: Work) -> Run {
         Work::EmptyPoll => {
             rounds!(|rig| Some(()), matches!(rig.worker.poll(), Ok(None)).then_some(0))
         }
-        Work::Pages | Work::PageReads | Work::Ring | Work::SrqRing => {
-            rounds!(|rig| None, rig.srq.map(|_| 0))
+        Work::Pages => rounds!(
+            |rig| {
+                let (from, to) = (Arc::clone(&rig.local), Arc::clone(&rig.remote));
+                let pages = Pages::write(&rig.near, rig.far, PAYLOAD, from, to);
+                rig.worker.post_pages(rig.qp, pages, 0).ok()
+            },
+            pages_moved(&mut rig.worker)
+        ),
+        Work::PageReads => rounds!(
+            |rig| {
+                let (into, from) = (Arc::clone(&rig.local), Arc::clone(&rig.remote));
+                let pages = Pages::read(&rig.near, rig.far, PAYLOAD, into, from);
+                rig.worker.post_pages(rig.qp, pages, 0).ok()
+            },
+            pages_moved(&mut rig.worker)
+        ),
+        Work::Ring | Work::SrqRing => {
+            rounds!(|rig| Some(()), messages(&mut rig.worker, rig.ring.as_mut()?))
         }
     }
 }
@@ -147,6 +167,30 @@ fn receives(worker: &mut Worker, queue: impl RecvQueue + Copy, count: usize) -> 
         let message = next_done(worker)?.into_buf()?;
         sum += message.len() as u64 + first_word(&message)?;
         worker.recv(queue, message, 0).ok()?;
+    }
+    Some(sum)
+}
+
+/// On EFA each page has a completion, and a poll takes only so many.
+#[inline(always)]
+fn pages_moved(worker: &mut Worker) -> Option<u64> {
+    for _ in 0..MOST_POLLS {
+        if let Some(event) = worker.poll().ok()? {
+            let done = event.into_done()?;
+            done.result().ok()?;
+            return Some((done.len() / PAYLOAD) as u64);
+        }
+    }
+    None
+}
+
+#[inline(always)]
+fn messages(worker: &mut Worker, ring: &mut RecvRing) -> Option<u64> {
+    let Some(Event::Messages(_)) = worker.poll().ok()? else { return None };
+    let mut sum = 0;
+    while let Some(message) = ring.next(worker).ok()? {
+        message.result().ok()?;
+        sum += message.len() as u64 + first_word(message.data())?;
     }
     Some(sum)
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, bail};
-use rdma_verbs::QpSpec;
 use rdma_verbs::efa::Srd;
 use rdma_verbs::mlx5::Dci;
 use rdma_verbs::prelude::*;
+use rdma_verbs::{QpSpec, RingOptions};
 use verbs_sim::Device;
 
 use super::loops::{self, Rig};
@@ -42,6 +42,12 @@ pub fn open(
             }?;
         }
     }
+    let options = RingOptions::new(PAYLOAD).depth(RECV_DEPTH);
+    let ring = match (work, srq) {
+        (Work::Ring, _) => Some(worker.create_ring(qp, options)?),
+        (Work::SrqRing, Some(srq)) => Some(worker.create_ring(srq, options)?),
+        _ => None,
+    };
 
     let near = pd.alloc_region(AREA_PAGES * PAYLOAD, Access::LOCAL_WRITE)?;
     let headers = pd.alloc_region(AREA_PAGES * HEADER, Access::LOCAL_WRITE)?;
@@ -52,7 +58,7 @@ pub fn open(
     let list = || Arc::<[u32]>::from(vec![0; task.batch as usize]);
     let (plain, here) = (vec![[0; PAYLOAD]; AREA_PAGES], worker.endpoint(qp)?);
     let (local, remote) = (list(), list());
-    let rig = Rig { worker, qp, srq, peer, near, headers, plain, far, local, remote };
+    let rig = Rig { worker, qp, srq, ring, peer, near, headers, plain, far, local, remote };
     let rig = Box::leak(Box::new(rig));
     let offer = Offer {
         run: Some(loops::of(work)),

@@ -30,8 +30,6 @@ pub fn rows() -> Vec<Name> {
         let by_hand = |path: &str| matches!(path, "direct" | "ring-c");
         let paths = paths.iter().filter(|path| !by_hand(path) || ARCH == "x86_64");
         let paths = paths.filter(|path| !(device == "efa" && **path == "direct"));
-        let paths = paths
-            .filter(|path| **path == "ring-c" || !(work.contains("page") || work.contains("ring")));
         rows.extend(paths.map(|&path| Name {
             device: device.into(),
             path: path.into(),
