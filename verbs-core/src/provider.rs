@@ -13,7 +13,7 @@ pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Setting
 pub use crate::sys::library::{library_from, load_sibling};
 pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable};
 pub use crate::worker::{
-    CqCursor, DataPath, Direct, Opcode, OpenDataPath, Payload, PeerAddress, PeerWords, QueueHandle,
+    CompletionSink, CqCursor, DataPath, Direct, Opcode, OpenDataPath, Payload, PeerAddress, PeerWords, QueueHandle,
     SendRequest, SendRun, WorkCompletion, direct,
 };
 pub use crate::{__display_flags as display_flags, __open_enum as open_enum, __symbols as symbols};
@@ -87,6 +87,11 @@ impl ContextExt for Context {
         Self::require_within(self, what, asked, least, most)
     }
 }
+
+/// Marks a branch as rare, so that the usual case runs straight through, with no conditional move.
+#[cold]
+#[inline(always)]
+pub fn cold() {}
 
 /// The defaults, for a provider's spec to start from. It must get a vendor before it is used.
 pub fn new_spec(transport: Transport) -> QpSpec {

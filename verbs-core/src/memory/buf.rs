@@ -209,6 +209,9 @@ impl Bufs {
     /// Sets the lengths to cover the first `len` bytes of the capacities. False if they have fewer.
     #[inline]
     pub(crate) fn fill_to(&mut self, mut len: u32) -> bool {
+        if let Some(only) = self.0.as_mut().filter(|buf| buf.0.next.is_none()) {
+            return only.fill_to(len) == len;
+        }
         let mut link = &mut self.0;
         while let Some(buf) = link {
             len -= buf.fill_to(len);

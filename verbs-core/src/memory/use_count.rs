@@ -283,6 +283,7 @@ impl<T: Send + Sync + 'static> Shared<T> {
         if self.0.first.worker.load(Relaxed) == worker.id {
             return Some(&self.0.first.count);
         }
+        crate::provider::cold();
         let (serial, count) = worker.recent[self.0.serial as usize % worker.recent.len()].get();
         // SAFETY: the entry is of this object, whose counts neither move nor change hands while it and
         // their worker live.

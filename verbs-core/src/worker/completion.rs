@@ -1,5 +1,6 @@
 //! Reading a work completion: what it says of its request, and of the request's queue pair.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 
 use super::backend::{POLL_BATCH, RecvAids, Verdict};
@@ -25,6 +26,8 @@ pub(super) struct Completions {
     /// Queue pairs by number, for completions that come through an SRQ or have no request, and
     /// whether each receives datagrams.
     by_number: IdMap<u32, (Id, bool)>,
+    /// The latest answer from that.
+    recent: Cell<Option<(u32, (Id, bool))>>,
     pub(super) unsolicited: VecDeque<Unsolicited>,
     /// Queue pairs to attend to once the provider's lock is released, oldest first.
     pub(super) failed_qps: VecDeque<FailedQp>,
@@ -53,6 +56,7 @@ impl Completions {
         if let Some((transport, number)) = state.qp {
             let datagrams = matches!(transport, Transport::Ud | Transport::Srd);
             self.by_number.insert(number, (id, datagrams));
+            self.recent.set(None);
         }
         self.by_object.insert(state.object, id);
         self.queues.insert(id, state);
@@ -66,6 +70,7 @@ impl Completions {
             && self.by_number.get(&number).is_some_and(|&(owner, _)| owner == id)
         {
             self.by_number.remove(&number);
+            self.recent.set(None);
         }
     }
 
@@ -87,6 +92,22 @@ impl Completions {
         self.by_object.get(&object).copied()
     }
 
+    /// The queue pair of that number or [`Id::NONE`], and whether it receives datagrams.
+    #[inline(always)]
+    pub(super) fn by_number(&self, qp_num: u32) -> (Id, bool) {
+        match self.recent.get() {
+            Some((number, found)) if number == qp_num => found,
+            _ => self.look_up(qp_num),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&self, qp_num: u32) -> (Id, bool) {
+        let found = self.by_number.get(&qp_num).copied().unwrap_or_default();
+        self.recent.set(Some((qp_num, found)));
+        found
+    }
+
     /// Reads a receive's completion into its report, and returns how it ended.
     #[inline(always)]
     pub(super) fn read_recv(
@@ -105,7 +126,7 @@ impl Completions {
     }
 
     /// For a receive of an SRQ, or of datagrams.
-    #[inline(never)]
+    #[inline(always)]
     fn read_recv_with_origin(
         &self,
         recv: &mut impl Receipt,
@@ -115,7 +136,7 @@ impl Completions {
         let (has_grh, mut is_datagram) = (recv.has_grh(), true);
         if recv.is_of_srq() {
             let owner;
-            (owner, is_datagram) = self.by_number.get(&wc.qp_num()).copied().unwrap_or_default();
+            (owner, is_datagram) = self.by_number(wc.qp_num());
             recv.set_owner(owner);
         }
         if !wc.status().is_success() {
@@ -194,7 +215,7 @@ impl Completions {
 /// Reads a successful receive, less a GRH of `skip` bytes. That fails if the device has accepted a
 /// message that is too long for the buffers.
 #[inline(always)]
-fn fill(
+pub(super) fn fill(
     recv: &mut impl Receipt,
     wc: impl WorkCompletion,
     skip: u32,

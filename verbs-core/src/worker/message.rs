@@ -39,8 +39,7 @@ impl RingOptions {
 /// A failed one has no bytes, length, immediate value or sender.
 #[derive(Clone, Copy)]
 pub struct Message<'ring> {
-    /// The whole buffer.
-    pub(super) buffer: &'ring [u8],
+    pub(super) data: &'ring [u8],
     pub(super) len: u32,
     pub(super) imm: u32,
     pub(super) notes: Notes,
@@ -52,8 +51,7 @@ impl<'ring> Message<'ring> {
     /// The bytes that were sent. A write with an immediate value has none.
     #[inline]
     pub fn data(&self) -> &'ring [u8] {
-        let all = self.buffer.get(..self.len());
-        all.filter(|_| !self.notes.contains(Notes::WRITTEN)).unwrap_or_default()
+        self.data
     }
 
     /// How many bytes were sent, or written into a region.

@@ -41,7 +41,7 @@ mod work_completion;
 
 use std::fmt;
 
-pub use backend::{CqCursor, DataPath, Direct, OpenDataPath, QueueHandle};
+pub use backend::{CompletionSink, CqCursor, DataPath, Direct, OpenDataPath, QueueHandle};
 pub use event::{Done, Event, Failure, OpKind, Sender, Unsolicited};
 pub use id::{PeerId, QpId, RecvQueue, RingId, SrqId};
 pub use message::{Message, RingOptions};

@@ -49,10 +49,10 @@ bitflags::bitflags! {
         const RECV = 1;
         /// It moves pages.
         const PAGES = 1 << 1;
-        /// It has a list of SGEs, and may have a use reference for each.
-        const LIST = 1 << 2;
-        /// Its one SGE is of a region, to which it has a use reference.
-        const IN_REGION = 1 << 3;
+        /// It holds the first of its slot's references to regions, the second, or a list of more.
+        const IN_REGION = 1 << 2;
+        const IN_SECOND_REGION = 1 << 3;
+        const IN_MORE_REGIONS = 1 << 8;
         /// It names its own peer.
         const ADDRESSED = 1 << 4;
         const FENCE = 1 << 5;

@@ -105,9 +105,18 @@ pub(super) struct SidePart<'a> {
     pub(super) stride: u64,
 }
 
+impl SidePart<'_> {
+    /// The address of its n-th page.
+    #[inline(always)]
+    pub(super) fn page(&self, n: usize) -> u64 {
+        self.address + u64::from(self.indices[n]) * self.stride
+    }
+}
+
 impl Side {
-    /// Its pages from `position` on, or at least the first of them.
-    #[inline]
+    /// Its pages from `position` on, or at least the first of them. Inlined, its arithmetic would be
+    /// merged into that of each page, which costs those 2 instructions and as many registers.
+    #[inline(never)]
     pub(super) fn part(&self, position: u32) -> SidePart<'_> {
         let (indices, skipped) = match self.list.listed() {
             Ok(all) => (&all[position as usize..], 0),
@@ -169,7 +178,7 @@ pub struct Pages<'a> {
     pub(super) peer: Option<PeerId>,
     /// How many pages a whole range has, if that is more than a list can hold.
     excess: Option<usize>,
-    plan: Plan,
+    pub(super) plan: Plan,
 }
 
 /// What is left of a request once it has been checked.
@@ -290,6 +299,7 @@ impl<'a> Pages<'a> {
     }
 
     /// The request that does the same, if there are no pages.
+    #[inline]
     pub(super) fn as_empty(&self) -> Option<Op<RegionSlice<'a>>> {
         let Plan { opcode, local, remote, imm, .. } = &self.plan;
         (local.list.is_empty() && remote.list.is_empty() && self.excess.is_none()).then_some(())?;
@@ -303,7 +313,7 @@ impl<'a> Pages<'a> {
     /// Checks that there are pages, and that each lies within its region and has from 1 to `longest`
     /// bytes. Returns how many there are.
     #[inline]
-    pub(super) fn check(self, longest: u32) -> Result<(Plan, u32), Why> {
+    pub(super) fn check(&self, longest: u32) -> Result<u32, Why> {
         let Plan { local, remote, page_len, last_len, .. } = &self.plan;
         let count = self.excess.unwrap_or(local.list.len());
         let Ok(total) = u32::try_from(count) else { return Err(Why::TooManyPages(count)) };
@@ -323,12 +333,7 @@ impl<'a> Pages<'a> {
                 return Err(Why::StrayPage { position: position as u32, size, is_remote });
             }
         }
-        Ok((self.plan, total))
-    }
-
-    #[inline]
-    pub(super) fn opcode(&self) -> Opcode {
-        self.plan.opcode
+        Ok(total)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::backend::{self, Handler, RecvAids, Verdict};
-use super::completion::{Completions, FailedQp};
+use super::completion::{Completions, FailedQp, fill};
 use super::event::Failure;
 use super::id::Id;
 use super::requests::{Receipt, WorkQueue};
@@ -29,6 +29,16 @@ impl Handler for Completions {
         aids: &RecvAids,
     ) -> WcStatus {
         self.read_recv(recv, wc, aids)
+    }
+
+    #[inline(always)]
+    fn received_plainly(recv: &mut impl Receipt, wc: impl WorkCompletion) -> WcStatus {
+        fill(recv, wc, 0, &None)
+    }
+
+    #[inline]
+    fn qp_by_number(&self, qp_num: u32) -> Id {
+        self.by_number(qp_num).0
     }
 
     fn unmatched(&mut self, wc: impl WorkCompletion) {

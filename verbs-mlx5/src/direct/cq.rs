@@ -1,6 +1,8 @@
 //! Reading CQEs, and arming the CQ.
 
-use verbs_core::provider::{CqCursor, WorkCompletion};
+use std::ptr::NonNull;
+
+use verbs_core::provider::{CompletionSink, CqCursor, WorkCompletion, cold};
 use verbs_core::raw::WcFlags;
 use verbs_core::sys as verbs;
 use verbs_core::{Cq, WcStatus};
@@ -53,6 +55,8 @@ pub(super) struct CqReader {
     first: *const u8,
     end: *const u8,
     stride: usize,
+    /// The owner bit that the device writes on this pass round the ring.
+    owner: u8,
     timestamps: bool,
     ring: CqRing,
     raw: *mut verbs::ibv_cq,
@@ -63,9 +67,7 @@ pub(super) struct CqReader {
 struct Place {
     /// The fields of the next CQE.
     next: *const u8,
-    consumed: u32,
-    /// The owner bit that the device writes on this pass round the ring.
-    owner: u8,
+    consumed: usize,
 }
 
 impl CqReader {
@@ -78,7 +80,8 @@ impl CqReader {
             ring.ring.start.cast_const().wrapping_add((index as usize + 1) * stride - FIELDS)
         };
         Self {
-            place: Place { next: at(0), consumed: 0, owner: 0 },
+            place: Place { next: at(0), consumed: 0 },
+            owner: 0,
             first: at(0),
             end: at(entries),
             stride,
@@ -105,7 +108,7 @@ impl CqReader {
             libc::pthread_mutex_unlock(mutex);
             events
         };
-        let request = (events & 3) << 28 | self.place.consumed & LOW_24;
+        let request = (events & 3) << 28 | self.place.consumed as u32 & LOW_24;
         let doorbell = u64::from(request) << 32 | u64::from(self.ring.cq_num);
         // SAFETY: the record and the page are the live CQ's. Other CQs share the register, which
         // needs no lock since one store of 8 bytes is one write on the bus.
@@ -134,21 +137,63 @@ impl Visit<'_> {
 
     #[inline(always)]
     fn is_written(&self, last: u8) -> bool {
-        last & OWNER == self.place.owner && last >> 4 != UNWRITTEN
+        last & OWNER == self.reader.owner && last >> 4 != UNWRITTEN
     }
 
     /// Moves past the next CQE, whose last byte says that it is written, and returns it.
     #[inline(always)]
     fn advance(&mut self) -> Cqe {
         barrier::from_device();
-        let (cqe, place) = (Cqe(self.place.next), &mut self.place);
-        place.next = place.next.wrapping_add(self.reader.stride);
-        if place.next == self.reader.end {
-            wrapping();
-            (place.next, place.owner) = (self.reader.first, place.owner ^ OWNER);
-        }
-        (place.consumed, self.has_moved) = (place.consumed.wrapping_add(1), true);
+        let cqe = Cqe(self.place.next);
+        self.move_to(cqe.0.wrapping_add(self.reader.stride), 1);
         cqe
+    }
+
+    /// Moves past `count` CQEs, which end at `next`.
+    #[inline(always)]
+    fn move_to(&mut self, mut next: *const u8, count: usize) {
+        if next == self.reader.end {
+            cold();
+            (next, self.reader.owner) = (self.reader.first, self.reader.owner ^ OWNER);
+        }
+        (self.place, self.has_moved) = (Place { next, consumed: self.place.consumed + count }, true);
+    }
+
+    /// Gives `sink` the CQEs that come next and are like the first of them in their queue pair and last
+    /// byte, and returns how many there were.
+    ///
+    /// # Safety
+    /// As for [`CqCursor::take_receives`]. The next CQE is written and has that last byte, and is a
+    /// successful receive's, of `ring`. `SHARED` and `KIND` are true of them.
+    #[inline(always)]
+    unsafe fn take_alike<const SHARED: bool, const KIND: u8>(
+        &mut self,
+        (last, ring, most): (u8, NonNull<RecvRing>, usize),
+        sink: &mut impl CompletionSink,
+    ) -> usize {
+        let (first, reader) = (self.place.next, &*self.reader);
+        let end = first.wrapping_add((most * reader.stride).min(reader.end.addr() - first.addr()));
+        let (mut cqe, number, stride) = (Cqe(first), Cqe(first).bytes::<4>(QP_NUMBER), reader.stride);
+        // SAFETY: the caller's promise, and each CQE before `end` is within the ring. The worker destroys an
+        // SRQ only when no attached queue pair is on it.
+        unsafe {
+            let mut ring = (*ring.as_ptr()).completer::<SHARED>();
+            loop {
+                let wr_id = ring.complete(cqe.u16(WQE_COUNTER));
+                sink.complete(Completion::<KIND> { reader, cqe, last, wr_id });
+                cqe = Cqe(cqe.0.wrapping_add(stride));
+                if cqe.0 == end || cqe.0.add(LAST).read_volatile() != last {
+                    break;
+                }
+                barrier::from_device();
+                if cqe.bytes(QP_NUMBER) != number {
+                    break;
+                }
+            }
+        }
+        let count = (cqe.0.addr() - first.addr()) >> stride.trailing_zeros();
+        self.move_to(cqe.0, count);
+        count
     }
 
     #[inline(always)]
@@ -164,15 +209,10 @@ impl Visit<'_> {
     }
 
     #[inline(always)]
-    fn completion<const FAST: bool>(&self, cqe: Cqe, last: u8, wr_id: u64) -> Completion<'_, FAST> {
+    fn completion<const KIND: u8>(&self, cqe: Cqe, last: u8, wr_id: u64) -> Completion<'_, KIND> {
         Completion { reader: self.reader, cqe, last, wr_id }
     }
 }
-
-/// Keeps the rare end of the ring a branch, which is 4 instructions less than two conditional moves.
-#[cold]
-#[inline(always)]
-fn wrapping() {}
 
 impl CqCursor for Visit<'_> {
     #[inline(always)]
@@ -182,7 +222,7 @@ impl CqCursor for Visit<'_> {
 
     #[inline(always)]
     fn take_sent(&mut self) -> Option<u64> {
-        if self.last_byte() != SENT << 4 | self.place.owner {
+        if self.last_byte() != SENT << 4 | self.reader.owner {
             return None;
         }
         let cqe = self.advance();
@@ -193,12 +233,32 @@ impl CqCursor for Visit<'_> {
     fn take_received(&mut self) -> Option<impl WorkCompletion> {
         let (last, ignored) =
             (self.last_byte(), SOLICITED | MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF);
-        if last & !ignored != SEND << 4 | self.place.owner {
+        if last & !ignored != SEND << 4 | self.reader.owner {
             return None;
         }
         let cqe = self.advance();
         let wr_id = self.recv_id(cqe);
-        Some(self.completion::<true>(cqe, last, wr_id))
+        Some(self.completion::<A_SEND>(cqe, last, wr_id))
+    }
+
+    #[inline(always)]
+    unsafe fn take_receives(&mut self, most: usize, sink: &mut impl CompletionSink) -> usize {
+        let last = self.last_byte();
+        if last & OWNER != self.reader.owner || !matches!(last >> 4, WRITE_WITH_IMM..=SEND_WITH_IMM) {
+            return 0;
+        }
+        barrier::from_device();
+        let Some(ring) = self.queues.recv_ring(Cqe(self.place.next).qp_num()) else { return 0 };
+        let (is_shared, run) = (ring.is_shared(), (last, NonNull::from(ring), most));
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe {
+            match (is_shared, last & !(OWNER | SOLICITED) == SEND << 4) {
+                (false, true) => self.take_alike::<false, A_SEND_IN_BUFFER>(run, sink),
+                (true, true) => self.take_alike::<true, A_SEND_IN_BUFFER>(run, sink),
+                (false, false) => self.take_alike::<false, A_RECEIVE>(run, sink),
+                (true, false) => self.take_alike::<true, A_RECEIVE>(run, sink),
+            }
+        }
     }
 
     #[inline(always)]
@@ -213,7 +273,7 @@ impl CqCursor for Visit<'_> {
             WRITE_WITH_IMM..=SEND_WITH_INVALIDATE | RECEIVE_FAILED => self.recv_id(cqe),
             _ => 0,
         };
-        Some(self.completion::<false>(cqe, last, wr_id))
+        Some(self.completion::<ANY>(cqe, last, wr_id))
     }
 }
 
@@ -224,7 +284,7 @@ impl Drop for Visit<'_> {
             self.reader.place = self.place;
             // The CPU does not move this store ahead of the CQEs' loads, and now the compiler cannot.
             barrier::to_device();
-            let (record, count) = (self.reader.ring.doorbell_record, self.place.consumed & LOW_24);
+            let (record, count) = (self.reader.ring.doorbell_record, self.place.consumed as u32 & LOW_24);
             // SAFETY: the record is the live CQ's.
             unsafe { record.write_volatile(count.to_be()) };
         }
@@ -259,23 +319,30 @@ impl Cqe {
     }
 }
 
-/// A CQE of a [`Visit`], which it borrows. A `FAST` one has the opcode [`SEND`].
+// What is known of a completion at compile time: nothing, that it is a successful receive's, that its
+// opcode is `SEND`, or also that its message is not in it.
+const ANY: u8 = 0;
+const A_RECEIVE: u8 = 1;
+const A_SEND: u8 = 2;
+const A_SEND_IN_BUFFER: u8 = 3;
+
+/// A CQE of a [`Visit`], which it borrows.
 #[derive(Clone, Copy)]
-struct Completion<'a, const FAST: bool> {
+struct Completion<'a, const KIND: u8> {
     reader: &'a CqReader,
     cqe: Cqe,
     last: u8,
     wr_id: u64,
 }
 
-impl<const FAST: bool> Completion<'_, FAST> {
+impl<const KIND: u8> Completion<'_, KIND> {
     #[inline(always)]
     fn opcode(&self) -> u8 {
-        if FAST { SEND } else { self.last >> 4 }
+        if KIND >= A_SEND { SEND } else { self.last >> 4 }
     }
 }
 
-impl<const FAST: bool> WorkCompletion for Completion<'_, FAST> {
+impl<const KIND: u8> WorkCompletion for Completion<'_, KIND> {
     #[inline(always)]
     fn wr_id(&self) -> u64 {
         self.wr_id
@@ -284,6 +351,7 @@ impl<const FAST: bool> WorkCompletion for Completion<'_, FAST> {
     #[inline(always)]
     fn status(&self) -> WcStatus {
         match self.opcode() {
+            _ if KIND != ANY => WcStatus::SUCCESS,
             SEND_FAILED | RECEIVE_FAILED => status(self.cqe.bytes::<1>(SYNDROME)[0]),
             // A worker's queue pairs do not ask for the results of reads in their CQEs, because the
             // CPU may be unable to reach the memory that they are for.
@@ -336,13 +404,14 @@ impl<const FAST: bool> WorkCompletion for Completion<'_, FAST> {
 
     #[inline(always)]
     fn message(&self) -> Option<&[u8]> {
+        if KIND == A_SEND_IN_BUFFER || self.last & (MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) == 0 {
+            return None;
+        }
         let (start, room) = if self.last & MESSAGE_IN_FIELDS != 0 {
             (self.cqe.0, FIELDS / 2)
-        } else if self.last & MESSAGE_IN_FIRST_HALF != 0 {
+        } else {
             let half = self.reader.stride - FIELDS;
             (self.cqe.0.wrapping_sub(half), half)
-        } else {
-            return None;
         };
         // SAFETY: the bytes are within the CQE, which is not given back while its visit is borrowed.
         Some(unsafe { std::slice::from_raw_parts(start, room.min(self.byte_len() as usize)) })

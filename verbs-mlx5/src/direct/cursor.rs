@@ -5,9 +5,46 @@ use super::wqe::{self, BLOCK, SEGMENT, Segment};
 /// The bytes of an id, in a table that has one for each block.
 const ID: usize = size_of::<u64>();
 
-/// Where the next WQE goes. It is `Copy`, so that a loop can keep it in registers.
+/// Where a WQE is written.
 ///
 /// The `unsafe` methods need the ring to be alive, and to have room for the WQE.
+pub(super) trait Place: Copy {
+    /// Where the WQE's segment `index` goes.
+    fn segment(self, index: u8) -> *mut u8;
+
+    /// The first byte of the ring, and the one after its last, if the WQE can wrap round it.
+    fn ring(self) -> Option<(*mut u8, *mut u8)>;
+
+    /// Writes the control segment, with this place's counter.
+    unsafe fn put_control(self, control: Segment);
+
+    /// Writes segments from the one at `index` on, and moves that past them.
+    #[inline(always)]
+    unsafe fn put<const N: usize>(self, index: &mut u8, segments: [Segment; N]) {
+        for segment in segments {
+            // SAFETY: the caller's promise.
+            unsafe { self.segment(*index).cast::<Segment>().write_unaligned(segment) };
+            *index += 1;
+        }
+    }
+
+    /// Writes a length and `bytes` from the segment at `index` on, and moves that past them.
+    #[inline(always)]
+    unsafe fn put_inline(self, index: &mut u8, bytes: &[u8]) {
+        // SAFETY: the caller's promise. What does not fit before the ring's end goes to its start.
+        unsafe {
+            self.segment(*index).cast::<u32>().write_unaligned(wqe::inline(bytes));
+            let to = self.segment(*index).add(4);
+            match self.ring().map(|(start, end)| (start, end.addr() - to.addr())) {
+                Some((start, room)) if room < bytes.len() => copy_wrapped(bytes, room, to, start),
+                _ => to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+            }
+        }
+        *index += wqe::inline_segments(bytes);
+    }
+}
+
+/// Where the next WQE goes. It is `Copy`, so that a loop can keep it in registers.
 #[derive(Clone, Copy)]
 pub(super) struct Cursor {
     start: *mut u8,
@@ -63,50 +100,71 @@ impl Cursor {
         self.start.wrapping_add(self.id_offset() * (BLOCK / ID))
     }
 
-    /// Where the WQE's segment `index` goes. A WQE can wrap round the ring.
+    /// A stretch that starts here, and how many WQEs of `blocks` blocks it has, which may be none.
+    #[inline(always)]
+    pub(super) fn stretch(self, blocks: u32) -> (Stretch, usize) {
+        let in_ring = (self.mask - self.offset) / ID + 1;
+        let in_byte = 256 - self.counter() as usize % 256;
+        let counter = (u64::from(self.counter()) << (48 - 8 * wqe::COUNTER)).to_be();
+        (Stretch { block: self.block(), counter }, in_ring.min(in_byte) / blocks as usize)
+    }
+}
+
+impl Place for Cursor {
     #[inline(always)]
     fn segment(self, index: u8) -> *mut u8 {
         let offset = usize::from(index) * SEGMENT;
         self.after((offset / BLOCK) as u32).block().wrapping_add(offset % BLOCK)
     }
 
-    /// Writes segments from the one at `index` on, and moves that past them.
     #[inline(always)]
-    pub(super) unsafe fn put<const N: usize>(self, index: &mut u8, segments: [Segment; N]) {
-        for segment in segments {
-            // SAFETY: the caller's promise.
-            unsafe { self.segment(*index).cast::<Segment>().write_unaligned(segment) };
-            *index += 1;
-        }
+    fn ring(self) -> Option<(*mut u8, *mut u8)> {
+        Some((self.start, self.start.wrapping_add(self.mask * (BLOCK / ID) + BLOCK)))
     }
 
-    /// Writes the control segment, with this place's counter.
     #[inline(always)]
-    pub(super) unsafe fn put_control(self, control: Segment) {
+    unsafe fn put_control(self, control: Segment) {
         // SAFETY: the caller's promise.
         unsafe {
             self.block().cast::<Segment>().write_unaligned(control);
-            self.block()
-                .add(wqe::COUNTER)
-                .cast::<u16>()
-                .write_unaligned(self.counter.to_be() as u16);
+            let counter = self.block().add(wqe::COUNTER).cast::<u16>();
+            counter.write_unaligned(self.counter.to_be() as u16);
         }
     }
+}
 
-    /// Writes a length and `bytes` from the segment at `index` on, and moves that past them.
+/// A place among WQEs that neither wrap round the ring nor carry out of the counter's low byte. So the
+/// next is two additions away, which saves 5 instructions for each page.
+#[derive(Clone, Copy)]
+pub(super) struct Stretch {
+    block: *mut u8,
+    /// As the first word of a control segment has it.
+    counter: u64,
+}
+
+impl Stretch {
     #[inline(always)]
-    pub(super) unsafe fn put_inline(self, index: &mut u8, bytes: &[u8]) {
-        let end = self.start.wrapping_add(self.mask * (BLOCK / ID) + BLOCK);
-        // SAFETY: the caller's promise. What does not fit before the ring's end goes to its start.
-        unsafe {
-            self.segment(*index).cast::<u32>().write_unaligned(wqe::inline(bytes));
-            let to = self.segment(*index).add(4);
-            match end.addr() - to.addr() {
-                room if room < bytes.len() => copy_wrapped(bytes, room, to, self.start),
-                _ => to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
-            }
-        }
-        *index += wqe::inline_segments(bytes);
+    pub(super) fn after(self, blocks: u32) -> Self {
+        let counter = self.counter + (u64::from(blocks) << (8 * (wqe::COUNTER + 1)));
+        Self { block: self.block.wrapping_add(blocks as usize * BLOCK), counter }
+    }
+}
+
+impl Place for Stretch {
+    #[inline(always)]
+    fn segment(self, index: u8) -> *mut u8 {
+        self.block.wrapping_add(usize::from(index) * SEGMENT)
+    }
+
+    #[inline(always)]
+    fn ring(self) -> Option<(*mut u8, *mut u8)> {
+        None
+    }
+
+    #[inline(always)]
+    unsafe fn put_control(self, [first, second]: Segment) {
+        // SAFETY: the caller's promise.
+        unsafe { self.block.cast::<Segment>().write_unaligned([first + self.counter, second]) }
     }
 }
 

@@ -16,7 +16,7 @@ const LINK: usize = 2;
 pub(super) struct RecvRing {
     start: *mut u8,
     stride: usize,
-    /// The id of the request in each WQE, or 0. There is a power of two of them.
+    /// The id of the latest request in each WQE, or 0. There is a power of two of them.
     ids: Box<[u64]>,
     record: *mut u32,
     posted: u16,
@@ -45,14 +45,6 @@ impl RecvRing {
     pub(super) fn of_srq(ring: &SrqRing) -> Self {
         let free = Some((ring.head as u16, ring.tail as u16));
         Self { free, ..Self::new(ring.start, ring.stride, ring.tail + 1, ring.doorbell_record) }
-    }
-
-    /// The index of the WQE that a counter stands for, and its id.
-    #[inline(always)]
-    fn place(&mut self, counter: u16) -> (usize, &mut u64) {
-        let index = usize::from(counter) & (self.ids.len() - 1);
-        // SAFETY: there is at least one id.
-        (index, unsafe { self.ids.get_unchecked_mut(index) })
     }
 
     /// Posts receives, each an id and its SGEs.
@@ -91,20 +83,60 @@ impl RecvRing {
         }
     }
 
-    /// Frees the WQE that a completion with this counter names, and returns its request's id, or 0.
+    #[inline(always)]
+    pub(super) fn is_shared(&self) -> bool {
+        self.free.is_some()
+    }
+
+    /// What completes its receives. `SHARED` is [what it is](Self::is_shared).
+    #[inline(always)]
+    pub(super) fn completer<const SHARED: bool>(&mut self) -> Completer<'_, SHARED> {
+        let (ids, mask) = (self.ids.as_mut_ptr(), self.ids.len() - 1);
+        Completer { ids, mask, ring: self }
+    }
+
+    /// As [`Completer::complete`].
+    #[inline(always)]
+    pub(super) unsafe fn complete(&mut self, counter: u16) -> u64 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.is_shared() {
+                true => self.completer::<true>().complete(counter),
+                false => self.completer::<false>().complete(counter),
+            }
+        }
+    }
+}
+
+/// What a loop over one queue's completions needs of it, for that to keep in registers.
+pub(super) struct Completer<'a, const SHARED: bool> {
+    ids: *mut u64,
+    mask: usize,
+    ring: &'a mut RecvRing,
+}
+
+impl<const SHARED: bool> Completer<'_, SHARED> {
+    /// Frees the WQE that a completion with this counter names, and returns the id of its latest request.
+    /// On an SRQ that is 0 if the WQE is free already.
     ///
     /// # Safety
     /// If this is an SRQ, it is alive.
     #[inline(always)]
     pub(super) unsafe fn complete(&mut self, counter: u16) -> u64 {
-        let (index, id) = self.place(counter);
-        let wr_id = std::mem::take(id);
-        if let Some((_, tail)) = self.free.as_mut().filter(|_| wr_id != 0) {
-            let link = usize::from(std::mem::replace(tail, index as u16)) * self.stride + LINK;
-            // SAFETY: the caller's promise. The tail is never posted, so the device does not read it.
-            unsafe { self.start.add(link).cast::<u16>().write_unaligned((index as u16).to_be()) };
+        let index = usize::from(counter) & self.mask;
+        // SAFETY: the caller's promise, and the mask is that of the ids. The tail is never posted, so the
+        // device does not read it.
+        unsafe {
+            let wr_id = self.ids.add(index).read();
+            if SHARED && wr_id != 0 {
+                self.ids.add(index).write(0);
+                let RecvRing { start, stride, free, .. } = self.ring;
+                let tail = std::mem::replace(&mut free.as_mut().unwrap_unchecked().1, index as u16);
+                let link = start.add(usize::from(tail) * *stride + LINK);
+                link.cast::<u16>().write_unaligned((index as u16).to_be());
+            }
+            wr_id
         }
-        wr_id
     }
 }
 
@@ -117,9 +149,11 @@ unsafe fn write_list(to: *mut u8, room: usize, sges: &[Sge]) {
     let mut used = 0;
     // SAFETY: the caller's promise.
     let put = |at, sge| unsafe { to.add(at).cast::<Segment>().write_unaligned(wqe::data(sge)) };
-    for sge in sges.iter().filter(|sge| !sge.is_empty()) {
-        put(used, sge);
-        used += SEGMENT;
+    for sge in sges {
+        if !sge.is_empty() {
+            put(used, sge);
+            used += SEGMENT;
+        }
     }
     if used < room {
         put(used, &wqe::END_OF_LIST);

@@ -1,12 +1,13 @@
 //! Posting to a send queue.
 
-use std::ptr;
+use std::hint::assert_unchecked;
+use std::{ptr, slice};
 
 use verbs_core::provider::{Opcode, Payload, SendRequest, SendRun};
 
 use super::address::Addressing;
 use super::barrier;
-use super::cursor::Cursor;
+use super::cursor::{Cursor, Place, Stretch};
 use super::register::Register;
 use super::wqe::{self, BLOCK, SEGMENT};
 use crate::QpRings;
@@ -84,9 +85,19 @@ impl SendRing {
         // SAFETY: the caller's promise.
         unsafe {
             loop {
-                at = at.after(sender.write::<CONNECTED>(at, ids, run).blocks());
+                keep_id(at, ids, run);
+                let blocks = sender.write::<CONNECTED>(at, run).blocks();
+                at = at.after(blocks);
                 if !run.advance() {
                     break;
+                }
+                let (stretch, room) = at.stretch(blocks);
+                // The last is left to the next turn, which finds that the run has ended.
+                if let Some(count) = run.pages_left().map(|left| room.min(left - 1)) {
+                    let id_of = ids.byte_add(at.id_offset());
+                    slice::from_raw_parts_mut(id_of, count * blocks as usize).fill(run.wr_id());
+                    sender.write_pages::<CONNECTED>(stretch, count, run);
+                    at = at.after(count as u32 * blocks);
                 }
             }
         }
@@ -104,14 +115,15 @@ impl SendRing {
         alone: bool,
         register: &mut Register,
     ) {
-        let (last, record) = (self.next, self.record);
+        let last = self.next;
         // SAFETY: the caller's promise.
         unsafe {
-            let written = self.sender.write::<CONNECTED>(last, self.ids.as_mut_ptr(), request);
-            let next = last.after(written.blocks());
+            keep_id(last, self.ids.as_mut_ptr(), request);
+            let written = self.sender.write::<CONNECTED>(last, request);
+            let next = self.next.after(written.blocks());
             self.next.move_to(next);
             barrier::to_device();
-            record.write_volatile(next.counter().to_be());
+            self.record.write_volatile(next.counter().to_be());
             if alone && register.takes(written.segments, written.inline) {
                 let block = |index| last.after(index).block().cast_const();
                 register.copy((0..written.blocks()).map(block));
@@ -122,40 +134,61 @@ impl SendRing {
     }
 }
 
+/// # Safety
+/// `at` and `ids` are of one ring, which has an id for each block.
+#[inline(always)]
+unsafe fn keep_id(at: Cursor, ids: *mut u64, request: &impl SendRequest) {
+    // SAFETY: the caller's promise.
+    unsafe { ids.byte_add(at.id_offset()).write(request.wr_id()) }
+}
+
 impl Sender {
-    /// Writes any request's WQE, and keeps its id.
+    /// Writes `count` pages, and moves past them.
     ///
     /// # Safety
-    /// As for [`SendRing::write`], and `at` and `ids` are that ring's.
+    /// As for [`Self::write`]. The stretch has room for them, and the run has more than that.
     #[inline(always)]
-    unsafe fn write<const CONNECTED: bool>(
+    unsafe fn write_pages<const CONNECTED: bool>(
         self,
-        at: Cursor,
-        ids: *mut u64,
-        request: &impl SendRequest,
-    ) -> Written {
-        let (opcode, payload, mut segments) = (request.opcode(), request.payload(), 1);
-        let (remote, [operand, swap]) = (wqe::remote(request.remote()), request.operands());
+        mut at: Stretch,
+        count: usize,
+        run: &mut impl SendRun,
+    ) {
+        for _ in 0..count {
+            // SAFETY: the caller's promise.
+            unsafe {
+                at = at.after(self.write::<CONNECTED>(at, run).blocks());
+                assert_unchecked(run.advance());
+            }
+        }
+    }
+
+    /// Writes any request's WQE.
+    ///
+    /// # Safety
+    /// As for [`SendRing::write`], and `at` is that ring's next place.
+    #[inline(always)]
+    unsafe fn write<const CONNECTED: bool>(self, at: impl Place, request: &impl SendRequest) -> Written {
+        let (opcode, mut segments) = (request.opcode(), 1);
+        let (remote, operands) = (|| wqe::remote(request.remote()), || request.operands());
         let has_imm = matches!(opcode, Opcode::SendImm | Opcode::WriteImm);
-        let imm = if has_imm { request.imm() } else { 0 };
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
         let flags =
             flag(request.is_signalled(), wqe::SIGNALLED) | flag(request.is_fenced(), wqe::FENCE);
-        // SAFETY: the caller's promise, and there is an id for each block.
+        // SAFETY: the caller's promise.
         unsafe {
-            ids.byte_add(at.id_offset()).write(request.wr_id());
             if !CONNECTED {
                 at.put(&mut segments, self.addressing.vector(&request.peer().words));
             }
             match opcode {
                 Opcode::Send | Opcode::SendImm => {}
-                Opcode::Write | Opcode::WriteImm | Opcode::Read => at.put(&mut segments, [remote]),
-                Opcode::CompareSwap => at.put(&mut segments, [remote, wqe::atomic(swap, operand)]),
-                Opcode::FetchAdd => at.put(&mut segments, [remote, wqe::atomic(operand, 0)]),
+                Opcode::Write | Opcode::WriteImm | Opcode::Read => at.put(&mut segments, [remote()]),
+                Opcode::CompareSwap => at.put(&mut segments, [remote(), wqe::atomic(operands()[1], operands()[0])]),
+                Opcode::FetchAdd => at.put(&mut segments, [remote(), wqe::atomic(operands()[0], 0)]),
             }
-            match payload {
+            match request.payload() {
                 Payload::Empty(_) => {}
-                Payload::One(sge) => at.put(&mut segments, [wqe::data(&sge)]),
+                Payload::One(sge) => at.put(&mut segments, [wqe::data(sge)]),
                 Payload::List(sges) => {
                     for sge in sges {
                         at.put(&mut segments, [wqe::data(sge)]);
@@ -163,8 +196,9 @@ impl Sender {
                 }
                 Payload::Inline(bytes) => at.put_inline(&mut segments, bytes),
             }
+            let imm = if has_imm { request.imm() } else { 0 };
             at.put_control(wqe::control(self.number, opcode, segments, flags, imm));
         }
-        Written { segments, inline: matches!(payload, Payload::Inline(_)) }
+        Written { segments, inline: matches!(request.payload(), Payload::Inline(_)) }
     }
 }

@@ -128,7 +128,7 @@ impl Classic<'_> {
             slice::from_ref(&*room)
         };
         let local = match request.payload() {
-            Payload::One(sge) | Payload::Empty(sge) => one(sge),
+            Payload::One(sge) | Payload::Empty(sge) => one(*sge),
             Payload::Inline(bytes) => one(Sge::inline(bytes)),
             Payload::List([]) if needs_sge => one(Sge::default()),
             Payload::List(sges) => sges,

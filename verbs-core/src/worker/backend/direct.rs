@@ -11,13 +11,14 @@ use std::ptr::NonNull;
 
 use super::queues::Attached;
 use super::send::{Posting, QueueOf, SendQueue};
+use super::sinks::{CompletionSink, Source, TrackerSink};
 use super::tracker::Tracker;
 use super::{Engine, Functions, Handler, POLL_BATCH};
 use crate::cq::Cq;
 use crate::error::{Error, Result};
 use crate::qp::{Destination, PostError, Qp, Sge};
 use crate::srq::Srq;
-use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests};
+use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests, is_of_ring};
 use crate::worker::requests::{PeerWords, SendRequest, SendRun};
 use crate::worker::work_completion::WorkCompletion;
 
@@ -115,6 +116,22 @@ pub trait CqCursor {
     /// Takes the next completion if that is a successful receive's, without an immediate value. It
     /// may always return `None`.
     fn take_received(&mut self) -> Option<impl WorkCompletion>;
+
+    /// Takes up to `most` completions for as long as they are of successful receives, gives each to
+    /// `sink`, and returns how many there were. It may stop at any of them, or before the first. This is
+    /// the loop of a receive ring.
+    ///
+    /// # Safety
+    /// The sink is that of this CQ's worker.
+    #[inline(always)]
+    unsafe fn take_receives(&mut self, most: usize, sink: &mut impl CompletionSink) -> usize {
+        for taken in 0..most {
+            let Some(wc) = self.take_received() else { return taken };
+            // SAFETY: the caller's promise, and the device has given the completion.
+            unsafe { sink.complete(wc) };
+        }
+        most
+    }
 
     /// Takes the next completion, if there is one. Its queue pair may be destroyed.
     fn take(&mut self) -> Option<impl WorkCompletion>;
@@ -275,14 +292,14 @@ unsafe fn refill<P: DataPath, H: Handler, const ORDERED: bool>(
 }
 
 /// # Safety
-/// As for [`Tracker::sent`].
+/// As for [`Requests::complete_sent`].
 #[inline(never)]
 unsafe fn refill_after_page<H: Handler, const ORDERED: bool>(
     engine: &mut Engine<H>,
     wr_id: u64,
 ) -> Option<ReadyRef> {
     // SAFETY: the caller's promise.
-    unsafe { engine.tracker.sent::<ORDERED>(wr_id) };
+    unsafe { engine.tracker.table.complete_sent::<ORDERED>(wr_id) };
     engine.refill()
 }
 
@@ -291,41 +308,69 @@ unsafe fn take<P: DataPath, H: Handler, const ORDERED: bool>(
 ) -> Result<bool> {
     // SAFETY: the caller's promise, and the data path's.
     unsafe {
-        let ((path, tracker), mut left) = (parts::<P, H>(engine), POLL_BATCH);
-        let mut cq = path.cursor();
-        if cq.is_empty() {
-            return Ok(false);
-        }
-        loop {
-            if let Some(wc) = cq.take_received() {
-                tracker.complete::<ORDERED>(wc);
-            } else if !tracker.stamped
-                && let Some(wr_id) = cq.take_sent()
-            {
-                tracker.sent::<ORDERED>(wr_id);
-            } else if let Some(wc) = cq.take() {
-                complete::<H, ORDERED>(tracker, wc);
-            } else {
-                return Ok(true);
+        let ((path, tracker), mut taken) = (parts::<P, H>(engine), 0);
+        while !path.cursor().is_empty() {
+            let before = taken;
+            if tracker.table.recent_ring().is_some() {
+                taken += tracker.with_ring_sink::<ORDERED, _>(Receives(&mut *path));
             }
-            left -= 1;
-            if left == 0 {
-                if tracker.has_events() {
-                    return Ok(true);
-                }
-                left = POLL_BATCH;
+            if taken == before {
+                taken += take_into_slots::<P, H, ORDERED>(path, tracker);
+            }
+            if taken >= POLL_BATCH && tracker.has_events() {
+                break;
             }
         }
+        Ok(taken > 0)
     }
 }
 
+/// The successful receives that come next in a data path's CQ.
+struct Receives<'a, P>(&'a mut P);
+
+impl<P: DataPath, H: Handler> Source<H> for Receives<'_, P> {
+    type Output = usize;
+
+    #[inline(always)]
+    unsafe fn feed(self, sink: &mut impl TrackerSink<H>) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.cursor().take_receives(POLL_BATCH, sink) }
+    }
+}
+
+/// Takes a batch of completions, or fewer if one of a ring comes, and returns how many.
+///
 /// # Safety
-/// As for [`Tracker::complete`].
+/// The tracker is the data path's, and `ORDERED` is what that says.
 #[inline(never)]
-unsafe fn complete<H: Handler, const ORDERED: bool>(
+unsafe fn take_into_slots<P: DataPath, H: Handler, const ORDERED: bool>(
+    path: &mut P,
     tracker: &mut Tracker<H>,
-    wc: impl WorkCompletion,
-) {
-    // SAFETY: the caller's promise.
-    unsafe { tracker.complete::<ORDERED>(wc) }
+) -> usize {
+    let (mut cq, stamped) = (path.cursor(), tracker.stamped);
+    for taken in 0..POLL_BATCH {
+        // SAFETY: the caller's promise, and the data path's. The batch is fresh.
+        unsafe {
+            let wr_id = if !stamped && let Some(wr_id) = cq.take_sent() {
+                tracker.table.complete_sent::<ORDERED>(wr_id);
+                continue;
+            } else if let Some(wc) = cq.take_received() {
+                if let Some(batch) = tracker.table.complete_recv(wc.wr_id()) {
+                    tracker.received(batch, wc);
+                    continue;
+                }
+                tracker.complete::<ORDERED>(wc);
+                wc.wr_id()
+            } else if let Some(wc) = cq.take() {
+                tracker.complete::<ORDERED>(wc);
+                wc.wr_id()
+            } else {
+                return taken;
+            };
+            if is_of_ring(wr_id) {
+                return taken + 1;
+            }
+        }
+    }
+    POLL_BATCH
 }

@@ -125,7 +125,7 @@ impl<H: Handler, const ADDRESSING: u8> Extended<H, ADDRESSING> {
                 set(vendor, &request.peer().destination);
             }
             match request.payload() {
-                Payload::One(sge) | Payload::Empty(sge) => builder.set_sge(&sge),
+                Payload::One(sge) | Payload::Empty(sge) => builder.set_sge(sge),
                 Payload::Inline(bytes) => builder.set_inline(bytes),
                 Payload::List([]) if self.needs_sge(request) => builder.set_sge(&Sge::default()),
                 Payload::List(sges) => builder.set_sge_list(sges),

@@ -17,6 +17,7 @@ mod queues;
 mod recv;
 mod ring;
 mod send;
+mod sinks;
 mod tracker;
 mod verbs;
 
@@ -25,6 +26,7 @@ pub(super) use engine::Engine;
 pub(super) use queues::SrqView;
 pub(super) use recv::NotPosted;
 pub(super) use ring::RingFault;
+pub use sinks::CompletionSink;
 pub(super) use tracker::RecvAids;
 
 use super::event::Failure;
@@ -49,6 +51,13 @@ pub(super) trait Handler: Sized + Send + 'static {
         wc: impl WorkCompletion,
         aids: &RecvAids,
     ) -> WcStatus;
+
+    /// [`Self::received`] for a completion that has succeeded, of a receive that has neither a GRH nor a
+    /// marker. It reads neither the queue pair nor the sender.
+    fn received_plainly(recv: &mut impl Receipt, wc: impl WorkCompletion) -> WcStatus;
+
+    /// The queue pair of that number, or [`Id::NONE`].
+    fn qp_by_number(&self, qp_num: u32) -> Id;
 
     /// A completion belongs to no request.
     fn unmatched(&mut self, wc: impl WorkCompletion);

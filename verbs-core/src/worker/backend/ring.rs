@@ -88,8 +88,7 @@ impl<H: Handler> Engine<H> {
             sge_len: if narrow { sge_len.min(u16::MAX.into()) } else { sge_len },
             has_grh: limits.has_grh,
             is_srq,
-            has_origin: is_srq
-                || limits.has_grh
+            has_details: limits.has_grh
                 || limits.has_origin && options.senders
                 || self.tracker.aids.marker.is_some(),
             wants_sender: options.senders,

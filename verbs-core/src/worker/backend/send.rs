@@ -150,7 +150,7 @@ unsafe fn write_pages<Q: SendQueue, const READ: bool>(queue: Q, batch: &mut Page
 
 impl<H: Handler> Engine<H> {
     /// Checks a request of at least one page, and posts as many as its queue has room for.
-    #[inline]
+    #[inline(always)]
     pub(in crate::worker) fn post_pages(
         &mut self,
         id: Id,

@@ -62,7 +62,7 @@ impl<H: Handler> Tracker<H> {
     ///
     /// # Safety
     /// As for [`Requests::complete`].
-    #[inline(always)]
+    #[inline(never)]
     pub(super) unsafe fn complete<const ORDERED: bool>(&mut self, wc: impl WorkCompletion) {
         // SAFETY: the caller's promise, and what the table returns is fresh.
         unsafe {
@@ -78,36 +78,23 @@ impl<H: Handler> Tracker<H> {
                     }
                 }
                 Matched::Repeat => {}
-                Matched::Nothing => match self.table.complete_in_recent_ring(wc.wr_id()) {
-                    Some(arrival) => self.arrived(arrival, wc),
-                    None => self.complete_unmatched(wc),
-                },
-            }
-        }
-    }
-
-    /// [`Self::complete`] for a send or a page that has succeeded, and has no stamps.
-    ///
-    /// # Safety
-    /// As for that.
-    #[inline(always)]
-    pub(super) unsafe fn sent<const ORDERED: bool>(&mut self, wr_id: u64) {
-        // SAFETY: the caller's promise, and the batch is this table's.
-        unsafe {
-            if let Some(batch) = self.table.complete_send_or_page::<ORDERED>(wr_id) {
-                self.table.make_ready(batch);
+                Matched::Nothing => self.complete_unmatched(wc),
             }
         }
     }
 
     /// # Safety
     /// The device has given the completion.
-    #[inline(never)]
     unsafe fn complete_unmatched(&mut self, wc: impl WorkCompletion) {
-        // SAFETY: the caller's promise, and what the table returns is fresh.
+        self.table.choose_ring(wc.wr_id());
+        // SAFETY: the caller's promise, and what the table returns is fresh. A ring that has been delivered
+        // nothing needs no closing.
         unsafe {
-            if let Some(arrival) = self.table.complete_in_ring(wc.wr_id()) {
-                self.arrived(arrival, wc);
+            if let Some(mut arrival) = self.table.open_ring().complete(wc.wr_id()) {
+                match self.handler.received(&mut arrival, wc, &self.aids) {
+                    WcStatus::SUCCESS => self.table.deliver(arrival),
+                    status => self.arrival_failed(arrival, status, wc.vendor_err()),
+                }
             } else if let Some(batch) = self.table.complete_parked(wc.wr_id()) {
                 self.received(batch, wc);
             } else if let Some(transfer) = self.table.find_unsignalled(wc.wr_id()) {
@@ -124,7 +111,7 @@ impl<H: Handler> Tracker<H> {
     // The methods below need a batch, an arrival or a transfer that is still good.
 
     #[inline(always)]
-    unsafe fn received(&mut self, batch: Batch, wc: impl WorkCompletion) {
+    pub(super) unsafe fn received(&mut self, batch: Batch, wc: impl WorkCompletion) {
         // SAFETY: the caller's promise.
         unsafe {
             let status = self.handler.received(&mut self.table.finished(&batch), wc, &self.aids);
@@ -165,20 +152,9 @@ impl<H: Handler> Tracker<H> {
         }
     }
 
-    #[inline(always)]
-    unsafe fn arrived(&mut self, mut arrival: Arrival, wc: impl WorkCompletion) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.handler.received(&mut arrival, wc, &self.aids) {
-                WcStatus::SUCCESS => self.table.deliver(arrival),
-                status => self.arrival_failed(arrival, status, wc.vendor_err()),
-            }
-        }
-    }
-
     /// An SRQ outlives the queue pair that flushed one of its receives, so that one goes round again.
     #[cold]
-    unsafe fn arrival_failed(&mut self, mut arrival: Arrival, status: WcStatus, vendor_err: u32) {
+    pub(super) unsafe fn arrival_failed(&mut self, mut arrival: Arrival, status: WcStatus, vendor_err: u32) {
         let failure = self.judge(arrival.owner(), status, vendor_err);
         // SAFETY: the caller's promise.
         unsafe {

@@ -11,6 +11,7 @@
 use super::extended::{CONNECTED, DATAGRAM, Extended, VENDOR};
 use super::queues::{Attached, Object};
 use super::send::Posting;
+use super::sinks::{SlotSink, Source, TrackerSink};
 use super::tracker::Tracker;
 use super::{Engine, Functions, Handler, POLL_BATCH};
 use crate::cq::{CompletionQueue, Cq, Poll, Wc};
@@ -132,32 +133,58 @@ unsafe fn take<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Resul
     }
 }
 
-/// Stops early when no more completions are expected, which saves the cost of finding the CQ empty.
-///
 /// # Safety
 /// The poll is of the tracker's CQ, and `ORDERED` is its back end's.
-#[inline(never)]
+#[inline(always)]
 unsafe fn take_from<H: Handler, const ORDERED: bool>(
     tracker: &mut Tracker<H>,
-    mut poll: Poll<'_>,
+    poll: Poll<'_>,
 ) -> Result<()> {
-    let mut left = tracker.expected.clamp(1, POLL_BATCH as u64);
-    tracker.expected = tracker.expected.saturating_sub(left);
-    loop {
-        // SAFETY: the caller's promise.
-        unsafe { tracker.complete::<ORDERED>(poll.current()) };
-        left -= 1;
-        if left == 0 {
-            if tracker.has_events() {
-                return Ok(());
-            }
-            left = 1;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if tracker.table.recent_ring().is_some() {
+            return tracker.with_ring_sink::<ORDERED, _>(poll);
         }
-        match poll.next() {
-            Ok(Some(next)) => poll = next,
-            ended => {
-                tracker.expected += left;
-                return ended.map(drop);
+        take_into_slots::<H, ORDERED>(tracker, poll)
+    }
+}
+
+/// # Safety
+/// As for [`take_from`].
+#[inline(never)]
+unsafe fn take_into_slots<H: Handler, const ORDERED: bool>(
+    tracker: &mut Tracker<H>,
+    poll: Poll<'_>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { poll.feed(&mut SlotSink::<H, ORDERED>::new(tracker)) }
+}
+
+impl<H: Handler> Source<H> for Poll<'_> {
+    type Output = Result<()>;
+
+    /// Stops early when no more completions are expected, which saves the cost of finding the CQ empty.
+    #[inline(always)]
+    unsafe fn feed(mut self, sink: &mut impl TrackerSink<H>) -> Result<()> {
+        let expected = sink.expected();
+        let mut left = (*expected).clamp(1, POLL_BATCH as u64);
+        *expected = expected.saturating_sub(left);
+        loop {
+            // SAFETY: the caller's promise.
+            unsafe { sink.complete(self.current()) };
+            left -= 1;
+            if left == 0 {
+                if sink.has_events() {
+                    return Ok(());
+                }
+                left = 1;
+            }
+            match self.next() {
+                Ok(Some(next)) => self = next,
+                ended => {
+                    *sink.expected() += left;
+                    return ended.map(drop);
+                }
             }
         }
     }

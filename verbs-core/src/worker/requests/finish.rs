@@ -9,6 +9,7 @@ use std::mem::ManuallyDrop;
 use super::lists::{QueueRef, SlotList};
 use super::receipt::Receipt;
 use super::send_request::PeerAddress;
+use super::report::REGIONS;
 use super::slab::{Slot, SlotRef, State};
 use super::transfers::Transfer;
 use super::{ReadyRef, Requests};
@@ -72,24 +73,44 @@ impl<A> Requests<A> {
         unsafe { self.finish_sends::<ORDERED>(at) }
     }
 
-    /// [`Self::complete_send`] for a completion that may be a successful page's.
+    /// [`Self::complete_send`] for a successful completion that may be a page's. It makes what that
+    /// finishes ready, and returns whether the id is of either.
     ///
     /// # Safety
     /// As for that.
     #[inline(always)]
-    pub(in crate::worker) unsafe fn complete_send_or_page<const ORDERED: bool>(
-        &mut self,
-        wr_id: u64,
-    ) -> Option<Batch> {
+    pub(in crate::worker) unsafe fn complete_sent<const ORDERED: bool>(&mut self, wr_id: u64) -> bool {
+        let Some(at) = self.slab.find(wr_id) else { return false };
+        // SAFETY: the caller's promise, and the batch is fresh.
+        unsafe {
+            if at.get().head.awaits == Awaits::Send {
+                if let Some(batch) = self.finish_sends::<ORDERED>(at) {
+                    self.make_ready(batch);
+                }
+            } else if at.get().head.awaits != Awaits::Pages {
+                return false;
+            } else if let Some(batch) = self.complete_page::<ORDERED>(Transfer(at)) {
+                self.make_ready(batch);
+            }
+        }
+        true
+    }
+
+    /// Finishes the receive that `wr_id` names, if it does and that is not parked.
+    ///
+    /// # Safety
+    /// The device has given a completion with this id.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn complete_recv(&mut self, wr_id: u64) -> Option<Batch> {
         let at = self.slab.find(wr_id)?;
         // SAFETY: the caller's promise.
         unsafe {
-            match at.get().head.awaits {
-                Awaits::Send => self.finish_sends::<ORDERED>(at),
-                Awaits::Pages => self.complete_page::<ORDERED>(Transfer(at)),
-                Awaits::Recv | Awaits::Nothing => None,
+            if at.get().head.awaits != Awaits::Recv {
+                return None;
             }
+            self.finish_recv(at);
         }
+        Some(Batch::of(at))
     }
 
     /// # Safety
@@ -236,7 +257,8 @@ impl<A> Requests<A> {
     /// Leaks what a request holds.
     fn abandon(&mut self, slot: &mut Slot) {
         slot.hold(Bufs::new());
-        (slot.region, slot.second_region, slot.peer) = (None, None, ManuallyDrop::new(None));
+        slot.head.flags -= REGIONS[0] | REGIONS[1];
+        slot.peer = ManuallyDrop::new(None);
         while self.use_lists.pop(&mut slot.more_regions).is_some() {}
     }
 }

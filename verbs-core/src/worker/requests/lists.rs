@@ -13,6 +13,7 @@ use super::send_request::PeerAddress;
 use super::slab::{Links, SlotRef, State};
 use super::transfers::Feed;
 use super::uses::PeerRef;
+use crate::provider::cold;
 use crate::worker::id::Id;
 use crate::worker::limits::Limits;
 
@@ -548,6 +549,7 @@ impl Ready {
         // SAFETY: the caller's promise. A list that has a first slot has a last.
         unsafe {
             if self.first.is_none() {
+                cold();
                 self.first = Some(self.start_with(slots));
                 return;
             }

@@ -50,9 +50,10 @@ pub(super) use lists::{QueueRef, WorkQueue};
 pub(super) use page_run::PageBatch;
 pub(super) use receipt::Receipt;
 pub(super) use receives::{NewRecv, RecvToPost};
-pub(super) use ring::{Arrival, MAX_RING_DEPTH, Reposts, RingLayout, RingReader};
+pub(super) use ring::{Arrival, MAX_RING_DEPTH, OpenRing, Reposts, RingLayout, RingReader};
 pub(super) use rings::Exchange;
 pub use send_request::{Payload, PeerAddress, PeerWords, SendRequest, SendRun};
+pub(super) use slab::is_of_ring;
 pub(super) use staged::{Committed, Doorbell, Staged};
 pub(super) use transfers::Transfer;
 

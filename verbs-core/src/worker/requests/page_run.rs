@@ -1,5 +1,6 @@
 //! Pages, as a back end reads them: each is a write or a read of one SGE.
 
+use std::hint::assert_unchecked;
 use std::ops::Range;
 
 use super::send_request::{Payload, PeerAddress, SendRequest, SendRun};
@@ -10,7 +11,8 @@ use crate::worker::pages::{Plan, SidePart};
 
 /// The pages of one request for one doorbell: one or more. It borrows the table.
 pub(in crate::worker) struct PageBatch<'t> {
-    slot: &'t Slot,
+    wr_id: u64,
+    peer: *const PeerAddress,
     plan: &'t Plan,
     /// The position of the next page of a run, and that of the last page.
     next: u32,
@@ -26,13 +28,15 @@ impl<'t> PageBatch<'t> {
     #[inline]
     pub(super) unsafe fn new(
         slot: &'t Slot,
+        own_peer: *const PeerAddress,
         plan: &'t Plan,
         positions: Range<u32>,
         total: u32,
         step: Option<u32>,
     ) -> Self {
         let (next, last) = (positions.start, positions.end - 1);
-        Self { slot, plan, next, last, ends_request: positions.end == total, step }
+        let (wr_id, peer) = (slot.wr_id(), slot.named_peer().map_or(own_peer, |named| named));
+        Self { wr_id, peer, plan, next, last, ends_request: positions.end == total, step }
     }
 
     #[inline]
@@ -67,36 +71,33 @@ impl<'t> PageBatch<'t> {
         let listed = local.indices.len().min(remote.indices.len());
         let count = listed.min(alike.min(self.last - self.next) as usize);
         self.next += count as u32;
-        Some(PageRun { local, remote, index: 0, count, common: self.common(signalled) })
+        let mut run = PageRun { local, remote, index: 0, count, common: self.common(signalled) };
+        run.common.aim(local.page(0), remote.page(0));
+        Some(run)
     }
 
     /// The last page, which is signalled. It borrows only the peer, which the request's slot holds.
     #[inline]
     pub(in crate::worker) fn last(&self) -> LastPage {
         let Plan { opcode, local, remote, last_len, imm, .. } = self.plan;
-        let address = |part: SidePart<'_>| part.address + u64::from(part.indices[0]) * part.stride;
         let (mut common, imm) = (self.common(true), imm.filter(|_| self.ends_request));
         if self.ends_request {
-            common.len = *last_len as u32;
+            common.sge = Sge::new(0, *last_len as u32, local.key);
         }
-        LastPage {
-            opcode: imm.and(opcode.with_imm()).unwrap_or(*opcode),
-            imm: imm.unwrap_or(0),
-            local: address(local.part(self.last)),
-            remote: address(remote.part(self.last)),
-            common,
-        }
+        common.aim(local.part(self.last).page(0), remote.part(self.last).page(0));
+        let opcode = imm.and(opcode.with_imm()).unwrap_or(*opcode);
+        LastPage { opcode, imm: imm.unwrap_or(0), common }
     }
 
     #[inline(always)]
     fn common(&self, signalled: bool) -> Common {
         Common {
-            wr_id: self.slot.wr_id() | if signalled { 0 } else { UNSIGNALLED_PAGE },
+            wr_id: self.wr_id | if signalled { 0 } else { UNSIGNALLED_PAGE },
             signalled,
-            len: self.plan.page_len as u32,
-            lkey: self.plan.local.key,
+            sge: Sge::new(0, self.plan.page_len as u32, self.plan.local.key),
+            remote: 0,
             rkey: self.plan.remote.key,
-            peer: self.slot.peer_address(),
+            peer: self.peer,
         }
     }
 }
@@ -106,10 +107,18 @@ impl<'t> PageBatch<'t> {
 struct Common {
     wr_id: u64,
     signalled: bool,
-    len: u32,
-    lkey: u32,
+    /// The addresses are those of the page that is being read.
+    sge: Sge,
+    remote: u64,
     rkey: u32,
     peer: *const PeerAddress,
+}
+
+impl Common {
+    #[inline(always)]
+    fn aim(&mut self, local: u64, remote: u64) {
+        (self.sge, self.remote) = (Sge::new(local, self.sge.len(), self.sge.lkey()), remote);
+    }
 }
 
 /// One or more pages that differ only in their addresses.
@@ -122,25 +131,24 @@ pub(in crate::worker) struct PageRun<'t, const READ: bool> {
     common: Common,
 }
 
-impl<const READ: bool> PageRun<'_, READ> {
-    #[inline(always)]
-    fn addresses(&self) -> (u64, u64) {
-        // SAFETY: a run is not read once its index has reached its count.
-        let index = |part: SidePart<'_>| unsafe { *part.indices.get_unchecked(self.index) };
-        let address = |part: SidePart<'_>| part.address + u64::from(index(part)) * part.stride;
-        (address(self.local), address(self.remote))
-    }
-}
-
 impl<const READ: bool> SendRun for PageRun<'_, READ> {
     #[inline(always)]
     unsafe fn advance(&mut self) -> bool {
         self.index += 1;
-        self.index != self.count
+        if self.index == self.count {
+            return false;
+        }
+        // SAFETY: the index is below the count, since this is not called again once it has reached that.
+        unsafe {
+            assert_unchecked(self.index < self.local.indices.len());
+            assert_unchecked(self.index < self.remote.indices.len());
+        }
+        self.common.aim(self.local.page(self.index), self.remote.page(self.index));
+        true
     }
 
     #[inline(always)]
-    fn known_len(&self) -> Option<usize> {
+    fn pages_left(&self) -> Option<usize> {
         Some(self.count - self.index)
     }
 }
@@ -150,16 +158,7 @@ impl<const READ: bool> SendRun for PageRun<'_, READ> {
 pub(in crate::worker) struct LastPage {
     opcode: Opcode,
     imm: u32,
-    local: u64,
-    remote: u64,
     common: Common,
-}
-
-impl LastPage {
-    #[inline(always)]
-    fn addresses(&self) -> (u64, u64) {
-        (self.local, self.remote)
-    }
 }
 
 /// The readers that both kinds of page have alike.
@@ -172,12 +171,12 @@ macro_rules! common_readers {
 
         #[inline(always)]
         fn payload(&self) -> Payload<'_> {
-            Payload::One(Sge::new(self.addresses().0, self.common.len, self.common.lkey))
+            Payload::One(&self.common.sge)
         }
 
         #[inline(always)]
         fn remote(&self) -> (u64, u32) {
-            (self.addresses().1, self.common.rkey)
+            (self.common.remote, self.common.rkey)
         }
 
         #[inline(always)]

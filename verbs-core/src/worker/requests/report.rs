@@ -9,9 +9,12 @@ use crate::worker::event::Done;
 use crate::worker::outcome::Flags;
 
 /// Requests whose reports have more to do than to give back buffers, and those that have more than to
-/// let go of one region and a peer.
-const UNUSUAL: Flags = RARE.union(Flags::IN_REGION).union(Flags::ADDRESSED);
-const RARE: Flags = Flags::LIST.union(Flags::PAGES).union(Flags::FAILED).union(Flags::PARKED);
+/// let go of two regions and a peer.
+const UNUSUAL: Flags = RARE.union(REGIONS[0]).union(REGIONS[1]).union(Flags::ADDRESSED);
+const RARE: Flags =
+    Flags::IN_MORE_REGIONS.union(Flags::PAGES).union(Flags::FAILED).union(Flags::PARKED);
+/// The flags of a slot's two places for references to regions.
+pub(super) const REGIONS: [Flags; 2] = [Flags::IN_REGION, Flags::IN_SECOND_REGION];
 
 impl<A> Requests<A> {
     /// Reports the oldest finished request.
@@ -42,30 +45,41 @@ impl<A> Requests<A> {
         }
     }
 
-    /// Lets go of a request's region and peer, if that is all there is to do and drops neither.
-    /// Otherwise it returns false, having let go of some or none.
+    /// Lets go of a request's regions and peer, if that is all there is to do and drops none of them.
+    /// Otherwise it changes nothing, and returns false.
     ///
     /// # Safety
     /// The slot has just been released, and has these flags.
     #[inline(always)]
     unsafe fn release_shared_uses(&mut self, at: SlotRef, flags: Flags) -> bool {
-        // SAFETY: the caller's promise. The flags say which references the slot was given, and they are
-        // to this worker's counts. Only `release_uses` can have taken one, if it has panicked since.
+        // SAFETY: the caller's promise. The flags say which references the slot holds, and those are to
+        // this worker's counts. They are leftovers once the slot is free.
         unsafe {
             let slot = at.get_mut();
-            if flags != Flags::IN_REGION {
-                if flags.intersects(RARE) {
-                    return false;
-                }
-                match slot.peer.take_if(|peer| Rc::strong_count(peer) > 1) {
-                    Some(peer) => drop(peer),
-                    None => return false,
-                }
+            let is_shared = |index: usize| !slot.regions[index].assume_init_ref().is_orphaned();
+            let mut release = |index: usize| {
+                self.deferred.release_shared(slot.regions[index].assume_init_read());
+            };
+            if flags == REGIONS[0] && is_shared(0) {
+                release(0);
+                return true;
             }
-            let region = slot.region.take_if(|region| !region.is_orphaned());
-            region.map(|region| self.deferred.release_shared(region)).is_some()
-                || slot.region.is_none()
+            if flags == REGIONS[0] | REGIONS[1] && is_shared(0) && is_shared(1) {
+                (0..2).for_each(release);
+                return true;
+            }
+            let in_region = flags == Flags::ADDRESSED | REGIONS[0];
+            if (in_region && is_shared(0) || flags == Flags::ADDRESSED)
+                && let Some(peer) = slot.peer.take_if(|peer| Rc::strong_count(peer) > 1)
+            {
+                drop(peer);
+                if in_region {
+                    release(0);
+                }
+                return true;
+            }
         }
+        false
     }
 
     /// Lets go of a request's regions and peer, and returns its length and whether it failed.
@@ -84,23 +98,21 @@ impl<A> Requests<A> {
         unsafe {
             let slot = at.get_mut();
             let (flags, mut len) = (slot.head.flags, slot.sge.len() as usize);
-            if let Some(region) = slot.region.take() {
+            for (flag, region) in REGIONS.into_iter().zip(&slot.regions) {
+                if flags.contains(flag) {
+                    slot.head.flags -= flag;
+                    table.deferred.release(region.assume_init_read());
+                }
+            }
+            drop(slot.peer.take());
+            while let Some(region) = table.use_lists.pop(&mut slot.more_regions) {
                 table.deferred.release(region);
             }
-            if let Some(region) = slot.second_region.take() {
-                table.deferred.release(region);
+            if flags & (Flags::PAGES | Flags::FAILED) == Flags::PAGES {
+                len = slot.progress.bytes;
             }
-            if flags != Flags::LIST || slot.more_regions != 0 {
-                drop(slot.peer.take());
-                while let Some(region) = table.use_lists.pop(&mut slot.more_regions) {
-                    table.deferred.release(region);
-                }
-                if flags & (Flags::PAGES | Flags::FAILED) == Flags::PAGES {
-                    len = slot.progress.bytes;
-                }
-                if flags.contains(Flags::PARKED) {
-                    table.slab.discard_parked(at);
-                }
+            if flags.contains(Flags::PARKED) {
+                table.slab.discard_parked(at);
             }
             mem::forget(unreport);
             (len, flags.contains(Flags::FAILED))

@@ -39,11 +39,32 @@ pub(super) struct Cell {
     notes: Notes,
     sge: Sge,
     len: u32,
+    /// How many bytes of the buffer are the message. It is never more than the buffer has.
+    filled: u32,
     imm: u32,
+    // Only an SRQ, a sender or a failure touches the second cache line.
     qp: Id,
+    outcome: Outcome,
+}
+
+/// Stands for a link of a list of cells: that of the cell which it points to, or would.
+#[derive(Clone, Copy)]
+struct Link(*mut Cell);
+
+impl Link {
+    #[inline(always)]
+    fn at(link: *mut *mut Cell) -> Self {
+        Self(link.wrapping_byte_sub(offset_of!(Cell, next)).cast())
+    }
+
+    #[inline(always)]
+    fn place(self) -> *mut *mut Cell {
+        self.0.wrapping_byte_add(offset_of!(Cell, next)).cast()
+    }
 }
 
 const _: () = {
+    assert!(size_of::<Cell>() == 128);
     assert!(offset_of!(Cell, next) == offset_of!(ibv_recv_wr, next));
     assert!(offset_of!(Cell, sg_list) == offset_of!(ibv_recv_wr, sg_list));
     assert!(offset_of!(Cell, num_sge) == offset_of!(ibv_recv_wr, num_sge));
@@ -52,7 +73,8 @@ const _: () = {
 const NUMBER_SHIFT: u32 = 32;
 /// How many numbers a ring can have.
 pub(super) const NUMBERS: u32 = 1 << 24;
-const ONE_COMPLETION: u64 = (NUMBERS as u64) << NUMBER_SHIFT;
+/// Which byte of an id is its highest.
+const COMPLETIONS: usize = if cfg!(target_endian = "big") { 0 } else { 7 };
 /// The most receives of one ring, whose offsets must stay below the marks of an id.
 pub(in crate::worker) const MAX_RING_DEPTH: u32 = 1 << 22;
 
@@ -74,7 +96,8 @@ pub(in crate::worker) struct RingLayout {
     pub(in crate::worker) sge_len: u32,
     pub(in crate::worker) has_grh: bool,
     pub(in crate::worker) is_srq: bool,
-    pub(in crate::worker) has_origin: bool,
+    /// Whether a completion's sender, GRH or marker must be read.
+    pub(in crate::worker) has_details: bool,
     pub(in crate::worker) wants_sender: bool,
 }
 
@@ -85,17 +108,28 @@ impl RingLayout {
     }
 }
 
-pub(super) struct Ring {
-    /// A power of two of cells, of which those beyond the depth have the id 0, and are never used.
-    cells: NonNull<Cell>,
+/// A power of two of cells, of which those beyond the depth have the id 0, and are never used.
+#[derive(Clone, Copy)]
+struct Cells {
+    first: *mut Cell,
     offset_mask: usize,
+}
+
+impl Cells {
+    /// Two cells that no id matches, since each has the other's offset for its id.
+    const NONE: Self = {
+        static IDS: [[u64; 16]; 2] = [[size_of::<Cell>() as u64; 16], [0; 16]];
+        Self { first: IDS.as_ptr().cast_mut().cast(), offset_mask: size_of::<Cell>() }
+    };
+}
+
+pub(super) struct Ring {
+    cells: Cells,
     pub(super) state: UnsafeCell<State>,
     pub(super) layout: RingLayout,
     pub(super) queue: Id,
     pub(super) table: ObjectId,
     pub(super) number: u32,
-    /// For each cell, what its notes vouch for besides the immediate value.
-    outcomes: Box<[UnsafeCell<Outcome>]>,
     _cells: Vec<Cell>,
     _memory: Region,
 }
@@ -108,7 +142,7 @@ unsafe impl Sync for Ring {}
 pub(super) struct State {
     /// The list's first cell, and the link in which the next one goes.
     first: *mut Cell,
-    end: *mut *mut Cell,
+    end: Link,
     pub(super) unread: u32,
     lent: u32,
     /// The cells that are not retired.
@@ -141,11 +175,10 @@ impl Ring {
         (table, queue, number): (ObjectId, Id, u32),
     ) -> Result<(Arc<Self>, RingReader)> {
         let (depth, count) = (layout.depth as usize, layout.depth.next_power_of_two() as usize);
-        let (mut all, mut outcomes) = (Vec::<Cell>::new(), Vec::new());
-        all.try_reserve_exact(count).and(outcomes.try_reserve_exact(depth)).map_err(|_| {
+        let mut all = Vec::<Cell>::new();
+        all.try_reserve_exact(count).map_err(|_| {
             Error::new(ErrorKind::OutOfMemory, format!("no memory to track {depth} receives"))
         })?;
-        outcomes.resize_with(depth, UnsafeCell::default);
         let start = memory.as_ptr().map_or(0, |start| start.as_ptr().expose_provenance());
         let (lkey, cells) = (memory.slice(..)?.lkey(), all.as_mut_ptr());
         for index in 0..count {
@@ -160,52 +193,98 @@ impl Ring {
                 notes: Notes::empty(),
                 sge: Sge::new(address as u64, layout.sge_len, lkey),
                 len: 0,
+                filled: 0,
                 imm: 0,
                 qp: queue,
+                outcome: Outcome::default(),
             };
             // SAFETY: the vector has room for `count` cells, which need no dropping.
             unsafe { at.write(cell) };
         }
-        let end = cells.wrapping_add(depth - 1).wrapping_byte_add(offset_of!(Cell, next)).cast();
+        let end = Link(cells.wrapping_add(depth - 1));
         let (lent, live) = (layout.depth, layout.depth);
         let ring = Arc::new(Self {
-            cells: NonNull::new(cells).expect("a vector's pointer is not null"),
-            offset_mask: (count - 1) * size_of::<Cell>(),
+            cells: Cells { first: cells, offset_mask: (count - 1) * size_of::<Cell>() },
             state: State { first: cells, end, unread: 0, lent, live, is_announced: false }.into(),
             layout,
             queue,
             table,
             number,
-            outcomes: outcomes.into(),
             _cells: all,
             _memory: memory,
         });
-        let (grh_len, buf_len) = (layout.grh_len(), layout.buf_len as usize);
-        Ok((Arc::clone(&ring), RingReader { ring, link: end, left: 0, grh_len, buf_len }))
+        Ok((Arc::clone(&ring), RingReader { ring, link: end, left: 0, grh_len: layout.grh_len() }))
+    }
+}
+
+/// A ring while it takes messages, or none. It keeps the list's end to itself, so that a loop has that in
+/// a register. It is good only for the table that returned it, and must be closed before that is next used.
+#[must_use = "messages are lost unless it is closed"]
+pub(in crate::worker) struct OpenRing {
+    pub(super) ring: *const Ring,
+    cells: Cells,
+    end: Link,
+    count: u32,
+}
+
+impl OpenRing {
+    pub(in crate::worker) const NONE: Self =
+        Self { ring: ptr::null(), cells: Cells::NONE, end: Link(ptr::null_mut()), count: 0 };
+
+    /// # Safety
+    /// The ring's table is borrowed exclusively.
+    #[inline(always)]
+    pub(super) unsafe fn new(ring: &Ring) -> Self {
+        // SAFETY: the caller's promise.
+        Self { ring, cells: ring.cells, end: unsafe { (*ring.state.get()).end }, count: 0 }
     }
 
     /// The posted cell that has this id, which matches no more from here on.
     ///
     /// # Safety
-    /// The table is borrowed exclusively, and the device has given a completion with this id.
+    /// The ring is still good, and the device has given a completion with this id.
     #[inline(always)]
-    pub(super) unsafe fn complete(&self, wr_id: u64) -> Option<Arrival> {
+    pub(in crate::worker) unsafe fn complete(&mut self, wr_id: u64) -> Option<Arrival> {
         // SAFETY: the mask keeps the offset to that of a cell. The reader does not touch a cell's id,
         // and one that has had no completion is not lent.
         unsafe {
-            let cell = self.cells.byte_add(wr_id as usize & self.offset_mask).as_ptr();
-            ((*cell).wr_id == wr_id).then(|| {
-                ((*cell).wr_id, (*cell).notes) =
-                    (wr_id.wrapping_add(ONE_COMPLETION), Notes::empty());
-                Arrival { ring: self.into(), cell }
-            })
+            let cell = self.cells.first.byte_add(wr_id as usize & self.cells.offset_mask);
+            if cell.cast::<u64>().read() != wr_id {
+                return None;
+            }
+            let completions = cell.cast::<u8>().add(COMPLETIONS);
+            (*completions, (*cell).notes) = ((*completions).wrapping_add(1), Notes::empty());
+            Some(Arrival { ring: NonNull::new_unchecked(self.ring.cast_mut()), cell })
         }
     }
 
-    #[inline]
-    fn outcome(&self, cell: *const Cell) -> *mut Outcome {
-        let index = (cell.addr() - self.cells.addr().get()) / size_of::<Cell>();
-        UnsafeCell::raw_get(self.outcomes.as_ptr().wrapping_add(index))
+    /// Makes a cell the newest unread one.
+    ///
+    /// # Safety
+    /// The ring is still good, and the arrival is of it.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn deliver(&mut self, arrival: Arrival) {
+        // SAFETY: the caller's promise. The reader does not follow the list's last link.
+        unsafe { self.end.place().write(arrival.cell) };
+        (self.end, self.count) = (Link(arrival.cell), self.count + 1);
+    }
+
+    #[inline(always)]
+    pub(in crate::worker) fn has_delivered(&self) -> bool {
+        self.count > 0
+    }
+
+    /// Lets the reader have what was delivered.
+    ///
+    /// # Safety
+    /// The ring is still good, and has delivered.
+    #[inline(always)]
+    pub(super) unsafe fn publish(self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let state = (*self.ring).state.get();
+            ((*state).end, (*state).unread) = (self.end, (*state).unread + self.count);
+        }
     }
 }
 
@@ -230,11 +309,6 @@ impl Arrival {
         unsafe { &mut *self.cell }
     }
 
-    fn outcome(&mut self) -> &mut Outcome {
-        // SAFETY: as for `cell`, and a cell that was posted is within the depth.
-        unsafe { &mut *self.ring().outcome(self.cell) }
-    }
-
     /// The bytes of the SGE from `skip` on.
     #[inline(always)]
     fn bytes(&mut self, skip: usize) -> &mut [u8] {
@@ -251,30 +325,16 @@ impl Arrival {
     }
 
     pub(in crate::worker) fn fail(&mut self, Failure { status, vendor_err, cause }: Failure) {
-        (self.cell().notes, self.cell().len) = (Notes::FAILED, 0);
-        *self.outcome() = Outcome { status, vendor_err, cause, ..Outcome::default() };
-    }
-
-    /// Makes it the newest unread cell.
-    ///
-    /// # Safety
-    /// The arrival is still good.
-    #[inline(always)]
-    pub(super) unsafe fn link(&self) {
-        // SAFETY: the caller's promise. The reader does not follow the list's last link.
-        unsafe {
-            let state = self.ring().state.get();
-            *(*state).end = self.cell;
-            (*state).end = &raw mut (*self.cell).next;
-            (*state).unread += 1;
-        }
+        let cell = self.cell();
+        (cell.notes, cell.len, cell.filled) = (Notes::FAILED, 0, 0);
+        self.cell().outcome = Outcome { status, vendor_err, cause, ..Outcome::default() };
     }
 }
 
 impl Receipt for Arrival {
     #[inline(always)]
     fn has_origin(&self) -> bool {
-        self.ring().layout.has_origin
+        self.ring().layout.has_details || self.is_of_srq()
     }
 
     #[inline(always)]
@@ -315,23 +375,27 @@ impl Receipt for Arrival {
 
     fn set_sender(&mut self, (src_qp, slid): (u32, u16)) {
         self.cell().notes |= Notes::SENDER;
-        (self.outcome().src_qp, self.outcome().slid) = (src_qp, slid);
+        (self.cell().outcome.src_qp, self.cell().outcome.slid) = (src_qp, slid);
     }
 
     fn set_sender_gid(&mut self, sgid: Gid) {
         self.cell().notes |= Notes::SENDER_GID;
-        self.outcome().sgid = sgid;
+        self.cell().outcome.sgid = sgid;
     }
 
     #[inline(always)]
     fn fill_to(&mut self, len: u32) -> bool {
-        len <= self.ring().layout.buf_len
+        let fits = len <= self.ring().layout.buf_len;
+        if fits {
+            self.cell().filled = len;
+        }
+        fits
     }
 
     #[inline(always)]
     fn fill_with(&mut self, payload: &[u8]) -> bool {
         let room = self.bytes(self.ring().layout.grh_len()).get_mut(..payload.len());
-        room.map(|room| room.copy_from_slice(payload)).is_some()
+        room.map(|room| room.copy_from_slice(payload)).is_some() && self.fill_to(payload.len() as u32)
     }
 
     fn shows_write(&mut self, marker: RecvMarker, wr_id: u64, len: u32) -> bool {
@@ -348,10 +412,9 @@ impl Receipt for Arrival {
 pub(in crate::worker) struct RingReader {
     pub(super) ring: Arc<Ring>,
     /// The link to the next lent cell that it has not read, and how many of those there are.
-    link: *mut *mut Cell,
+    link: Link,
     left: u32,
     grh_len: usize,
-    buf_len: usize,
 }
 
 // SAFETY: its pointer is into the ring, and only `&mut` methods follow it.
@@ -382,16 +445,16 @@ impl RingReader {
         // SAFETY: the link leads to a lent cell. The table may write that cell's own link, but nothing
         // else of it, until it is given back, which takes `self` exclusively.
         unsafe {
-            let cell = *self.link;
-            self.link = &raw mut (*cell).next;
+            let cell = *self.link.place();
+            self.link = Link(cell);
             let start = ptr::with_exposed_provenance::<u8>((*cell).sge.address() as usize);
             Some(Message {
-                buffer: slice::from_raw_parts(start.add(self.grh_len), self.buf_len),
+                outcome: &(*cell).outcome,
+                data: slice::from_raw_parts(start.add(self.grh_len), (*cell).filled as usize),
                 len: (*cell).len,
                 imm: (*cell).imm,
                 notes: (*cell).notes,
                 qp: (*cell).qp,
-                outcome: &*self.ring.outcome(cell),
             })
         }
     }
@@ -408,9 +471,9 @@ impl RingReader {
             let state = self.ring.state.get();
             let given = Reposts { first: (*state).first, count: (*state).lent };
             if given.count > 0 {
-                (*state).first = self.link.replace(ptr::null_mut());
+                (*state).first = self.link.place().replace(ptr::null_mut());
             }
-            self.link = &raw mut (*state).first;
+            self.link = Link::at(&raw mut (*state).first);
             if (*state).unread == 0 {
                 (*state).end = self.link;
             }

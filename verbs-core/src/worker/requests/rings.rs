@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::Requests;
 use super::lists::QueueRef;
-use super::ring::{Arrival, NUMBERS, Reposts, Ring, RingLayout, RingReader, number_of};
+use super::ring::{Arrival, NUMBERS, OpenRing, Reposts, Ring, RingLayout, RingReader, number_of};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::memory::Region;
 use crate::worker::id::{Id, IdMap, unknown};
@@ -75,42 +75,51 @@ impl<A> Requests<A> {
         Ok(reader)
     }
 
-    /// The receive that `wr_id` names, if it is of the ring that had the latest completion.
-    ///
-    /// # Safety
-    /// The device has given a completion with this id.
+    /// The layout of the ring that had the latest completion, unless that was forgotten since.
     #[inline(always)]
-    pub(in crate::worker) unsafe fn complete_in_recent_ring(
-        &mut self,
-        wr_id: u64,
-    ) -> Option<Arrival> {
-        // SAFETY: the caller's promise, and the ring's queue holds it.
-        unsafe { self.rings.recent?.as_ref().complete(wr_id) }
+    pub(in crate::worker) fn recent_ring(&self) -> Option<&RingLayout> {
+        // SAFETY: the ring's queue holds it.
+        self.rings.recent.map(|ring| &unsafe { ring.as_ref() }.layout)
     }
 
-    /// The receive of any ring that `wr_id` names.
-    ///
-    /// # Safety
-    /// The device has given a completion with this id.
+    /// Makes the ring that `wr_id` is of the recent one, or none if there is no such ring.
     #[inline]
-    pub(in crate::worker) unsafe fn complete_in_ring(&mut self, wr_id: u64) -> Option<Arrival> {
-        self.rings.recent = *self.rings.by_number.get(&number_of(wr_id)?)?;
-        // SAFETY: the caller's promise.
-        unsafe { self.complete_in_recent_ring(wr_id) }
+    pub(in crate::worker) fn choose_ring(&mut self, wr_id: u64) {
+        self.rings.recent = number_of(wr_id).and_then(|number| *self.rings.by_number.get(&number)?);
     }
 
-    /// Queues a message for the ring's reader.
+    /// Opens the recent ring, if there is one.
+    #[inline(always)]
+    pub(in crate::worker) fn open_ring(&mut self) -> OpenRing {
+        // SAFETY: the ring's queue holds it, and the table is borrowed exclusively.
+        self.rings.recent.map_or(OpenRing::NONE, |ring| unsafe { OpenRing::new(ring.as_ref()) })
+    }
+
+    /// Queues what a ring has been delivered for its reader.
     ///
     /// # Safety
-    /// The arrival is still good.
+    /// The ring is still good.
     #[inline(always)]
+    pub(in crate::worker) unsafe fn close_ring(&mut self, open: OpenRing) {
+        if open.has_delivered() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.announce(&*open.ring);
+                open.publish();
+            }
+        }
+    }
+
+    /// Queues one message for its ring's reader.
+    ///
+    /// # Safety
+    /// The arrival is still good, and its ring is not open.
     pub(in crate::worker) unsafe fn deliver(&mut self, arrival: Arrival) {
         // SAFETY: the caller's promise.
         unsafe {
-            arrival.link();
-            if !(*arrival.ring().state.get()).is_announced {
-                self.announce(arrival.ring());
-            }
+            let mut open = OpenRing::new(arrival.ring());
+            open.deliver(arrival);
+            self.close_ring(open);
         }
     }
 
@@ -131,7 +140,7 @@ impl<A> Requests<A> {
 
     /// # Safety
     /// The ring is this table's.
-    #[inline(never)]
+    #[inline]
     unsafe fn announce(&mut self, ring: &Ring) {
         // SAFETY: the caller's promise, and the table is borrowed exclusively.
         if !unsafe { std::mem::replace(&mut (*ring.state.get()).is_announced, true) } {

@@ -25,9 +25,9 @@ impl PeerAddress {
 #[derive(Clone, Copy, Debug)]
 pub enum Payload<'a> {
     /// One SGE that is not empty.
-    One(Sge),
+    One(&'a Sge),
     /// One SGE of no bytes, with a real lkey.
-    Empty(Sge),
+    Empty(&'a Sge),
     /// Bytes for the WQE itself to carry. There is at least one.
     Inline(&'a [u8]),
     /// Any number of SGEs, none of them empty.
@@ -68,8 +68,8 @@ pub trait SendRun: SendRequest {
     /// Once this has returned false, the cursor is not used again.
     unsafe fn advance(&mut self) -> bool;
 
-    /// How many requests are left, this one included, for a type that knows it.
-    fn known_len(&self) -> Option<usize> {
+    /// For pages, how many are left, this one included. They differ only in their two addresses.
+    fn pages_left(&self) -> Option<usize> {
         None
     }
 }

@@ -8,15 +8,15 @@
 use std::mem::{self, ManuallyDrop, MaybeUninit};
 use std::ptr::{self, NonNull};
 
-use super::lists::WorkQueue;
 use super::send_request::PeerAddress;
 use super::transfers::Progress;
 use super::uses::PeerRef;
+use crate::provider::cold;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Bufs, UseRef};
 use crate::qp::Sge;
 use crate::worker::id::Id;
-use crate::worker::outcome::{Awaits, Flags, Head, Notes, Outcome};
+use crate::worker::outcome::{Flags, Head, Notes, Outcome};
 use crate::worker::recv_marker::swap_start;
 
 // Marks in the index of a `wr_id`, which put it beyond every slab.
@@ -24,6 +24,12 @@ use crate::worker::recv_marker::swap_start;
 pub(super) const UNSIGNALLED_PAGE: u64 = 1 << 30;
 /// The id is of a ring's receive.
 pub(super) const RING_RECEIVE: u64 = 1 << 31;
+
+/// Whether a `wr_id` can only be that of a ring's receive.
+#[inline(always)]
+pub(in crate::worker) fn is_of_ring(wr_id: u64) -> bool {
+    wr_id & RING_RECEIVE != 0
+}
 
 /// Where a request is in its life. Only debug builds keep it, and they assert each transition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,10 +82,10 @@ pub(super) struct Slot {
     pub(super) sge: Sge,
     pub(super) remote_address: u64,
     pub(super) rkey: u32,
-    /// Its references to regions and to its peer. Each is set only while the slot holds it.
+    /// Its references to regions and to its peer. The slot holds the first two while its flags say so, and
+    /// the others while they are set.
     pub(super) more_regions: u32,
-    pub(super) region: Option<UseRef>,
-    pub(super) second_region: Option<UseRef>,
+    pub(super) regions: [MaybeUninit<UseRef>; 2],
     pub(super) peer: ManuallyDrop<Option<PeerRef>>,
     pub(super) outcome: Outcome,
     /// Those of an atomic. A marked receive keeps the bytes that its marker replaced in the first.
@@ -103,9 +109,8 @@ impl Slot {
             bufs: MaybeUninit::uninit(),
             sge: Sge::default(),
             remote_address: 0,
-            region: None,
+            regions: [const { MaybeUninit::uninit() }; 2],
             more_regions: 0,
-            second_region: None,
             peer: ManuallyDrop::new(None),
             operands: [0; 2],
             progress: Progress::default(),
@@ -126,17 +131,17 @@ impl Slot {
         unsafe { mem::transmute(self.id) }
     }
 
-    /// The peer that its request names, or else its queue's.
-    ///
-    /// The slot must have a send or pages that are not finished, or the result may dangle.
+    /// The peer that its request names, if it does.
     #[inline(always)]
-    pub(super) fn peer_address(&self) -> *const PeerAddress {
-        debug_assert!(matches!(self.head.awaits, Awaits::Send | Awaits::Pages));
-        match &*self.peer {
-            Some(peer) => &peer.address,
-            // SAFETY: only a slot that has had a request is ever lent out, and queues are never freed.
-            None => unsafe { self.queue.cast::<WorkQueue>().as_ref() }.own_address,
-        }
+    pub(super) fn named_peer(&self) -> Option<&PeerAddress> {
+        self.peer.as_ref().map(|peer| &peer.address)
+    }
+
+    /// Sets what kind of request it holds. The compiler would make up to three stores of that.
+    #[inline(always)]
+    pub(super) fn set_head(&mut self, head: Head) {
+        // SAFETY: a head is 8 aligned bytes with no padding.
+        unsafe { (&raw mut self.head).cast::<u64>().write_volatile(mem::transmute::<Head, u64>(head)) }
     }
 
     /// Asserts, in debug builds, that the slot is in the state `from`, and moves it to `to`.
@@ -268,15 +273,19 @@ impl Slab {
     /// The slot whose latest request has this id.
     #[inline]
     pub(super) fn find(&mut self, wr_id: u64) -> Option<SlotRef> {
-        // SAFETY: the slab is borrowed.
-        self.at(wr_id as u32 as usize).filter(|slot| unsafe { slot.get() }.wr_id() == wr_id)
-    }
-
-    #[inline]
-    fn at(&mut self, index: usize) -> Option<SlotRef> {
-        // SAFETY: the index is within the vector, whose pointer is not null.
-        (index < self.all.len())
-            .then(|| SlotRef(unsafe { NonNull::new_unchecked(self.all.as_mut_ptr().add(index)) }))
+        let index = wr_id as u32 as usize;
+        if index >= self.all.len() {
+            return None;
+        }
+        // SAFETY: the index is within the vector, whose pointer is not null, and the slab is borrowed.
+        unsafe {
+            let at = SlotRef(NonNull::new_unchecked(self.all.as_mut_ptr().add(index)));
+            if at.get().wr_id() != wr_id {
+                cold();
+                return None;
+            }
+            Some(at)
+        }
     }
 
     /// Whether [`Self::take`] succeeds, at least after a [recall](Self::recall).

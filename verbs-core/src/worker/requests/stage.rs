@@ -120,7 +120,6 @@ impl<A> Requests<A> {
         // SAFETY: the slot has just been taken.
         let slot = unsafe { taken.get_mut() };
         let mut flags = Flags::empty();
-        (slot.tag, slot.owner) = (tag, id);
         let layout = match shape {
             Shape::One(entry) => {
                 slot.sge = entry.sge(len);
@@ -133,9 +132,7 @@ impl<A> Requests<A> {
                 Layout::Inline
             }
             Shape::List => {
-                flags |= Flags::LIST;
                 slot.sge = Sge::new(self.staging.sges.end(), len, sges);
-                let mut regions = 0;
                 // Providers disagree on what an empty SGE means, so none is passed on.
                 local.each(
                     #[inline(always)]
@@ -148,21 +145,26 @@ impl<A> Requests<A> {
                         let Ok(Some(count)) = domain.check(entry, false) else { return };
                         // SAFETY: a count that the domain finds is this worker's.
                         let reference = unsafe { count.acquire() };
-                        regions += 1;
-                        match regions {
-                            1 => slot.region = Some(reference),
-                            2 => slot.second_region = Some(reference),
-                            _ => self.use_lists.push(&mut slot.more_regions, reference),
+                        if !flags.contains(Flags::IN_REGION) {
+                            slot.regions[0].write(reference);
+                            flags |= Flags::IN_REGION;
+                        } else if !flags.contains(Flags::IN_SECOND_REGION) {
+                            slot.regions[1].write(reference);
+                            flags |= Flags::IN_SECOND_REGION;
+                        } else {
+                            self.use_lists.push(&mut slot.more_regions, reference);
+                            flags |= Flags::IN_MORE_REGIONS;
                         }
                     },
                 );
                 Layout::List
             }
         };
+        (slot.tag, slot.owner) = (tag, id);
         if let Some(count) = use_count {
             flags |= Flags::IN_REGION;
             // SAFETY: the count is this worker's.
-            slot.region = Some(unsafe { count.acquire() });
+            slot.regions[0].write(unsafe { count.acquire() });
         }
         if let Some(remote) = request.remote() {
             (slot.remote_address, slot.rkey) = (remote.address, remote.rkey);
@@ -179,7 +181,7 @@ impl<A> Requests<A> {
         }
         flags.set(Flags::FENCE, request.is_fenced());
         let form = Form::new(opcode, layout, request.is_fenced(), request.is_signaled());
-        slot.head = Head { layout, form, ..Head::new(Awaits::Send, opcode, flags) };
+        slot.set_head(Head { layout, form, ..Head::new(Awaits::Send, opcode, flags) });
         Ok((at, place, taken))
     }
 

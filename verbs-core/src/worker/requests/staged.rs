@@ -149,6 +149,8 @@ pub(in crate::worker) struct Staged<const KIND: usize> {
     at: SlotRef,
     form: Form,
     signalled: bool,
+    /// The peer of its queue.
+    own: *const PeerAddress,
 }
 
 impl<const KIND: usize> Staged<KIND> {
@@ -162,9 +164,9 @@ impl<const KIND: usize> Staged<KIND> {
     #[inline(always)]
     pub(in crate::worker) unsafe fn new(first: Committed, signalled: bool) -> Self {
         // SAFETY: the caller's promise.
-        let form = unsafe { first.form() };
+        let (form, own) = unsafe { (first.form(), QueueRef::of(first.0).get().own_address) };
         debug_assert!(KIND == Form::ANY || KIND == form.kind());
-        Self { at: first.0, form, signalled: signalled | form.is_signalled() }
+        Self { at: first.0, form, own, signalled: signalled | form.is_signalled() }
     }
 
     /// The request that it stands at, which is the one after the run once that has ended.
@@ -215,8 +217,8 @@ impl<const KIND: usize> SendRequest for Staged<KIND> {
         // SAFETY: the layout says what the request has in the staging area.
         unsafe {
             match if let Some((_, layout)) = Self::KNOWN { layout } else { head.layout } {
-                Layout::One => Payload::One(*sge),
-                Layout::Empty => Payload::Empty(*sge),
+                Layout::One => Payload::One(sge),
+                Layout::Empty => Payload::Empty(sge),
                 Layout::Inline => Payload::Inline(self.staged(sge.len())),
                 Layout::List => Payload::List(self.staged(sge.lkey())),
             }
@@ -250,7 +252,7 @@ impl<const KIND: usize> SendRequest for Staged<KIND> {
 
     #[inline(always)]
     fn peer(&self) -> &PeerAddress {
-        // SAFETY: the request is posted, so its slot or its queue holds the peer.
-        unsafe { &*self.slot().peer_address() }
+        // SAFETY: the request is posted, so its queue holds that peer.
+        self.slot().named_peer().unwrap_or(unsafe { &*self.own })
     }
 }

@@ -76,7 +76,7 @@ pub(in crate::worker) struct Transfer(pub(super) SlotRef);
 impl<A> Requests<A> {
     /// From free to posted: checks a request of at least one page, and makes it its queue's feed.
     /// Nothing changes unless every check passes. Nothing may be staged, since it would be overtaken.
-    #[inline]
+    #[inline(always)]
     pub(in crate::worker) fn accept_pages(
         &mut self,
         id: Id,
@@ -86,14 +86,14 @@ impl<A> Requests<A> {
         let at = self.queues.find_for_request(id).ok_or(Why::UnknownQueue)?;
         // SAFETY: the table is borrowed, and the queue does not change before the last use.
         let queue = unsafe { at.get() };
-        let (limits, opcode, needs) = (queue.limits(), pages.opcode(), pages.needs());
+        let (limits, opcode, needs) = (queue.limits(), pages.plan.opcode, pages.needs());
         if needs.intersects(limits.denied()) {
             return Err(Why::Denied(needs));
         }
         let count = self.domain().check(Entry::Slice(pages.local), opcode.fills_local())?;
         let peer = pages.peer.map(|peer| self.peers.get(peer.0).ok_or(Why::UnknownPeer));
         let peer = peer.transpose()?;
-        let (plan, total) = pages.check(limits.max_len(opcode))?;
+        let (total, plan) = (pages.check(limits.max_len(opcode))?, &pages.plan);
         if limits.max_sges(opcode) == 0 {
             return Err(Why::TooManySges(1, 0));
         }
@@ -119,10 +119,13 @@ impl<A> Requests<A> {
             (slot.tag, slot.owner) = (tag, id);
             slot.head = Head::new(Awaits::Pages, opcode, Flags::PAGES);
             slot.progress = Progress { total, step, bytes, ..Progress::default() };
-            slot.region = count.map(|count| count.acquire());
+            if let Some(count) = count {
+                slot.regions[0].write(count.acquire());
+                slot.head.flags |= Flags::IN_REGION;
+            }
             slot.peer = ManuallyDrop::new(peer.map(Rc::clone));
             slot.hold(Default::default());
-            at.start_feed(taken, Feed { slot: taken, plan, holds_last, is_hungry: false });
+            at.start_feed(taken, Feed { slot: taken, plan: pages.plan, holds_last, is_hungry: false });
         }
         Ok(at)
     }
@@ -185,7 +188,7 @@ impl<A> Requests<A> {
             }
             at.add_pages(stop - posted);
             let (plan, step) = (&at.get().feed()?.plan, ordered.then_some(step));
-            Some(PageBatch::new(transfer.0.get(), plan, posted..stop, total, step))
+            Some(PageBatch::new(transfer.0.get(), at.get().own_address, plan, posted..stop, total, step))
         }
     }
 

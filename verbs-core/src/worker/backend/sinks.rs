@@ -1,0 +1,210 @@
+//! The two inner loops of a poll. Each has the usual completions of its kind in line, and leaves any
+//! other to [`Tracker::complete`].
+//!
+//! A poll takes the loop of a ring if the latest completion that had no slot was a ring's.
+
+use std::mem;
+
+use super::Handler;
+use super::tracker::Tracker;
+use crate::cq::WcStatus;
+use crate::provider::cold;
+use crate::worker::id::Id;
+use crate::worker::requests::{OpenRing, Receipt, RingLayout};
+use crate::worker::work_completion::WorkCompletion;
+
+/// Where a poll puts completions.
+pub trait CompletionSink {
+    /// Takes one.
+    ///
+    /// # Safety
+    /// It is one that the device has given, on the CQ of the sink's worker.
+    unsafe fn complete(&mut self, wc: impl WorkCompletion);
+}
+
+/// What the library's loop needs of a sink besides.
+pub(super) trait TrackerSink<H: Handler>: CompletionSink {
+    /// [`Tracker::expected`].
+    fn expected(&mut self) -> &mut u64;
+    /// [`Tracker::has_events`].
+    fn has_events(&self) -> bool;
+}
+
+/// A back end's loop over its CQ, for any sink.
+pub(super) trait Source<H: Handler> {
+    type Output;
+
+    /// # Safety
+    /// The sink is that of this CQ's worker.
+    unsafe fn feed(self, sink: &mut impl TrackerSink<H>) -> Self::Output;
+}
+
+/// The sink for requests that have slots. `ORDERED` is as in [`Tracker::complete`].
+pub(super) struct SlotSink<'t, H: Handler, const ORDERED: bool> {
+    tracker: &'t mut Tracker<H>,
+    /// The status of a send that needs no more reading. With timestamps it is one that none has.
+    plain: WcStatus,
+}
+
+impl<'t, H: Handler, const ORDERED: bool> SlotSink<'t, H, ORDERED> {
+    #[inline(always)]
+    pub(super) fn new(tracker: &'t mut Tracker<H>) -> Self {
+        let plain = if tracker.stamped { WcStatus::from_raw(u32::MAX) } else { WcStatus::SUCCESS };
+        Self { tracker, plain }
+    }
+}
+
+impl<H: Handler, const ORDERED: bool> CompletionSink for SlotSink<'_, H, ORDERED> {
+    #[inline(always)]
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+        let tracker = &mut *self.tracker;
+        // SAFETY: the caller's promise, and the batch is fresh.
+        unsafe {
+            if wc.status() == self.plain && tracker.table.complete_sent::<ORDERED>(wc.wr_id()) {
+                return;
+            }
+            match tracker.table.complete_recv(wc.wr_id()) {
+                Some(batch) => tracker.received(batch, wc),
+                None => tracker.complete::<ORDERED>(wc),
+            }
+        }
+    }
+}
+
+impl<H: Handler, const ORDERED: bool> TrackerSink<H> for SlotSink<'_, H, ORDERED> {
+    #[inline(always)]
+    fn expected(&mut self) -> &mut u64 {
+        &mut self.tracker.expected
+    }
+
+    #[inline(always)]
+    fn has_events(&self) -> bool {
+        self.tracker.has_events()
+    }
+}
+
+// What must be read of a ring's completions: the message alone, its queue pair too, or more.
+const PLAIN: u8 = 0;
+const SHARED: u8 = 1;
+const DETAILED: u8 = 2;
+
+#[inline(always)]
+fn reading_of(ring: &RingLayout) -> u8 {
+    if ring.has_details { DETAILED } else { ring.is_srq.into() }
+}
+
+/// The sink for the messages of rings that are read alike.
+struct RingSink<'t, H: Handler, const ORDERED: bool, const READING: u8> {
+    tracker: &'t mut Tracker<H>,
+    ring: OpenRing,
+    /// The queue pair of the latest message, after its number.
+    owner: (u32, Id),
+}
+
+impl<H: Handler> Tracker<H> {
+    /// Lets `source` feed the sink of the recent ring.
+    ///
+    /// # Safety
+    /// The source is this tracker's CQ, and `ORDERED` is as in [`Self::complete`].
+    #[inline(always)]
+    pub(super) unsafe fn with_ring_sink<const ORDERED: bool, S: Source<H>>(
+        &mut self,
+        source: S,
+    ) -> S::Output {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.table.recent_ring().map_or(PLAIN, reading_of) {
+                PLAIN => RingSink::<H, ORDERED, PLAIN>::run(self, source),
+                SHARED => RingSink::<H, ORDERED, SHARED>::run(self, source),
+                _ => RingSink::<H, ORDERED, DETAILED>::run(self, source),
+            }
+        }
+    }
+}
+
+impl<'t, H: Handler, const ORDERED: bool, const READING: u8> RingSink<'t, H, ORDERED, READING> {
+    /// # Safety
+    /// As for [`Tracker::with_ring_sink`].
+    #[inline(never)]
+    unsafe fn run<S: Source<H>>(tracker: &'t mut Tracker<H>, source: S) -> S::Output {
+        // No queue pair has that number.
+        let mut sink = Self { tracker, ring: OpenRing::NONE, owner: (u32::MAX, Id::NONE) };
+        sink.open();
+        // SAFETY: the caller's promise.
+        unsafe { source.feed(&mut sink) }
+    }
+
+    #[inline(always)]
+    fn open(&mut self) {
+        if self.tracker.table.recent_ring().is_some_and(|ring| reading_of(ring) == READING) {
+            self.ring = self.tracker.table.open_ring();
+        }
+    }
+
+    #[inline(always)]
+    fn close(&mut self) {
+        // SAFETY: the table has not been used since the ring was opened.
+        unsafe { self.tracker.table.close_ring(mem::replace(&mut self.ring, OpenRing::NONE)) }
+    }
+}
+
+impl<H: Handler, const ORDERED: bool, const READING: u8> CompletionSink
+    for RingSink<'_, H, ORDERED, READING>
+{
+    #[inline(always)]
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise, and the ring is closed before the table is used. An arrival stays
+        // good when its ring is closed.
+        unsafe {
+            let arrival = wc.status().is_success().then(|| self.ring.complete(wc.wr_id()));
+            let Some(mut arrival) = arrival.flatten() else {
+                cold();
+                self.close();
+                self.tracker.table.choose_ring(0);
+                self.tracker.complete::<ORDERED>(wc);
+                return self.open();
+            };
+            let Tracker { handler, aids, .. } = &mut *self.tracker;
+            if READING == SHARED {
+                let qp_num = wc.qp_num();
+                if qp_num != self.owner.0 {
+                    cold();
+                    self.owner = (qp_num, handler.qp_by_number(qp_num));
+                }
+                arrival.set_owner(self.owner.1);
+            }
+            let status = match READING {
+                DETAILED => handler.received(&mut arrival, wc, aids),
+                _ => H::received_plainly(&mut arrival, wc),
+            };
+            if status.is_success() {
+                return self.ring.deliver(arrival);
+            }
+            cold();
+            self.close();
+            self.tracker.arrival_failed(arrival, status, 0);
+            self.open();
+        }
+    }
+}
+
+impl<H: Handler, const ORDERED: bool, const READING: u8> TrackerSink<H>
+    for RingSink<'_, H, ORDERED, READING>
+{
+    #[inline(always)]
+    fn expected(&mut self) -> &mut u64 {
+        &mut self.tracker.expected
+    }
+
+    #[inline(always)]
+    fn has_events(&self) -> bool {
+        self.ring.has_delivered() || self.tracker.has_events()
+    }
+}
+
+impl<H: Handler, const ORDERED: bool, const READING: u8> Drop for RingSink<'_, H, ORDERED, READING> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.close();
+    }
+}
