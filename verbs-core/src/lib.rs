@@ -19,6 +19,7 @@ mod domain;
 mod endpoint;
 mod error;
 mod handle;
+mod highest;
 mod memory;
 #[cfg(doctest)]
 mod misuse;

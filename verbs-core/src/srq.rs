@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{ErrorKind, Result};
 use crate::handle::{Handle, ObjectId, sole_owner};
-use crate::qp::{Excess, PostError, RecvWr, post_failed, post_list};
+use crate::qp::{Excess, PostError, PostRecv, RecvCall, RecvWr, post_list};
 use crate::sys;
 
 /// The options of a shared receive queue.
@@ -60,12 +60,14 @@ pub(crate) struct SrqCore {
     handle: Handle<sys::ibv_srq, Arc<PdCore>>,
     id: ObjectId,
     sge: u32,
-    post: unsafe extern "C" fn(
-        *mut sys::ibv_srq,
-        *mut sys::ibv_recv_wr,
-        *mut *mut sys::ibv_recv_wr,
-    ) -> c_int,
+    post: Post,
 }
+
+type Post = unsafe extern "C" fn(
+    *mut sys::ibv_srq,
+    *mut sys::ibv_recv_wr,
+    *mut *mut sys::ibv_recv_wr,
+) -> c_int;
 
 impl SrqCore {
     pub(crate) fn raw(&self) -> *mut sys::ibv_srq {
@@ -166,17 +168,10 @@ impl Srq {
         })
     }
 
-    /// As [`Qp::post_recv_chain`](crate::Qp::post_recv_chain).
-    ///
-    /// # Safety
-    /// As for [`post_recv`](Self::post_recv).
-    #[inline]
-    pub(crate) unsafe fn post_recv_chain(&self, first: *mut sys::ibv_recv_wr) -> Result<()> {
-        // SAFETY: the queue is live, and the caller vouches for the requests.
-        match unsafe { (self.0.post)(self.0.raw(), first, &mut std::ptr::null_mut()) } {
-            0 => Ok(()),
-            result => Err(post_failed("ibv_post_srq_recv", self.context(), result)),
-        }
+    pub(crate) fn recv_call(&self) -> RecvCall {
+        // SAFETY: the two types differ only in what a pointer points to.
+        let function = unsafe { std::mem::transmute::<Post, PostRecv>(self.0.post) };
+        RecvCall { function, queue: self.0.raw().cast(), verb: "ibv_post_srq_recv" }
     }
 
     /// The `struct ibv_srq *`, valid as long as `self` is.

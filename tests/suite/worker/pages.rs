@@ -1,5 +1,6 @@
 //! One request for many pages.
 
+use crate::capability::Capability;
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use fastrand::Rng;
@@ -242,13 +243,16 @@ fn pages_go_to_the_peer_that_they_name(env: &Env) -> Result {
     let (mut near, mut far) = (worker(env)?, worker(env)?);
     let (mut from, mut to) = (reliable(env), reliable(env));
     #[cfg(feature = "mlx5")]
-    if env.has(crate::capability::Capability::Mlx5) {
+    if env.has(Capability::Mlx5) {
         use rdma_verbs::mlx5::{Dci, Dct};
         let srq = far.create_srq(&SrqOptions::new(4))?;
         (from, to) = (on_port(env, Dci::new()), on_port(env, Dct::new(7).srq(srq)));
     }
     let (from, to) = (near.create_qp(from.send_depth(16))?, far.create_qp(to)?);
     let peer = near.add_peer(from, &far.endpoint(to)?)?;
+    if env.has(Capability::Efa) {
+        far.add_peer(to, &near.endpoint(from)?)?;
+    }
     let (bytes, list) = (pattern(1, 100 * PAGE), shuffled(1, 100));
     let source = region_of(near.pd(), &bytes, Access::empty())?;
     let target = far.pd().alloc_region(bytes.len(), READ_WRITE)?;

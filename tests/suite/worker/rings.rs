@@ -1,5 +1,6 @@
 //! Receive rings.
 
+use crate::capability::Capability;
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
@@ -160,7 +161,13 @@ fn a_datagram_has_its_sender_if_the_ring_asks(env: &Env) -> Result {
     for len in [0, 1, 24, 25, 100] {
         worker.post(a, Op::send(pd.buf_from(&pattern(1, len))?), 0)?;
         with_message(&mut worker, &mut asking, |worker, got| -> Result {
-            let peer = worker.reply_to(&got.sender().unwrap())?;
+            let sender = got.sender().unwrap();
+            assert_eq!(sender.qp_num(), worker.endpoint(a)?.qp_num());
+            // On a plain CQ, EFA does not say where a sender is.
+            let peer = match env.has(Capability::Efa) {
+                true => worker.add_peer(b, &worker.endpoint(a)?)?,
+                false => worker.reply_to(&sender)?,
+            };
             Ok(worker.post(b, Op::send(pd.buf_from(got.data())?).to(peer), 0)?)
         })??;
         let got =
@@ -245,10 +252,7 @@ fn a_message_that_is_too_long_fails_and_ends_the_ring(env: &Env) -> Result {
         worker.post(a, Op::send(pd.buf_from(&pattern(1, len))?), 0)?;
         // Soft-RoCE flushes the receive that it could not fill.
         let results = read_to_end(&mut worker, &mut ring)?;
-        assert!(
-            results == [false]
-                || results.is_empty() && !env.has(crate::capability::Capability::Sim)
-        );
+        assert!(results == [false] || results.is_empty() && !env.has(Capability::Sim));
         assert!(worker.qp_error(b).is_some());
     }
     Ok(())

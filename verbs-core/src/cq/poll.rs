@@ -121,6 +121,13 @@ impl<'cq> Poll<'cq> {
         }
     }
 
+    /// # Safety
+    /// This thread has started a poll of `cq`, and has forgotten it.
+    #[inline]
+    pub(crate) unsafe fn resume(cq: &'cq Cq) -> Self {
+        Self { raw: cq.raw.cast(), cq, _not_send: PhantomData }
+    }
+
     /// Moves to the next completion. If there is none, the poll has ended.
     #[doc(alias = "ibv_next_poll")]
     #[inline]
@@ -269,8 +276,29 @@ pub(crate) struct Current<'poll> {
     cq: &'poll Cq,
 }
 
+// These readers do not ask whether the request has succeeded. If not, what they give means nothing.
 impl<'poll> Current<'poll> {
-    /// Gives access to the readers.
+    #[inline(always)]
+    pub(crate) fn byte_len(self) -> u32 {
+        read!(self, read_byte_len)
+    }
+
+    #[inline(always)]
+    pub(crate) fn flags(self) -> WcFlags {
+        WcFlags::from_bits_retain(read!(self, read_wc_flags))
+    }
+
+    #[inline(always)]
+    pub(crate) fn opcode(self) -> WcOpcode {
+        WcOpcode::from_raw(read!(self, read_opcode))
+    }
+
+    #[inline(always)]
+    pub(crate) fn source(self) -> (u32, u16) {
+        (read!(self, read_src_qp), read!(self, read_slid) as u16)
+    }
+
+    /// Gives access to the other readers.
     #[inline(always)]
     pub(crate) fn poll(self) -> impl std::ops::Deref<Target = Poll<'poll>> {
         std::mem::ManuallyDrop::new(Poll { raw: self.raw, cq: self.cq, _not_send: PhantomData })

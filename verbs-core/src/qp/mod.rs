@@ -19,7 +19,7 @@ pub(crate) use batch::Builder;
 pub use builder::QpBuilder;
 pub use connect::Route;
 pub use post::PostError;
-pub(crate) use post::{Excess, post_failed, post_list};
+pub(crate) use post::{Excess, PostRecv, RecvCall, post_list};
 pub(crate) use spec::DEFAULT_QKEY;
 pub use spec::{QpSpec, Rc, Settings, Transport, Uc, Ud};
 pub use vendor::{Abilities, Destination, QpVendor, SetAddress};

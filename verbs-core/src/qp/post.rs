@@ -1,6 +1,7 @@
 //! Classic posting: `ibv_post_send` and `ibv_post_recv`.
 
 use std::ffi::{c_int, c_void};
+use std::mem::transmute;
 use std::ptr;
 
 use super::{Qp, RecvWr, SendWr, SetAddress, Settings, Sge, Transport};
@@ -9,6 +10,43 @@ use crate::error::{Details, Error, ErrorExt, ErrorKind};
 use crate::sys::{self, call};
 
 type Post<Wr> = unsafe extern "C" fn(*mut sys::ibv_qp, *mut Wr, *mut *mut Wr) -> c_int;
+
+pub(crate) type PostRecv =
+    unsafe extern "C" fn(*mut c_void, *mut sys::ibv_recv_wr, *mut *mut sys::ibv_recv_wr) -> c_int;
+
+/// The provider's own `ibv_post_recv` or `ibv_post_srq_recv`, for one queue.
+#[derive(Clone, Copy)]
+pub(crate) struct RecvCall {
+    pub(crate) function: PostRecv,
+    pub(crate) queue: *mut c_void,
+    pub(crate) verb: &'static str,
+}
+
+impl RecvCall {
+    /// Posts a list. It returns 0, or else a value for [`Self::failure`], and may then set `bad`.
+    ///
+    /// # Safety
+    /// The queue is alive, and as for [`Qp::post_recv`]. Each request has an SGE, and on EFA none is longer
+    /// than a descriptor holds.
+    #[inline(always)]
+    pub(crate) unsafe fn post(
+        &self,
+        first: *mut sys::ibv_recv_wr,
+        bad: &mut *mut sys::ibv_recv_wr,
+    ) -> c_int {
+        // SAFETY: the caller's promise.
+        unsafe { (self.function)(self.queue, first, bad) }
+    }
+
+    /// `is_refused` is whether the provider has named the first request as the one that failed.
+    #[cold]
+    pub(crate) fn failure(&self, context: &Context, result: c_int, is_refused: bool) -> PostError {
+        PostError {
+            error: post_failed(self.verb, context, result),
+            posted: is_refused.then_some(0),
+        }
+    }
+}
 
 /// A queue pair's ways to post, resolved once so that a post needs no look-up.
 pub(super) struct Functions {
@@ -194,7 +232,7 @@ pub(crate) fn post_list<W: Linked>(
 }
 
 #[cold]
-pub(crate) fn post_failed(verb: &'static str, context: &Context, result: c_int) -> Error {
+pub(super) fn post_failed(verb: &'static str, context: &Context, result: c_int) -> Error {
     if let Err(refusal) = context.require_data_path("posting") {
         return refusal;
     }
@@ -264,17 +302,10 @@ impl Qp {
         }
     }
 
-    /// Posts a list of receives that is chained already, and needs no screening.
-    ///
-    /// # Safety
-    /// As for [`post_recv`](Self::post_recv).
-    #[inline]
-    pub(crate) unsafe fn post_recv_chain(&self, first: *mut sys::ibv_recv_wr) -> Result<(), Error> {
-        // SAFETY: the queue pair is live, and the caller vouches for the requests.
-        match unsafe { (self.posting.recv)(self.raw(), first, &mut ptr::null_mut()) } {
-            0 => Ok(()),
-            result => Err(post_failed("ibv_post_recv", self.context(), result)),
-        }
+    pub(crate) fn recv_call(&self) -> RecvCall {
+        // SAFETY: the two types differ only in what a pointer points to.
+        let function = unsafe { transmute::<Post<sys::ibv_recv_wr>, PostRecv>(self.posting.recv) };
+        RecvCall { function, queue: self.raw().cast(), verb: "ibv_post_recv" }
     }
 
     /// Cuts each SGE to what an EFA descriptor holds, which is more than any message. libefa 65

@@ -141,10 +141,11 @@ impl Limits {
 
     fn of_receives(recv_depth: u32, recv_sge: u32, has_grh: bool, quirks: &Quirks) -> Self {
         let takes_any = recv_depth > 0 && recv_sge > 0;
+        let longest =
+            if quirks.narrow_recv_descriptors { u16::MAX.into() } else { i32::MAX as u32 };
         Self {
             denied: if recv_depth > 0 { !Needs::RECV } else { Needs::all() },
-            // Every provider understands these lengths.
-            simple_recv: (1, if takes_any && !has_grh { i32::MAX as u32 } else { 0 }),
+            simple_recv: (1, if takes_any && !has_grh { longest } else { 0 }),
             recv_depth,
             recv_sge,
             recv_sge_lengths: quirks.recv_sge_lengths.clone().into_inner(),
@@ -219,6 +220,7 @@ impl Limits {
         }
     }
 
+    #[inline]
     pub(super) fn max_sges(&self, opcode: Opcode) -> u32 {
         self.caps.map_or(0, |caps| match opcode {
             Opcode::Send | Opcode::SendImm => caps.send_sge,

@@ -45,15 +45,17 @@ pub(super) mod sealed {
             Shape::List
         }
 
-        /// Visits the scatter/gather entries in order. It gives the same ones every time.
+        /// Visits the scatter/gather entries in order. It gives the same ones every time. Handing
+        /// `visit` back, in place of borrowing it, lets it be inlined.
         #[inline(always)]
-        fn each(&self, mut visit: impl FnMut(Entry<'_>))
+        fn each<F: FnMut(Entry<'_>)>(&self, mut visit: F) -> F
         where
             Self: Sized,
         {
             if let Shape::One(sge) = self.shape() {
                 visit(sge);
             }
+            visit
         }
 
         /// Gives up the buffers among the entries, or `None` for a type that never has any.
@@ -117,8 +119,11 @@ sink!([] &Region {
 
 sink!([] Bufs {
     #[inline(always)]
-    fn each(&self, visit: impl FnMut(Entry<'_>)) {
-        self.iter().map(Entry::Buf).for_each(visit);
+    fn each<F: FnMut(Entry<'_>)>(&self, mut visit: F) -> F {
+        for buf in self.iter() {
+            visit(Entry::Buf(buf));
+        }
+        visit
     }
 
     #[inline]
@@ -129,23 +134,25 @@ sink!([] Bufs {
 
 sink!([] &[RegionSlice<'_>] {
     #[inline(always)]
-    fn each(&self, visit: impl FnMut(Entry<'_>)) {
-        self.iter().copied().map(Entry::Slice).for_each(visit);
+    fn each<F: FnMut(Entry<'_>)>(&self, mut visit: F) -> F {
+        for &slice in *self {
+            visit(Entry::Slice(slice));
+        }
+        visit
     }
 });
 
 sink!([const N: usize] [RegionSlice<'_>; N] {
     #[inline(always)]
-    fn each(&self, visit: impl FnMut(Entry<'_>)) {
-        self.as_slice().each(visit);
+    fn each<F: FnMut(Entry<'_>)>(&self, visit: F) -> F {
+        self.as_slice().each(visit)
     }
 });
 
 sink!([A: Sink, B: Sink] (A, B) {
     #[inline(always)]
-    fn each(&self, mut visit: impl FnMut(Entry<'_>)) {
-        self.0.each(&mut visit);
-        self.1.each(visit);
+    fn each<F: FnMut(Entry<'_>)>(&self, visit: F) -> F {
+        self.1.each(self.0.each(visit))
     }
 
     #[inline]
@@ -162,10 +169,8 @@ sink!([A: Sink, B: Sink] (A, B) {
 
 sink!([A: Sink, B: Sink, C: Sink] (A, B, C) {
     #[inline(always)]
-    fn each(&self, mut visit: impl FnMut(Entry<'_>)) {
-        self.0.each(&mut visit);
-        self.1.each(&mut visit);
-        self.2.each(visit);
+    fn each<F: FnMut(Entry<'_>)>(&self, visit: F) -> F {
+        self.2.each(self.1.each(self.0.each(visit)))
     }
 
     #[inline]

@@ -8,6 +8,7 @@ use super::limits::Needs;
 use super::op::Op;
 use super::opcode::Opcode;
 use super::refusal::Why;
+use crate::highest::highest;
 use crate::memory::{RegionSlice, RemoteRegion};
 
 /// Which pages of a region a [`Pages`] request means, in order. Page `n` starts `n` strides into the
@@ -130,18 +131,13 @@ impl Side {
     /// bytes, which is no more than the `len` of the others. The list is not empty.
     #[inline]
     fn stray_page(&self, size: usize, len: usize, last_len: usize) -> Option<usize> {
-        let highest = |len: usize| {
-            let highest = (size.checked_sub(len)? as u64).checked_div(self.stride);
-            Some(highest.unwrap_or(u64::MAX).min(u32::MAX.into()) as u32)
+        let limit = |len: usize| {
+            let most = (size.checked_sub(len)? as u64).checked_div(self.stride);
+            Some(most.unwrap_or(u64::MAX).min(u32::MAX.into()) as u32)
         };
-        let (most, last) = (highest(len), self.list.len() - 1);
+        let (most, last) = (limit(len), self.list.len() - 1);
         let (stray, last_index) = match self.list.listed() {
-            // A fold has no early exit, so it is vectorised.
-            Ok(all)
-                if most.is_some_and(|most| all.iter().fold(true, |ok, &n| ok & (n <= most))) =>
-            {
-                return None;
-            }
+            Ok(all) if Some(highest(all)) <= most => return None,
             Ok(all) => (all[..last].iter().position(|&index| Some(index) > most), all[last]),
             Err(range) => {
                 let fitting = most.map_or(0, |most| u64::from(most) + 1);
@@ -149,7 +145,7 @@ impl Side {
                 ((first < last).then_some(first), range.end - 1)
             }
         };
-        stray.or((Some(last_index) > highest(last_len)).then_some(last))
+        stray.or((Some(last_index) > limit(last_len)).then_some(last))
     }
 }
 

@@ -62,38 +62,58 @@ macro_rules! common_readers {
         }
 
         #[inline]
-        fn byte_len(&$this) -> u32 {
-            <$type>::byte_len($inner).unwrap_or(0)
-        }
-
-        #[inline]
-        fn flags(&$this) -> WcFlags {
-            <$type>::flags($inner).unwrap_or(WcFlags::empty())
-        }
-
-        #[inline]
         fn imm(&$this) -> u32 {
             $inner.imm_unchecked()
-        }
-
-        #[inline]
-        fn is_write(&$this) -> bool {
-            $inner.opcode() == Some(WcOpcode::RECV_RDMA_WITH_IMM)
-        }
-
-        #[inline]
-        fn source(&$this) -> (u32, u16) {
-            ($inner.src_qp().unwrap_or(0), $inner.slid().unwrap_or(0))
         }
     };
 }
 
 impl WorkCompletion for &Wc {
     common_readers!(Wc, self => self);
+
+    #[inline]
+    fn byte_len(&self) -> u32 {
+        Wc::byte_len(self).unwrap_or(0)
+    }
+
+    #[inline]
+    fn flags(&self) -> WcFlags {
+        Wc::flags(self).unwrap_or(WcFlags::empty())
+    }
+
+    #[inline]
+    fn is_write(&self) -> bool {
+        self.opcode() == Some(WcOpcode::RECV_RDMA_WITH_IMM)
+    }
+
+    #[inline]
+    fn source(&self) -> (u32, u16) {
+        (self.src_qp().unwrap_or(0), self.slid().unwrap_or(0))
+    }
 }
 
 impl WorkCompletion for Current<'_> {
     common_readers!(Poll<'_>, self => &self.poll());
+
+    #[inline]
+    fn byte_len(&self) -> u32 {
+        Current::byte_len(*self)
+    }
+
+    #[inline]
+    fn flags(&self) -> WcFlags {
+        Current::flags(*self)
+    }
+
+    #[inline]
+    fn is_write(&self) -> bool {
+        self.opcode() == WcOpcode::RECV_RDMA_WITH_IMM
+    }
+
+    #[inline]
+    fn source(&self) -> (u32, u16) {
+        Current::source(*self)
+    }
 
     #[inline]
     fn extra(&self) -> CqExtra {

@@ -156,7 +156,8 @@ impl Visit<'_> {
             cold();
             (next, self.reader.owner) = (self.reader.first, self.reader.owner ^ OWNER);
         }
-        (self.place, self.has_moved) = (Place { next, consumed: self.place.consumed + count }, true);
+        (self.place, self.has_moved) =
+            (Place { next, consumed: self.place.consumed + count }, true);
     }
 
     /// Gives `sink` the CQEs that come next and are like the first of them in their queue pair and last
@@ -173,7 +174,8 @@ impl Visit<'_> {
     ) -> usize {
         let (first, reader) = (self.place.next, &*self.reader);
         let end = first.wrapping_add((most * reader.stride).min(reader.end.addr() - first.addr()));
-        let (mut cqe, number, stride) = (Cqe(first), Cqe(first).bytes::<4>(QP_NUMBER), reader.stride);
+        let (mut cqe, number, stride) =
+            (Cqe(first), Cqe(first).bytes::<4>(QP_NUMBER), reader.stride);
         // SAFETY: the caller's promise, and each CQE before `end` is within the ring. The worker destroys an
         // SRQ only when no attached queue pair is on it.
         unsafe {
@@ -244,7 +246,8 @@ impl CqCursor for Visit<'_> {
     #[inline(always)]
     unsafe fn take_receives(&mut self, most: usize, sink: &mut impl CompletionSink) -> usize {
         let last = self.last_byte();
-        if last & OWNER != self.reader.owner || !matches!(last >> 4, WRITE_WITH_IMM..=SEND_WITH_IMM) {
+        if last & OWNER != self.reader.owner || !matches!(last >> 4, WRITE_WITH_IMM..=SEND_WITH_IMM)
+        {
             return 0;
         }
         barrier::from_device();
@@ -284,7 +287,8 @@ impl Drop for Visit<'_> {
             self.reader.place = self.place;
             // The CPU does not move this store ahead of the CQEs' loads, and now the compiler cannot.
             barrier::to_device();
-            let (record, count) = (self.reader.ring.doorbell_record, self.place.consumed as u32 & LOW_24);
+            let (record, count) =
+                (self.reader.ring.doorbell_record, self.place.consumed as u32 & LOW_24);
             // SAFETY: the record is the live CQ's.
             unsafe { record.write_volatile(count.to_be()) };
         }
@@ -404,7 +408,8 @@ impl<const KIND: u8> WorkCompletion for Completion<'_, KIND> {
 
     #[inline(always)]
     fn message(&self) -> Option<&[u8]> {
-        if KIND == A_SEND_IN_BUFFER || self.last & (MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) == 0 {
+        if KIND == A_SEND_IN_BUFFER || self.last & (MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) == 0
+        {
             return None;
         }
         let (start, room) = if self.last & MESSAGE_IN_FIELDS != 0 {

@@ -1,5 +1,7 @@
 //! A place in a send ring, and the stores that make a WQE there.
 
+use verbs_core::raw::Sge;
+
 use super::wqe::{self, BLOCK, SEGMENT, Segment};
 
 /// The bytes of an id, in a table that has one for each block.
@@ -26,6 +28,19 @@ pub(super) trait Place: Copy {
             unsafe { self.segment(*index).cast::<Segment>().write_unaligned(segment) };
             *index += 1;
         }
+    }
+
+    /// Writes a segment for each SGE from the one at `index` on, and moves that past them.
+    #[inline(always)]
+    unsafe fn put_list(self, index: &mut u8, sges: &[Sge]) {
+        let mut to = self.segment(*index);
+        for sge in sges {
+            // SAFETY: the caller's promise.
+            unsafe { to.cast::<Segment>().write_unaligned(wqe::data(sge)) };
+            to = to.wrapping_add(SEGMENT);
+            to = self.ring().filter(|&(_, end)| to == end).map_or(to, |(start, _)| start);
+        }
+        *index += sges.len() as u8;
     }
 
     /// Writes a length and `bytes` from the segment at `index` on, and moves that past them.

@@ -18,6 +18,7 @@ pub(super) struct RecvRing {
     stride: usize,
     /// The id of the latest request in each WQE, or 0. There is a power of two of them.
     ids: Box<[u64]>,
+    mask: usize,
     record: *mut u32,
     posted: u16,
     /// For an SRQ, whose receives complete in any order: its first and last free WQE.
@@ -33,8 +34,9 @@ impl Default for RecvRing {
 
 impl RecvRing {
     fn new(start: *mut u8, stride: u32, entries: u32, record: *mut u32) -> Self {
-        let ids = vec![0; entries.next_power_of_two() as usize].into();
-        Self { start, stride: stride as usize, ids, record, posted: 0, free: None }
+        let mask = entries.next_power_of_two() as usize - 1;
+        let ids = vec![0; mask + 1].into();
+        Self { start, stride: stride as usize, ids, mask, record, posted: 0, free: None }
     }
 
     pub(super) fn of_qp(rings: &QpRings) -> Self {
@@ -54,7 +56,7 @@ impl RecvRing {
     #[inline(always)]
     pub(super) unsafe fn post(&mut self, receives: impl Iterator<Item = (u64, impl AsRef<[Sge]>)>) {
         let (start, stride, mut posted) = (self.start, self.stride, self.posted);
-        let (ids, mask) = (self.ids.as_mut_ptr(), self.ids.len() - 1);
+        let (ids, mask) = (self.ids.as_mut_ptr(), self.mask);
         // SAFETY: the caller's promise, and each index is that of a WQE that the device is done with.
         unsafe {
             if let Some((head, _)) = &mut self.free {
@@ -91,7 +93,7 @@ impl RecvRing {
     /// What completes its receives. `SHARED` is [what it is](Self::is_shared).
     #[inline(always)]
     pub(super) fn completer<const SHARED: bool>(&mut self) -> Completer<'_, SHARED> {
-        let (ids, mask) = (self.ids.as_mut_ptr(), self.ids.len() - 1);
+        let (ids, mask) = (self.ids.as_mut_ptr(), self.mask);
         Completer { ids, mask, ring: self }
     }
 

@@ -120,9 +120,9 @@ impl SendRing {
         unsafe {
             keep_id(last, self.ids.as_mut_ptr(), request);
             let written = self.sender.write::<CONNECTED>(last, request);
-            let next = self.next.after(written.blocks());
-            self.next.move_to(next);
             barrier::to_device();
+            let next = last.after(written.blocks());
+            self.next.move_to(next);
             self.record.write_volatile(next.counter().to_be());
             if alone && register.takes(written.segments, written.inline) {
                 let block = |index| last.after(index).block().cast_const();
@@ -168,7 +168,11 @@ impl Sender {
     /// # Safety
     /// As for [`SendRing::write`], and `at` is that ring's next place.
     #[inline(always)]
-    unsafe fn write<const CONNECTED: bool>(self, at: impl Place, request: &impl SendRequest) -> Written {
+    unsafe fn write<const CONNECTED: bool>(
+        self,
+        at: impl Place,
+        request: &impl SendRequest,
+    ) -> Written {
         let (opcode, mut segments) = (request.opcode(), 1);
         let (remote, operands) = (|| wqe::remote(request.remote()), || request.operands());
         let has_imm = matches!(opcode, Opcode::SendImm | Opcode::WriteImm);
@@ -182,18 +186,20 @@ impl Sender {
             }
             match opcode {
                 Opcode::Send | Opcode::SendImm => {}
-                Opcode::Write | Opcode::WriteImm | Opcode::Read => at.put(&mut segments, [remote()]),
-                Opcode::CompareSwap => at.put(&mut segments, [remote(), wqe::atomic(operands()[1], operands()[0])]),
-                Opcode::FetchAdd => at.put(&mut segments, [remote(), wqe::atomic(operands()[0], 0)]),
+                Opcode::Write | Opcode::WriteImm | Opcode::Read => {
+                    at.put(&mut segments, [remote()])
+                }
+                Opcode::CompareSwap => {
+                    at.put(&mut segments, [remote(), wqe::atomic(operands()[1], operands()[0])])
+                }
+                Opcode::FetchAdd => {
+                    at.put(&mut segments, [remote(), wqe::atomic(operands()[0], 0)])
+                }
             }
             match request.payload() {
                 Payload::Empty(_) => {}
-                Payload::One(sge) => at.put(&mut segments, [wqe::data(sge)]),
-                Payload::List(sges) => {
-                    for sge in sges {
-                        at.put(&mut segments, [wqe::data(sge)]);
-                    }
-                }
+                Payload::One(sge) => at.put(&mut segments, [wqe::data(&sge)]),
+                Payload::List(sges) => at.put_list(&mut segments, sges),
                 Payload::Inline(bytes) => at.put_inline(&mut segments, bytes),
             }
             let imm = if has_imm { request.imm() } else { 0 };

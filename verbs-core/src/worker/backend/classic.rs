@@ -47,7 +47,7 @@ impl<H: Handler> Posting<H> {
                         while !request.form().is_last() {
                             request = send::write::<_, { Form::ANY }>(queue, request, !ORDERED);
                         }
-                        send::ring::<_, { Form::ANY }>(queue, request, false);
+                        send::last::<_, { Form::ANY }>(queue, request);
                     });
                 },
                 pages: |engine, at| {
@@ -128,7 +128,7 @@ impl Classic<'_> {
             slice::from_ref(&*room)
         };
         let local = match request.payload() {
-            Payload::One(sge) | Payload::Empty(sge) => one(*sge),
+            Payload::One(sge) | Payload::Empty(sge) => one(sge),
             Payload::Inline(bytes) => one(Sge::inline(bytes)),
             Payload::List([]) if needs_sge => one(Sge::default()),
             Payload::List(sges) => sges,

@@ -7,16 +7,19 @@
 //! inlined into each other.
 
 use std::any::Any;
+use std::ffi::c_int;
+use std::hint::assert_unchecked;
+use std::mem;
 use std::ptr::NonNull;
 
 use super::queues::Attached;
 use super::send::{Posting, QueueOf, SendQueue};
-use super::sinks::{CompletionSink, Source, TrackerSink};
+use super::sinks::{CompletionSink, RecvSink, Source, TrackerSink};
 use super::tracker::Tracker;
 use super::{Engine, Functions, Handler, POLL_BATCH};
 use crate::cq::Cq;
 use crate::error::{Error, Result};
-use crate::qp::{Destination, PostError, Qp, Sge};
+use crate::qp::{Destination, Qp, Sge};
 use crate::srq::Srq;
 use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests, is_of_ring};
 use crate::worker::requests::{PeerWords, SendRequest, SendRun};
@@ -119,7 +122,7 @@ pub trait CqCursor {
 
     /// Takes up to `most` completions for as long as they are of successful receives, gives each to
     /// `sink`, and returns how many there were. It may stop at any of them, or before the first. This is
-    /// the loop of a receive ring.
+    /// the inner loop of a busy receiver.
     ///
     /// # Safety
     /// The sink is that of this CQ's worker.
@@ -253,18 +256,15 @@ unsafe fn post_ring<P: DataPath, H: Handler>(
     None
 }
 
-unsafe fn post_simple_recv<P: DataPath, H: Handler>(
-    engine: &mut Engine<H>,
-    new: NewRecv,
-) -> Option<Box<PostError>> {
-    // SAFETY: the caller's promise, so the receive has one buffer, and its queue has room.
+unsafe fn post_simple_recv<P: DataPath, H: Handler>(engine: &mut Engine<H>, new: NewRecv) -> c_int {
+    // SAFETY: the caller's promise, so the buffer is not empty, and its queue has room.
     unsafe {
-        let (path, tracker) = parts::<P, H>(engine);
-        let recv = tracker.table.recv_to_post(new, None);
-        let sge = recv.bufs.iter().next().unwrap_unchecked().whole();
-        path.recv(recv.attached.handle, recv.wr_id, &[sge]);
+        let ((wr_id, sge), (_, attached)) =
+            (new.simple(), Requests::<Attached<H>>::at(new.queue()));
+        assert_unchecked(!sge.is_empty());
+        parts::<P, H>(engine).0.recv(attached.handle, wr_id, &[sge]);
     }
-    None
+    0
 }
 
 unsafe fn refill<P: DataPath, H: Handler, const ORDERED: bool>(
@@ -280,48 +280,62 @@ unsafe fn refill<P: DataPath, H: Handler, const ORDERED: bool>(
                 drop(cq);
                 return match tracker.table.complete_send::<ORDERED>(wr_id) {
                     Some(batch) => Some(tracker.table.make_first_ready(batch)),
-                    None => refill_after_page::<H, ORDERED>(engine, wr_id),
+                    None => refill_fully::<P, H, ORDERED>(engine, wr_id),
                 };
             }
             if cq.is_empty() && !tracker.table.has_staged() {
                 return None;
             }
         }
+        refill_fully::<P, H, ORDERED>(engine, 0)
     }
-    engine.refill()
 }
 
 /// # Safety
-/// As for [`Requests::complete_sent`].
+/// As for [`refill`]. `sent` is 0, or the id of a successful completion of a send queue.
 #[inline(never)]
-unsafe fn refill_after_page<H: Handler, const ORDERED: bool>(
+unsafe fn refill_fully<P: DataPath, H: Handler, const ORDERED: bool>(
     engine: &mut Engine<H>,
-    wr_id: u64,
+    sent: u64,
 ) -> Option<ReadyRef> {
     // SAFETY: the caller's promise.
-    unsafe { engine.tracker.table.complete_sent::<ORDERED>(wr_id) };
-    engine.refill()
+    unsafe {
+        if sent != 0 {
+            engine.tracker.table.complete_sent::<ORDERED>(sent);
+        }
+        engine.refill_with(|engine| take::<P, H, ORDERED>(engine))
+    }
 }
 
+#[inline(always)]
 unsafe fn take<P: DataPath, H: Handler, const ORDERED: bool>(
     engine: &mut Engine<H>,
 ) -> Result<bool> {
     // SAFETY: the caller's promise, and the data path's.
     unsafe {
         let ((path, tracker), mut taken) = (parts::<P, H>(engine), 0);
-        while !path.cursor().is_empty() {
-            let before = taken;
+        loop {
             if tracker.table.recent_ring().is_some() {
-                taken += tracker.with_ring_sink::<ORDERED, _>(Receives(&mut *path));
+                let messages = tracker.with_ring_sink::<ORDERED, _>(Receives(&mut *path));
+                taken += messages;
+                if taken >= POLL_BATCH && tracker.has_events() || path.cursor().is_empty() {
+                    return Ok(taken > 0);
+                }
+                if messages > 0 {
+                    continue;
+                }
             }
-            if taken == before {
-                taken += take_into_slots::<P, H, ORDERED>(path, tracker);
+            let (count, stop) = take_into_slots::<P, H, ORDERED>(path, tracker);
+            taken += count;
+            match stop {
+                Stop::Empty => return Ok(taken > 0),
+                Stop::Receives => taken += take_receives::<P, H, ORDERED>(path, tracker),
+                Stop::Other => {}
             }
             if taken >= POLL_BATCH && tracker.has_events() {
-                break;
+                return Ok(true);
             }
         }
-        Ok(taken > 0)
     }
 }
 
@@ -338,7 +352,16 @@ impl<P: DataPath, H: Handler> Source<H> for Receives<'_, P> {
     }
 }
 
-/// Takes a batch of completions, or fewer if one of a ring comes, and returns how many.
+/// Why [`take_into_slots`] has returned.
+enum Stop {
+    Empty,
+    /// It has had two receives in a row, so more may follow.
+    Receives,
+    /// It has had a whole batch, or a ring's message.
+    Other,
+}
+
+/// Takes up to a batch of completions of any kind, and returns how many.
 ///
 /// # Safety
 /// The tracker is the data path's, and `ORDERED` is what that says.
@@ -346,31 +369,42 @@ impl<P: DataPath, H: Handler> Source<H> for Receives<'_, P> {
 unsafe fn take_into_slots<P: DataPath, H: Handler, const ORDERED: bool>(
     path: &mut P,
     tracker: &mut Tracker<H>,
-) -> usize {
-    let (mut cq, stamped) = (path.cursor(), tracker.stamped);
-    for taken in 0..POLL_BATCH {
-        // SAFETY: the caller's promise, and the data path's. The batch is fresh.
+) -> (usize, Stop) {
+    let (mut cq, is_plain, mut latest_receive) = (path.cursor(), !tracker.stamped, usize::MAX);
+    for taken in 1..POLL_BATCH + 1 {
+        // SAFETY: the caller's promise, and the data path's.
         unsafe {
-            let wr_id = if !stamped && let Some(wr_id) = cq.take_sent() {
+            if is_plain && let Some(wr_id) = cq.take_sent() {
                 tracker.table.complete_sent::<ORDERED>(wr_id);
-                continue;
-            } else if let Some(wc) = cq.take_received() {
-                if let Some(batch) = tracker.table.complete_recv(wc.wr_id()) {
-                    tracker.received(batch, wc);
-                    continue;
+            } else if is_plain && let Some(wc) = cq.take_received() {
+                RecvSink::<H, ORDERED>(tracker).complete(wc);
+                if mem::replace(&mut latest_receive, taken) == taken - 1 {
+                    return (taken, Stop::Receives);
+                } else if is_of_ring(wc.wr_id()) {
+                    return (taken, Stop::Other);
                 }
-                tracker.complete::<ORDERED>(wc);
-                wc.wr_id()
             } else if let Some(wc) = cq.take() {
                 tracker.complete::<ORDERED>(wc);
-                wc.wr_id()
+                if is_of_ring(wc.wr_id()) {
+                    return (taken, Stop::Other);
+                }
             } else {
-                return taken;
-            };
-            if is_of_ring(wr_id) {
-                return taken + 1;
+                return (taken - 1, Stop::Empty);
             }
         }
     }
-    POLL_BATCH
+    (POLL_BATCH, Stop::Other)
+}
+
+/// Takes the successful receives that come next, and returns how many.
+///
+/// # Safety
+/// As for [`take_into_slots`], and completions have no stamps.
+#[inline(never)]
+unsafe fn take_receives<P: DataPath, H: Handler, const ORDERED: bool>(
+    path: &mut P,
+    tracker: &mut Tracker<H>,
+) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe { path.cursor().take_receives(POLL_BATCH, &mut RecvSink::<H, ORDERED>(tracker)) }
 }

@@ -13,6 +13,7 @@ use super::direct::DataPath;
 use super::efa_drain::Orphans;
 use super::panics::Panics;
 use super::queues::Attached;
+use super::recv::BadRecv;
 use super::tracker::{RecvAids, Tracker};
 use super::{Functions, Handler};
 use crate::cq::{CompChannel, CompletionQueue, Cq};
@@ -36,6 +37,8 @@ pub(in crate::worker) struct Engine<H: Handler> {
     pub(super) direct: Option<Box<dyn DataPath>>,
     /// Why the latest refill gave nothing, if the CQ could not be read.
     unreadable: Option<Error>,
+    /// Where the library names a receive that it has refused. It is null between posts.
+    pub(super) bad_recv: BadRecv,
     pub(super) orphans: Orphans,
     /// The first address handle that could not be destroyed. A peer goes with its last request, when
     /// there is nobody to tell.
@@ -89,6 +92,7 @@ impl<H: Handler> Engine<H> {
             functions,
             direct,
             unreadable: None,
+            bad_recv: BadRecv::default(),
             orphans: Orphans::default(),
             ah_failure: Arc::default(),
             claim: ManuallyDrop::new(Some(claim)),
@@ -286,32 +290,42 @@ impl<H: Handler> Engine<H> {
     /// Flushes, takes completions from the CQ, and returns the oldest finished request.
     #[inline(never)]
     pub(super) fn refill(&mut self) -> Option<ReadyRef> {
+        // SAFETY: the function is this engine's.
+        self.refill_with(|engine| unsafe { (engine.functions.take)(engine) })
+    }
+
+    /// [`Self::refill`], with `take` for this engine's function of that name.
+    #[inline(always)]
+    pub(super) fn refill_with(
+        &mut self,
+        take: impl FnOnce(&mut Self) -> Result<bool>,
+    ) -> Option<ReadyRef> {
         self.flush();
-        if self.tracker.has_notices() {
+        if self.tracker.table.needs_attention && self.tracker.has_notices() {
             return self.tracker.table.ready();
         }
-        // SAFETY: the function is this engine's.
-        let taken = unsafe { (self.functions.take)(self) };
+        let taken = take(self);
         self.after_taking(taken.map(drop))
     }
 
     /// Acts on the failures and the pages among the completions, and keeps an error for [`Self::idle`].
     #[inline(always)]
-    pub(super) fn after_taking(&mut self, mut taken: Result<()>) -> Option<ReadyRef> {
-        if taken.is_err() && self.orphans.keep_coming {
-            self.empty_cq();
-            taken = Ok(());
+    pub(super) fn after_taking(&mut self, taken: Result<()>) -> Option<ReadyRef> {
+        if let Err(error) = taken {
+            return self.after_error(error);
         }
         self.recover();
         self.feed_if_hungry();
-        match taken {
-            Ok(()) => self.tracker.table.ready(),
-            Err(error) => self.keep_error(error),
-        }
+        self.tracker.table.ready()
     }
 
     #[cold]
-    fn keep_error(&mut self, error: Error) -> Option<ReadyRef> {
+    pub(super) fn after_error(&mut self, error: Error) -> Option<ReadyRef> {
+        if self.orphans.keep_coming {
+            self.empty_cq();
+            return self.after_taking(Ok(()));
+        }
+        self.recover();
         (self.unreadable, self.tracker.table.needs_attention) = (Some(error), true);
         None
     }

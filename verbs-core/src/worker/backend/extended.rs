@@ -51,7 +51,14 @@ impl<H: Handler, const ADDRESSING: u8> SendQueue for Extended<H, ADDRESSING> {
         unsafe {
             let builder = self.builder();
             builder.set_flags(flags_of(run));
+            let has_one_id = run.pages_left().is_some();
+            if has_one_id {
+                builder.set_id(run.wr_id());
+            }
             loop {
+                if !has_one_id {
+                    builder.set_id(run.wr_id());
+                }
                 self.push(builder, run);
                 if !run.advance() {
                     break;
@@ -69,6 +76,7 @@ impl<H: Handler, const ADDRESSING: u8> SendQueue for Extended<H, ADDRESSING> {
                 builder.start();
             }
             builder.set_flags(flags_of(last));
+            builder.set_id(last.wr_id());
             self.push(builder, last);
             match builder.complete() {
                 0 => {}
@@ -102,12 +110,11 @@ impl<H: Handler, const ADDRESSING: u8> Extended<H, ADDRESSING> {
         Builder::of(unsafe { self.attached() }.handle.0.as_ptr().cast())
     }
 
-    /// The batch is started, and has the request's flags.
+    /// The batch is started, and has the request's flags and id.
     #[inline(always)]
     unsafe fn push(self, builder: Builder, request: &impl SendRequest) {
         // SAFETY: the caller's promise, and only a queue pair with a setter is addressed by its vendor.
         unsafe {
-            builder.set_id(request.wr_id());
             match request.opcode() {
                 Opcode::Write => builder.write(request.remote()),
                 Opcode::WriteImm => builder.write_imm(request.remote(), request.imm()),
@@ -120,12 +127,11 @@ impl<H: Handler, const ADDRESSING: u8> Extended<H, ADDRESSING> {
             if ADDRESSING == DATAGRAM {
                 builder.set_ud_address(&request.peer().destination);
             } else if ADDRESSING == VENDOR {
-                let (set, vendor) =
-                    self.attached().qp().unwrap_unchecked().address_setter().unwrap_unchecked();
+                let (set, vendor) = self.attached().set_address.unwrap_unchecked();
                 set(vendor, &request.peer().destination);
             }
             match request.payload() {
-                Payload::One(sge) | Payload::Empty(sge) => builder.set_sge(sge),
+                Payload::One(sge) | Payload::Empty(sge) => builder.set_sge(&sge),
                 Payload::Inline(bytes) => builder.set_inline(bytes),
                 Payload::List([]) if self.needs_sge(request) => builder.set_sge(&Sge::default()),
                 Payload::List(sges) => builder.set_sge_list(sges),

@@ -29,13 +29,14 @@ pub(super) use ring::RingFault;
 pub use sinks::CompletionSink;
 pub(super) use tracker::RecvAids;
 
+use std::ffi::c_int;
+
 use super::event::Failure;
 use super::id::Id;
 use super::requests::{NewRecv, QueueRef, ReadyRef, Receipt, Reposts};
 use super::work_completion::WorkCompletion;
 use crate::cq::WcStatus;
 use crate::error::{Error, Result};
-use crate::qp::PostError;
 use send::Posting;
 
 /// The most completions that one visit to the CQ takes.
@@ -104,8 +105,9 @@ struct Functions<H: Handler> {
     classic: Posting<H>,
     /// Posts receives of a queue's ring. The list is fresh, and the queue is alive.
     post_ring: unsafe fn(&mut Engine<H>, QueueRef, Reposts) -> Option<Error>,
-    /// Posts a new receive whose one SGE is the whole of its one buffer.
-    post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> Option<Box<PostError>>,
+    /// Posts a new receive whose one SGE is the whole of its one buffer. It returns what
+    /// [`RecvCall::post`](crate::qp::RecvCall::post) does, with [`Engine::bad_recv`] for `bad`.
+    post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> c_int,
     /// [`Engine::refill`], with a fast path for a successful send. Nothing is ready.
     refill: unsafe fn(&mut Engine<H>) -> Option<ReadyRef>,
     /// Takes completions from the CQ. False if it had none. It may stop early, but never with

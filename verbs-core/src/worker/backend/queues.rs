@@ -20,7 +20,7 @@ use crate::domain::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::memory::Access;
-use crate::qp::{Destination, Qp, QpCaps, QpSpec, SendOps, Transport};
+use crate::qp::{Destination, Qp, QpCaps, QpSpec, RecvCall, SendOps, SetAddress, Transport};
 use crate::srq::{Srq, SrqOptions};
 use crate::worker::id::{Id, unknown};
 use crate::worker::limits::{GRH_LEN, Limits};
@@ -28,10 +28,14 @@ use crate::worker::requests::Destroyed;
 use crate::worker::requests::PeerAddress;
 
 /// What an engine keeps with each work queue.
+#[repr(C)]
 pub(super) struct Attached<H: Handler> {
     pub(super) posting: Posting<H>,
     /// What the back end knows it by, unless it is posted to through `object`.
     pub(super) handle: QueueHandle,
+    /// Copies of what `object` has, which save the data path a few loads. They are not used once that is gone.
+    pub(super) set_address: Option<(SetAddress, *mut c_void)>,
+    pub(super) post_recv: RecvCall,
     pub(super) object: Object,
     pub(super) guard: Guard,
     /// The SRQ that a queue pair is on.
@@ -43,8 +47,10 @@ pub(super) struct Attached<H: Handler> {
     pub(super) lost: LostReceives,
 }
 
-/// The C object behind a work queue. Its explicit tag saves 3 instructions for each receive.
-#[repr(u8)]
+// SAFETY: its pointers are into its own object, which is `Send`.
+unsafe impl<H: Handler> Send for Attached<H> {}
+
+/// The C object behind a work queue.
 pub(super) enum Object {
     Qp(Box<Qp>),
     Srq(Srq),
@@ -155,6 +161,9 @@ impl<H: Handler> Engine<H> {
         srq: Option<Id>,
     ) -> Result<Id> {
         guard.narrow(&mut limits);
+        if self.tracker.aids.marker.is_some() {
+            limits.simple_recvs_from(u32::MAX);
+        }
         let srq_handle = srq.and_then(|srq| self.tracker.table.attached(srq)).map(|srq| srq.handle);
         // SAFETY: the queue is new and on this CQ, and its SRQ is attached and alive.
         let handle = unsafe {
@@ -174,8 +183,24 @@ impl<H: Handler> Engine<H> {
             _ => self.functions.classic,
         };
         let handle = handle.unwrap_or_default();
+        let (set_address, post_recv) = match &object {
+            Object::Qp(qp) => (qp.address_setter(), qp.recv_call()),
+            Object::Srq(srq) => (None, srq.recv_call()),
+            Object::Gone | Object::Leaked(_) => unreachable!("the queue is new"),
+        };
         let (was_connected, users, lost) = Default::default();
-        let attached = Attached { posting, handle, object, guard, srq, was_connected, users, lost };
+        let attached = Attached {
+            posting,
+            handle,
+            set_address,
+            post_recv,
+            object,
+            guard,
+            srq,
+            was_connected,
+            users,
+            lost,
+        };
         let added = self.tracker.table.add_queue(limits, attached);
         if added.is_err() {
             // SAFETY: the table has dropped, and so destroyed, the queue.

@@ -4,25 +4,35 @@
 //! the completion or the queue's destruction. Neither the device nor the library writes past them,
 //! except into memory that is kept for that.
 
-use std::mem::MaybeUninit;
+use std::ffi::c_int;
+use std::mem::{self, MaybeUninit};
 use std::sync::atomic::AtomicU8;
 
+use super::queues::Attached;
 use super::{Engine, Handler, verbs};
 use crate::device::Context;
 use crate::error::Error;
 use crate::memory::Bufs;
 use crate::qp::{PostError, Sge};
 use crate::srq::SrqOptions;
+use crate::sys::ibv_recv_wr;
 use crate::worker::id::Id;
 use crate::worker::limits::{GRH_LEN, LONGEST_IN_CQE, Limits, MAX_SGES};
 use crate::worker::refusal::Why;
-use crate::worker::requests::{NewRecv, RecvToPost};
+use crate::worker::requests::{NewRecv, RecvToPost, Requests};
 
 /// Why a receive was not posted.
 pub(in crate::worker) enum NotPosted {
     Checked(Why),
     Provider(Error),
 }
+
+/// A pointer that is only ever compared with null.
+#[derive(Default)]
+pub(super) struct BadRecv(pub(super) *mut ibv_recv_wr);
+
+// SAFETY: nothing follows it.
+unsafe impl Send for BadRecv {}
 
 /// When a queue's short receives need one more SGE, because the library
 /// [copies past their end](crate::quirks::Quirks::copies_past_recv_list).
@@ -104,10 +114,30 @@ impl<H: Handler> Engine<H> {
         // SAFETY: the function is this engine's, and the receive has just been accepted.
         Ok(unsafe {
             match (self.functions.post_simple_recv)(self, new) {
-                None => Ok(()),
-                Some(failure) => self.recv_failed(id, new, *failure),
+                0 => Ok(()),
+                result => self.simple_recv_failed(new, result),
             }
         })
+    }
+
+    /// # Safety
+    /// The receive has just been accepted, and this is what its post returned.
+    #[cold]
+    unsafe fn simple_recv_failed(
+        &mut self,
+        new: NewRecv,
+        result: c_int,
+    ) -> Result<(), (NotPosted, Bufs)> {
+        let is_refused = !mem::take(&mut self.bad_recv).0.is_null();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (id, attached) = Requests::<Attached<H>>::at(new.queue());
+            self.recv_failed(
+                id,
+                new,
+                attached.post_recv.failure(self.context(), result, is_refused),
+            )
+        }
     }
 
     /// Checks a receive and posts it.

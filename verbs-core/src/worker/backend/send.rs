@@ -69,7 +69,7 @@ impl<H: Handler> Posting<H> {
                     }
                     let queue = Q::new(engine, at);
                     match doorbell.single() {
-                        Some(only) => Code::<Q>::RING[only.form().kind()](queue, only, true),
+                        Some(only) => Code::<Q>::ALONE[only.form().kind()](queue, only),
                         None => post_many(queue, doorbell, !ORDERED),
                     }
                 },
@@ -94,7 +94,8 @@ macro_rules! by_kind {
 
 impl<Q: SendQueue + 'static> Code<Q> {
     const WRITE: &[unsafe fn(Q, Committed, bool) -> Committed; Form::KINDS] = &by_kind!(write);
-    const RING: &[unsafe fn(Q, Committed, bool); Form::KINDS] = &by_kind!(ring);
+    const LAST: &[unsafe fn(Q, Committed); Form::KINDS] = &by_kind!(last);
+    const ALONE: &[unsafe fn(Q, Committed); Form::KINDS] = &by_kind!(alone);
 }
 
 /// Writes the run that starts at `first`, and returns the request after it.
@@ -116,9 +117,16 @@ pub(super) unsafe fn write<Q: SendQueue, const KIND: usize>(
 
 /// # Safety
 /// As for [`SendQueue::ring`] and [`Staged::new`].
-pub(super) unsafe fn ring<Q: SendQueue, const KIND: usize>(queue: Q, last: Committed, alone: bool) {
+pub(super) unsafe fn last<Q: SendQueue, const KIND: usize>(queue: Q, request: Committed) {
     // SAFETY: the caller's promise.
-    unsafe { queue.ring(&Staged::<KIND>::new(last, true), alone) }
+    unsafe { queue.ring(&Staged::<KIND>::new(request, true), false) }
+}
+
+/// # Safety
+/// As for [`last`].
+unsafe fn alone<Q: SendQueue, const KIND: usize>(queue: Q, request: Committed) {
+    // SAFETY: the caller's promise.
+    unsafe { queue.ring(&Staged::<KIND>::new(request, true), true) }
 }
 
 /// # Safety
@@ -132,7 +140,7 @@ unsafe fn post_many<Q: SendQueue + 'static>(queue: Q, doorbell: Doorbell, signal
         while !request.form().is_last() {
             request = Code::<Q>::WRITE[request.form().kind()](queue, request, signal_all);
         }
-        Code::<Q>::RING[request.form().kind()](queue, request, false);
+        Code::<Q>::LAST[request.form().kind()](queue, request);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The two inner loops of a poll. Each has the usual completions of its kind in line, and leaves any
+//! The inner loops of a poll. Each has the usual completions of its kind in line, and leaves any
 //! other to [`Tracker::complete`].
 //!
 //! A poll takes the loop of a ring if the latest completion that had no slot was a ring's.
@@ -10,7 +10,7 @@ use super::tracker::Tracker;
 use crate::cq::WcStatus;
 use crate::provider::cold;
 use crate::worker::id::Id;
-use crate::worker::requests::{OpenRing, Receipt, RingLayout};
+use crate::worker::requests::{Left, OpenRing, Receipt, RingLayout};
 use crate::worker::work_completion::WorkCompletion;
 
 /// Where a poll puts completions.
@@ -60,13 +60,15 @@ impl<H: Handler, const ORDERED: bool> CompletionSink for SlotSink<'_, H, ORDERED
         let tracker = &mut *self.tracker;
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            if wc.status() == self.plain && tracker.table.complete_sent::<ORDERED>(wc.wr_id()) {
-                return;
+            if wc.status() == self.plain {
+                match tracker.table.complete_well::<ORDERED>(wc.wr_id()) {
+                    Left::Nothing => return,
+                    Left::Recv(batch) => return tracker.received_well(batch, wc),
+                    Left::Unknown => {}
+                }
             }
-            match tracker.table.complete_recv(wc.wr_id()) {
-                Some(batch) => tracker.received(batch, wc),
-                None => tracker.complete::<ORDERED>(wc),
-            }
+            cold();
+            tracker.complete::<ORDERED>(wc);
         }
     }
 }
@@ -80,6 +82,23 @@ impl<H: Handler, const ORDERED: bool> TrackerSink<H> for SlotSink<'_, H, ORDERED
     #[inline(always)]
     fn has_events(&self) -> bool {
         self.tracker.has_events()
+    }
+}
+
+/// The sink for successful receives without stamps, on a back end that can tell those from the rest.
+pub(super) struct RecvSink<'t, H: Handler, const ORDERED: bool>(pub(super) &'t mut Tracker<H>);
+
+impl<H: Handler, const ORDERED: bool> CompletionSink for RecvSink<'_, H, ORDERED> {
+    #[inline(always)]
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise, and the batch is fresh.
+        unsafe {
+            let Some(batch) = self.0.table.complete_recv(wc.wr_id()) else {
+                cold();
+                return self.0.complete::<ORDERED>(wc);
+            };
+            self.0.received_well(batch, wc);
+        }
     }
 }
 
@@ -131,7 +150,9 @@ impl<'t, H: Handler, const ORDERED: bool, const READING: u8> RingSink<'t, H, ORD
         let mut sink = Self { tracker, ring: OpenRing::NONE, owner: (u32::MAX, Id::NONE) };
         sink.open();
         // SAFETY: the caller's promise.
-        unsafe { source.feed(&mut sink) }
+        let output = unsafe { source.feed(&mut sink) };
+        sink.close();
+        output
     }
 
     #[inline(always)]
@@ -199,12 +220,5 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> TrackerSink<H>
     #[inline(always)]
     fn has_events(&self) -> bool {
         self.ring.has_delivered() || self.tracker.has_events()
-    }
-}
-
-impl<H: Handler, const ORDERED: bool, const READING: u8> Drop for RingSink<'_, H, ORDERED, READING> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.close();
     }
 }

@@ -110,8 +110,24 @@ impl<H: Handler> Tracker<H> {
 
     // The methods below need a batch, an arrival or a transfer that is still good.
 
+    /// [`Self::received`] for a successful completion without stamps.
     #[inline(always)]
-    pub(super) unsafe fn received(&mut self, batch: Batch, wc: impl WorkCompletion) {
+    pub(super) unsafe fn received_well(&mut self, mut batch: Batch, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut recv = self.table.finished(&batch);
+            let status = match recv.has_origin() {
+                true => self.handler.received(&mut recv, wc, &self.aids),
+                false => H::received_plainly(&mut recv, wc),
+            };
+            if !status.is_success() {
+                batch = self.fail(batch, status, 0);
+            }
+            self.table.make_ready(batch);
+        }
+    }
+
+    unsafe fn received(&mut self, batch: Batch, wc: impl WorkCompletion) {
         // SAFETY: the caller's promise.
         unsafe {
             let status = self.handler.received(&mut self.table.finished(&batch), wc, &self.aids);
@@ -154,7 +170,12 @@ impl<H: Handler> Tracker<H> {
 
     /// An SRQ outlives the queue pair that flushed one of its receives, so that one goes round again.
     #[cold]
-    pub(super) unsafe fn arrival_failed(&mut self, mut arrival: Arrival, status: WcStatus, vendor_err: u32) {
+    pub(super) unsafe fn arrival_failed(
+        &mut self,
+        mut arrival: Arrival,
+        status: WcStatus,
+        vendor_err: u32,
+    ) {
         let failure = self.judge(arrival.owner(), status, vendor_err);
         // SAFETY: the caller's promise.
         unsafe {

@@ -8,6 +8,9 @@
 //! has counted its place in the queue, and its slot holds the memory and the address handle until the
 //! completion or the queue's destruction.
 
+use std::ffi::c_int;
+use std::{mem, ptr};
+
 use super::extended::{CONNECTED, DATAGRAM, Extended, VENDOR};
 use super::queues::{Attached, Object};
 use super::send::Posting;
@@ -34,14 +37,11 @@ impl<H: Handler> Functions<H> {
             vendor_addressed: Posting::through::<Extended<H, VENDOR>, ORDERED>(),
             classic: Posting::classic::<ORDERED>(),
             post_ring: post_ring::<H>,
-            post_simple_recv: post_simple_recv::<H, false>,
+            post_simple_recv: post_simple_recv::<H>,
             refill: refill::<H, ORDERED>,
             take: take::<H, ORDERED>,
             take_each: take::<H, ORDERED>,
         };
-        if cq.context().quirks().reports_writes_as_sends {
-            functions.post_simple_recv = post_simple_recv::<H, true>;
-        }
         if !cq.is_extended() {
             functions.take = take_copies::<H, ORDERED, 16>;
             functions.take_each = take_copies::<H, ORDERED, 1>;
@@ -60,13 +60,11 @@ unsafe fn post_ring<H: Handler>(
 ) -> Option<Error> {
     engine.tracker.expected += u64::from(reposts.count());
     // SAFETY: the caller's promise, and the ring's queue holds its memory.
-    unsafe {
-        match &Requests::<Attached<H>>::at(at).1.object {
-            Object::Qp(qp) => qp.post_recv_chain(reposts.as_raw()).err(),
-            Object::Srq(srq) => srq.post_recv_chain(reposts.as_raw()).err(),
-            Object::Gone | Object::Leaked(_) => None,
-        }
-    }
+    let (call, result) = unsafe {
+        let call = &Requests::<Attached<H>>::at(at).1.post_recv;
+        (call, call.post(reposts.as_raw(), &mut ptr::null_mut()))
+    };
+    (result != 0).then(|| call.failure(engine.context(), result, false).into())
 }
 
 /// # Safety
@@ -84,17 +82,12 @@ pub(super) unsafe fn post_recv(queue: &Object, wr_id: u64, sges: &[Sge]) -> Resu
     }
 }
 
-unsafe fn post_simple_recv<H: Handler, const MARKED: bool>(
-    engine: &mut Engine<H>,
-    new: NewRecv,
-) -> Option<Box<PostError>> {
-    let tracker = &mut engine.tracker;
-    tracker.expected += 1;
-    // SAFETY: the caller's promise, so the receive has one buffer.
+unsafe fn post_simple_recv<H: Handler>(engine: &mut Engine<H>, new: NewRecv) -> c_int {
+    engine.tracker.expected += 1;
+    // SAFETY: the caller's promise, and see the top of the file.
     unsafe {
-        let recv = tracker.table.recv_to_post(new, tracker.aids.marker.filter(|_| MARKED));
-        let sge = recv.bufs.iter().next().unwrap_unchecked().whole();
-        post_recv(&recv.attached.object, recv.wr_id, &[sge]).err().map(Box::new)
+        let call = &Requests::<Attached<H>>::at(new.queue()).1.post_recv;
+        call.post(new.simple_as_raw(), &mut engine.bad_recv.0)
     }
 }
 
@@ -104,8 +97,8 @@ unsafe fn refill<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Opt
         return engine.refill();
     }
     // SAFETY: as in `take`, and nothing is ready.
-    let taken = unsafe {
-        match Poll::start(cq) {
+    unsafe {
+        let started = match Poll::start(cq) {
             Ok(None) => return None,
             Ok(Some(poll)) => {
                 if tracker.expected == 1
@@ -115,11 +108,27 @@ unsafe fn refill<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Opt
                     tracker.expected = 0;
                     return Some(tracker.table.make_first_ready(batch));
                 }
-                take_from::<H, ORDERED>(tracker, poll)
+                mem::forget(poll);
+                Ok(())
             }
             Err(error) => Err(error),
+        };
+        match started {
+            Ok(()) => finish_refill::<H, ORDERED>(engine),
+            Err(error) => engine.after_error(error),
         }
-    };
+    }
+}
+
+/// # Safety
+/// As for [`refill`], and a poll of the engine's CQ has been started and forgotten.
+#[inline(never)]
+unsafe fn finish_refill<H: Handler, const ORDERED: bool>(
+    engine: &mut Engine<H>,
+) -> Option<ReadyRef> {
+    let (cq, tracker) = engine.cq_and_tracker();
+    // SAFETY: the caller's promise.
+    let taken = unsafe { take_from::<H, ORDERED>(tracker, Poll::resume(cq)) };
     engine.after_taking(taken)
 }
 

@@ -8,8 +8,8 @@ use std::mem::ManuallyDrop;
 
 use super::lists::{QueueRef, SlotList};
 use super::receipt::Receipt;
-use super::send_request::PeerAddress;
 use super::report::REGIONS;
+use super::send_request::PeerAddress;
 use super::slab::{Slot, SlotRef, State};
 use super::transfers::Transfer;
 use super::{ReadyRef, Requests};
@@ -46,6 +46,15 @@ pub(in crate::worker) enum Matched {
     Nothing,
 }
 
+/// What is left to do about a successful completion.
+pub(in crate::worker) enum Left {
+    Nothing,
+    /// This receive is finished, and its completion must be read.
+    Recv(Batch),
+    /// Its id is not that of a slot.
+    Unknown,
+}
+
 /// Proof that the device will never again touch the memory of a queue's requests.
 pub(in crate::worker) struct Destroyed(Id);
 
@@ -73,27 +82,54 @@ impl<A> Requests<A> {
         unsafe { self.finish_sends::<ORDERED>(at) }
     }
 
-    /// [`Self::complete_send`] for a successful completion that may be a page's. It makes what that
-    /// finishes ready, and returns whether the id is of either.
+    /// [`Self::complete`] for a successful completion, which makes sends and pages ready itself.
     ///
     /// # Safety
     /// As for that.
     #[inline(always)]
-    pub(in crate::worker) unsafe fn complete_sent<const ORDERED: bool>(&mut self, wr_id: u64) -> bool {
-        let Some(at) = self.slab.find(wr_id) else { return false };
+    pub(in crate::worker) unsafe fn complete_well<const ORDERED: bool>(
+        &mut self,
+        wr_id: u64,
+    ) -> Left {
+        let Some(at) = self.slab.find(wr_id) else { return Left::Unknown };
+        // SAFETY: the caller's promise.
+        unsafe {
+            if at.get().head.awaits == Awaits::Recv {
+                self.finish_recv(at);
+                return Left::Recv(Batch::of(at));
+            }
+            self.count_sent::<ORDERED>(at);
+        }
+        Left::Nothing
+    }
+
+    /// [`Self::complete_well`] for a completion of a send queue.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn complete_sent<const ORDERED: bool>(&mut self, wr_id: u64) {
+        if let Some(at) = self.slab.find(wr_id) {
+            // SAFETY: the caller's promise.
+            unsafe { self.count_sent::<ORDERED>(at) }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::complete_well`], of the slot's `wr_id`.
+    #[inline(always)]
+    unsafe fn count_sent<const ORDERED: bool>(&mut self, at: SlotRef) {
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            if at.get().head.awaits == Awaits::Send {
-                if let Some(batch) = self.finish_sends::<ORDERED>(at) {
-                    self.make_ready(batch);
-                }
-            } else if at.get().head.awaits != Awaits::Pages {
-                return false;
-            } else if let Some(batch) = self.complete_page::<ORDERED>(Transfer(at)) {
+            let batch = match at.get().head.awaits {
+                Awaits::Send => self.finish_sends::<ORDERED>(at),
+                Awaits::Pages => self.complete_page::<ORDERED>(Transfer(at)),
+                Awaits::Recv | Awaits::Nothing => None,
+            };
+            if let Some(batch) = batch {
                 self.make_ready(batch);
             }
         }
-        true
     }
 
     /// Finishes the receive that `wr_id` names, if it does and that is not parked.
@@ -257,7 +293,7 @@ impl<A> Requests<A> {
     /// Leaks what a request holds.
     fn abandon(&mut self, slot: &mut Slot) {
         slot.hold(Bufs::new());
-        slot.head.flags -= REGIONS[0] | REGIONS[1];
+        slot.head.flags -= REGIONS[0] | REGIONS[1] | Flags::ADDRESSED;
         slot.peer = ManuallyDrop::new(None);
         while self.use_lists.pop(&mut slot.more_regions).is_some() {}
     }

@@ -45,7 +45,7 @@ use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
-pub(super) use finish::{Batch, Destroyed, Matched};
+pub(super) use finish::{Batch, Destroyed, Left, Matched};
 pub(super) use lists::{QueueRef, WorkQueue};
 pub(super) use page_run::PageBatch;
 pub(super) use receipt::Receipt;

@@ -71,9 +71,7 @@ impl<'t> PageBatch<'t> {
         let listed = local.indices.len().min(remote.indices.len());
         let count = listed.min(alike.min(self.last - self.next) as usize);
         self.next += count as u32;
-        let mut run = PageRun { local, remote, index: 0, count, common: self.common(signalled) };
-        run.common.aim(local.page(0), remote.page(0));
-        Some(run)
+        Some(PageRun { local, remote, index: 0, count, common: self.common(signalled) })
     }
 
     /// The last page, which is signalled. It borrows only the peer, which the request's slot holds.
@@ -82,11 +80,11 @@ impl<'t> PageBatch<'t> {
         let Plan { opcode, local, remote, last_len, imm, .. } = self.plan;
         let (mut common, imm) = (self.common(true), imm.filter(|_| self.ends_request));
         if self.ends_request {
-            common.sge = Sge::new(0, *last_len as u32, local.key);
+            common.len = *last_len as u32;
         }
-        common.aim(local.part(self.last).page(0), remote.part(self.last).page(0));
+        let addresses = (local.part(self.last).page(0), remote.part(self.last).page(0));
         let opcode = imm.and(opcode.with_imm()).unwrap_or(*opcode);
-        LastPage { opcode, imm: imm.unwrap_or(0), common }
+        LastPage { opcode, imm: imm.unwrap_or(0), addresses, common }
     }
 
     #[inline(always)]
@@ -94,8 +92,8 @@ impl<'t> PageBatch<'t> {
         Common {
             wr_id: self.wr_id | if signalled { 0 } else { UNSIGNALLED_PAGE },
             signalled,
-            sge: Sge::new(0, self.plan.page_len as u32, self.plan.local.key),
-            remote: 0,
+            len: self.plan.page_len as u32,
+            lkey: self.plan.local.key,
             rkey: self.plan.remote.key,
             peer: self.peer,
         }
@@ -107,18 +105,10 @@ impl<'t> PageBatch<'t> {
 struct Common {
     wr_id: u64,
     signalled: bool,
-    /// The addresses are those of the page that is being read.
-    sge: Sge,
-    remote: u64,
+    len: u32,
+    lkey: u32,
     rkey: u32,
     peer: *const PeerAddress,
-}
-
-impl Common {
-    #[inline(always)]
-    fn aim(&mut self, local: u64, remote: u64) {
-        (self.sge, self.remote) = (Sge::new(local, self.sge.len(), self.sge.lkey()), remote);
-    }
 }
 
 /// One or more pages that differ only in their addresses.
@@ -131,20 +121,23 @@ pub(in crate::worker) struct PageRun<'t, const READ: bool> {
     common: Common,
 }
 
-impl<const READ: bool> SendRun for PageRun<'_, READ> {
+impl<const READ: bool> PageRun<'_, READ> {
     #[inline(always)]
-    unsafe fn advance(&mut self) -> bool {
-        self.index += 1;
-        if self.index == self.count {
-            return false;
-        }
-        // SAFETY: the index is below the count, since this is not called again once it has reached that.
+    fn addresses(&self) -> (u64, u64) {
+        // SAFETY: a run is not read once its index has reached its count.
         unsafe {
             assert_unchecked(self.index < self.local.indices.len());
             assert_unchecked(self.index < self.remote.indices.len());
         }
-        self.common.aim(self.local.page(self.index), self.remote.page(self.index));
-        true
+        (self.local.page(self.index), self.remote.page(self.index))
+    }
+}
+
+impl<const READ: bool> SendRun for PageRun<'_, READ> {
+    #[inline(always)]
+    unsafe fn advance(&mut self) -> bool {
+        self.index += 1;
+        self.index != self.count
     }
 
     #[inline(always)]
@@ -158,7 +151,15 @@ impl<const READ: bool> SendRun for PageRun<'_, READ> {
 pub(in crate::worker) struct LastPage {
     opcode: Opcode,
     imm: u32,
+    addresses: (u64, u64),
     common: Common,
+}
+
+impl LastPage {
+    #[inline(always)]
+    fn addresses(&self) -> (u64, u64) {
+        self.addresses
+    }
 }
 
 /// The readers that both kinds of page have alike.
@@ -171,12 +172,12 @@ macro_rules! common_readers {
 
         #[inline(always)]
         fn payload(&self) -> Payload<'_> {
-            Payload::One(&self.common.sge)
+            Payload::One(Sge::new(self.addresses().0, self.common.len, self.common.lkey))
         }
 
         #[inline(always)]
         fn remote(&self) -> (u64, u32) {
-            (self.common.remote, self.common.rkey)
+            (self.addresses().1, self.common.rkey)
         }
 
         #[inline(always)]

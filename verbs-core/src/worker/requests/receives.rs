@@ -6,6 +6,8 @@ use super::Requests;
 use super::lists::{QueueRef, SlotList, WorkQueue};
 use super::slab::{SlotRef, State};
 use crate::memory::Bufs;
+use crate::qp::Sge;
+use crate::sys::ibv_recv_wr;
 use crate::worker::id::Id;
 use crate::worker::limits::Needs;
 use crate::worker::outcome::{Awaits, Head, Notes};
@@ -19,6 +21,40 @@ use crate::worker::refusal::Why;
 pub(in crate::worker) struct NewRecv {
     queue: QueueRef,
     slot: SlotRef,
+}
+
+impl NewRecv {
+    #[inline(always)]
+    pub(in crate::worker) fn queue(self) -> QueueRef {
+        self.queue
+    }
+
+    /// Its id, and the whole of its first buffer.
+    ///
+    /// # Safety
+    /// The receive is still good.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn simple(self) -> (u64, Sge) {
+        // SAFETY: the caller's promise, and a receive has a buffer.
+        unsafe {
+            let slot = self.slot.get_mut();
+            (slot.wr_id(), slot.bufs().iter().next().unwrap_unchecked().whole())
+        }
+    }
+
+    /// [`Self::simple`], as a library takes it.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn simple_as_raw(self) -> *mut ibv_recv_wr {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (simple, slot) = (self.simple(), self.slot.get_mut());
+            (slot.recv_wr.wr_id, slot.sge) = simple;
+            &raw mut slot.recv_wr
+        }
+    }
 }
 
 /// What a back end needs to post a [`NewRecv`].

@@ -1,10 +1,12 @@
 //! From finished to free: a request's one report.
 
+use std::hint::assert_unchecked;
 use std::mem::{self, ManuallyDrop};
 use std::rc::Rc;
 
 use super::slab::SlotRef;
 use super::{ReadyRef, Requests};
+use crate::provider::cold;
 use crate::worker::event::Done;
 use crate::worker::outcome::Flags;
 
@@ -64,22 +66,25 @@ impl<A> Requests<A> {
                 release(0);
                 return true;
             }
+            cold();
+            let mut release_peer = || {
+                let is_shared = Rc::strong_count(slot.peer.as_ref().unwrap_unchecked()) > 1;
+                if is_shared {
+                    let peer = slot.peer.take().unwrap_unchecked();
+                    assert_unchecked(Rc::strong_count(&peer) > 1);
+                }
+                is_shared
+            };
+            if flags == Flags::ADDRESSED | REGIONS[0] && is_shared(0) && release_peer() {
+                release(0);
+                return true;
+            }
             if flags == REGIONS[0] | REGIONS[1] && is_shared(0) && is_shared(1) {
                 (0..2).for_each(release);
                 return true;
             }
-            let in_region = flags == Flags::ADDRESSED | REGIONS[0];
-            if (in_region && is_shared(0) || flags == Flags::ADDRESSED)
-                && let Some(peer) = slot.peer.take_if(|peer| Rc::strong_count(peer) > 1)
-            {
-                drop(peer);
-                if in_region {
-                    release(0);
-                }
-                return true;
-            }
+            flags == Flags::ADDRESSED && release_peer()
         }
-        false
     }
 
     /// Lets go of a request's regions and peer, and returns its length and whether it failed.
@@ -104,12 +109,13 @@ impl<A> Requests<A> {
                     table.deferred.release(region.assume_init_read());
                 }
             }
+            slot.head.flags -= Flags::ADDRESSED;
             drop(slot.peer.take());
             while let Some(region) = table.use_lists.pop(&mut slot.more_regions) {
                 table.deferred.release(region);
             }
             if flags & (Flags::PAGES | Flags::FAILED) == Flags::PAGES {
-                len = slot.progress.bytes;
+                len = slot.operands[0] as usize;
             }
             if flags.contains(Flags::PARKED) {
                 table.slab.discard_parked(at);

@@ -253,7 +253,9 @@ impl OpenRing {
                 return None;
             }
             let completions = cell.cast::<u8>().add(COMPLETIONS);
-            (*completions, (*cell).notes) = ((*completions).wrapping_add(1), Notes::empty());
+            // A volatile access is one instruction here, and the compiler's own way is three.
+            completions.write_volatile(completions.read_volatile().wrapping_add(1));
+            (*cell).notes = Notes::empty();
             Some(Arrival { ring: NonNull::new_unchecked(self.ring.cast_mut()), cell })
         }
     }
@@ -395,7 +397,8 @@ impl Receipt for Arrival {
     #[inline(always)]
     fn fill_with(&mut self, payload: &[u8]) -> bool {
         let room = self.bytes(self.ring().layout.grh_len()).get_mut(..payload.len());
-        room.map(|room| room.copy_from_slice(payload)).is_some() && self.fill_to(payload.len() as u32)
+        room.map(|room| room.copy_from_slice(payload)).is_some()
+            && self.fill_to(payload.len() as u32)
     }
 
     fn shows_write(&mut self, marker: RecvMarker, wr_id: u64, len: u32) -> bool {
@@ -447,10 +450,12 @@ impl RingReader {
         unsafe {
             let cell = *self.link.place();
             self.link = Link(cell);
-            let start = ptr::with_exposed_provenance::<u8>((*cell).sge.address() as usize);
+            let start = (*cell).sge.address() as usize + self.grh_len;
+            std::hint::assert_unchecked(start != 0);
+            let start = NonNull::new_unchecked(ptr::with_exposed_provenance_mut::<u8>(start));
             Some(Message {
                 outcome: &(*cell).outcome,
-                data: slice::from_raw_parts(start.add(self.grh_len), (*cell).filled as usize),
+                data: NonNull::slice_from_raw_parts(start, (*cell).filled as usize).as_ref(),
                 len: (*cell).len,
                 imm: (*cell).imm,
                 notes: (*cell).notes,

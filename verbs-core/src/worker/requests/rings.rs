@@ -85,7 +85,8 @@ impl<A> Requests<A> {
     /// Makes the ring that `wr_id` is of the recent one, or none if there is no such ring.
     #[inline]
     pub(in crate::worker) fn choose_ring(&mut self, wr_id: u64) {
-        self.rings.recent = number_of(wr_id).and_then(|number| *self.rings.by_number.get(&number)?);
+        self.rings.recent =
+            number_of(wr_id).and_then(|number| *self.rings.by_number.get(&number)?);
     }
 
     /// Opens the recent ring, if there is one.

@@ -25,9 +25,9 @@ impl PeerAddress {
 #[derive(Clone, Copy, Debug)]
 pub enum Payload<'a> {
     /// One SGE that is not empty.
-    One(&'a Sge),
+    One(Sge),
     /// One SGE of no bytes, with a real lkey.
-    Empty(&'a Sge),
+    Empty(Sge),
     /// Bytes for the WQE itself to carry. There is at least one.
     Inline(&'a [u8]),
     /// Any number of SGEs, none of them empty.

@@ -11,10 +11,11 @@ use std::ptr::{self, NonNull};
 use super::send_request::PeerAddress;
 use super::transfers::Progress;
 use super::uses::PeerRef;
-use crate::provider::cold;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Bufs, UseRef};
+use crate::provider::cold;
 use crate::qp::Sge;
+use crate::sys::ibv_recv_wr;
 use crate::worker::id::Id;
 use crate::worker::outcome::{Flags, Head, Notes, Outcome};
 use crate::worker::recv_marker::swap_start;
@@ -88,9 +89,12 @@ pub(super) struct Slot {
     pub(super) regions: [MaybeUninit<UseRef>; 2],
     pub(super) peer: ManuallyDrop<Option<PeerRef>>,
     pub(super) outcome: Outcome,
-    /// Those of an atomic. A marked receive keeps the bytes that its marker replaced in the first.
+    /// Those of an atomic. A marked receive keeps the bytes that its marker replaced in the first,
+    /// and pages their total length.
     pub(super) operands: [u64; 2],
     pub(super) progress: Progress,
+    /// A receive of the one SGE above, ready but for its id. Its list is set when the slot has its place.
+    pub(super) recv_wr: ibv_recv_wr,
     #[cfg(debug_assertions)]
     state: State,
 }
@@ -114,6 +118,7 @@ impl Slot {
             peer: ManuallyDrop::new(None),
             operands: [0; 2],
             progress: Progress::default(),
+            recv_wr: ibv_recv_wr { num_sge: 1, ..Default::default() },
             outcome: Outcome::default(),
             #[cfg(debug_assertions)]
             state: State::Free,
@@ -141,7 +146,9 @@ impl Slot {
     #[inline(always)]
     pub(super) fn set_head(&mut self, head: Head) {
         // SAFETY: a head is 8 aligned bytes with no padding.
-        unsafe { (&raw mut self.head).cast::<u64>().write_volatile(mem::transmute::<Head, u64>(head)) }
+        unsafe {
+            (&raw mut self.head).cast::<u64>().write_volatile(mem::transmute::<Head, u64>(head))
+        }
     }
 
     /// Asserts, in debug builds, that the slot is in the state `from`, and moves it to `to`.
@@ -185,6 +192,8 @@ impl Slot {
         }
     }
 }
+
+const _: () = assert!(cfg!(debug_assertions) || size_of::<Slot>() == 256);
 
 /// Points to a slot of one [`Slab`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -266,7 +275,10 @@ impl Slab {
         for index in self.all.len()..=count.min(self.limit) {
             self.all
                 .push(Slot { links: Links { next: self.free, ..Links::NONE }, ..Slot::new(index) });
-            self.free = self.all.as_mut_ptr().wrapping_add(index).cast();
+            let slot = self.all.as_mut_ptr().wrapping_add(index);
+            // SAFETY: the slot has just been added.
+            unsafe { (*slot).recv_wr.sg_list = (&raw mut (*slot).sge).cast() };
+            self.free = slot.cast();
         }
     }
 

@@ -8,6 +8,7 @@ use super::lists::{QueueRef, SendPlace};
 use super::slab::{SlotRef, State};
 use crate::handle::ObjectId;
 use crate::memory::{Access, DeferredDrops, UseCount};
+use crate::provider::cold;
 use crate::qp::Sge;
 use crate::worker::form::{Form, Layout};
 use crate::worker::id::Id;
@@ -104,6 +105,7 @@ impl<A> Requests<A> {
         let len = len as u32;
         let peer = request.peer().map(|peer| self.peers.get(peer.0).ok_or(Why::UnknownPeer));
         let peer = peer.transpose()?;
+        let sge = if let Shape::One(entry) = shape { entry.sge(len) } else { Sge::default() };
         let place = queue.next_send().ok_or(Why::SendQueueFull)?;
         if match shape {
             Shape::One(_) => false,
@@ -121,8 +123,8 @@ impl<A> Requests<A> {
         let slot = unsafe { taken.get_mut() };
         let mut flags = Flags::empty();
         let layout = match shape {
-            Shape::One(entry) => {
-                slot.sge = entry.sge(len);
+            Shape::One(_) => {
+                slot.sge = sge;
                 if FAST || len > 0 { Layout::One } else { Layout::Empty }
             }
             Shape::Inline(bytes) => {
@@ -134,7 +136,7 @@ impl<A> Requests<A> {
             Shape::List => {
                 slot.sge = Sge::new(self.staging.sges.end(), len, sges);
                 // Providers disagree on what an empty SGE means, so none is passed on.
-                local.each(
+                _ = local.each(
                     #[inline(always)]
                     |entry| {
                         if entry.len() == 0 {
@@ -247,16 +249,19 @@ impl Domain<'_> {
         opcode: Opcode,
         limits: &Limits,
     ) -> Result<(usize, u32), Why> {
-        let (mut len, mut count, mut checked) = (0usize, 0usize, Ok(()));
-        local.each(
+        let (mut len, mut count, mut fault) = (0usize, 0usize, None);
+        _ = local.each(
             #[inline(always)]
             |entry| {
                 len = len.saturating_add(entry.len());
                 count += usize::from(entry.len() > 0);
-                checked = checked.and(self.check(entry, opcode.fills_local()).map(drop));
+                if let Err(why) = self.check(entry, opcode.fills_local()) {
+                    cold();
+                    fault.get_or_insert(why);
+                }
             },
         );
-        checked?;
+        fault.map_or(Ok(()), Err)?;
         let most = limits.max_sges(opcode);
         if count > most as usize {
             return Err(Why::TooManySges(count, most));

@@ -214,6 +214,8 @@ impl<const KIND: usize> SendRequest for Staged<KIND> {
     #[inline(always)]
     fn payload(&self) -> Payload<'_> {
         let Slot { sge, head, .. } = self.slot();
+        // By fields, or a caller that wants those gets two in one load, and takes them apart.
+        let sge = Sge::new(sge.address(), sge.len(), sge.lkey());
         // SAFETY: the layout says what the request has in the staging area.
         unsafe {
             match if let Some((_, layout)) = Self::KNOWN { layout } else { head.layout } {

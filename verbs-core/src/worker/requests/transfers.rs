@@ -35,8 +35,6 @@ pub(super) struct Progress {
     goal: u32,
     awaited: u32,
     step: u32,
-    /// The length that its report has.
-    pub(super) bytes: usize,
 }
 
 impl Progress {
@@ -118,14 +116,18 @@ impl<A> Requests<A> {
             let slot = taken.get_mut();
             (slot.tag, slot.owner) = (tag, id);
             slot.head = Head::new(Awaits::Pages, opcode, Flags::PAGES);
-            slot.progress = Progress { total, step, bytes, ..Progress::default() };
+            slot.progress = Progress { total, step, ..Progress::default() };
+            slot.operands[0] = bytes as u64;
             if let Some(count) = count {
                 slot.regions[0].write(count.acquire());
                 slot.head.flags |= Flags::IN_REGION;
             }
             slot.peer = ManuallyDrop::new(peer.map(Rc::clone));
             slot.hold(Default::default());
-            at.start_feed(taken, Feed { slot: taken, plan: pages.plan, holds_last, is_hungry: false });
+            at.start_feed(
+                taken,
+                Feed { slot: taken, plan: pages.plan, holds_last, is_hungry: false },
+            );
         }
         Ok(at)
     }
@@ -188,7 +190,14 @@ impl<A> Requests<A> {
             }
             at.add_pages(stop - posted);
             let (plan, step) = (&at.get().feed()?.plan, ordered.then_some(step));
-            Some(PageBatch::new(transfer.0.get(), at.get().own_address, plan, posted..stop, total, step))
+            Some(PageBatch::new(
+                transfer.0.get(),
+                at.get().own_address,
+                plan,
+                posted..stop,
+                total,
+                step,
+            ))
         }
     }
 

@@ -83,7 +83,11 @@ impl Peers {
 
     #[inline]
     pub(super) fn get(&self, id: Id) -> Option<&PeerRef> {
-        self.entries.get(id.index()).filter(|peer| peer.id == id)
+        if id.index() >= self.entries.len() {
+            return None;
+        }
+        let peer = &self.entries[id.index()];
+        (peer.id == id).then_some(peer)
     }
 
     /// Takes the peer's id away.
