@@ -9,14 +9,15 @@ pub(super) enum Layout {
     One,
     /// Bytes in the staging area.
     Inline,
-    /// SGEs in the staging area.
+    /// SGEs in the staging area: two, such as a header and a payload, or any other number.
+    Pair,
     List,
     /// One SGE of no bytes.
     Empty,
 }
 
 impl Layout {
-    const ALL: [Self; 4] = [Self::One, Self::Inline, Self::List, Self::Empty];
+    const ALL: [Self; 5] = [Self::One, Self::Inline, Self::Pair, Self::List, Self::Empty];
 }
 
 /// A request's kind, which is its opcode and layout, and two marks. Requests of equal forms that
@@ -26,7 +27,7 @@ pub(super) struct Form(u8);
 
 impl Form {
     /// How many kinds there are.
-    pub(super) const KINDS: usize = 32;
+    pub(super) const KINDS: usize = 36;
     /// The kind whose code finds everything out at run time, and so can write any request.
     pub(super) const ANY: usize = Self::KINDS - 1;
     const SIGNALLED: u8 = 1 << 6;
@@ -39,9 +40,10 @@ impl Form {
         Self(if signalled { kind | Self::SIGNALLED } else { kind })
     }
 
+    /// It is below [`Self::KINDS`].
     #[inline]
     pub(super) fn kind(self) -> usize {
-        usize::from(self.0) % Self::KINDS
+        usize::from(self.0 & !(Self::SIGNALLED | Self::LAST))
     }
 
     /// What a kind stands for, if it is common enough to have code of its own.
@@ -52,7 +54,8 @@ impl Form {
         }
         match (Opcode::ALL[opcode], layout) {
             (_, Layout::Empty) | (Opcode::Read, Layout::Inline) => None,
-            (Opcode::CompareSwap | Opcode::FetchAdd, Layout::Inline | Layout::List) => None,
+            both @ (_, Layout::One) => Some(both),
+            (Opcode::CompareSwap | Opcode::FetchAdd, _) => None,
             both => Some(both),
         }
     }
@@ -85,6 +88,7 @@ impl Form {
 }
 
 const _: () = assert!(Opcode::ALL.len() * Layout::ALL.len() <= Form::ANY);
+const _: () = assert!(Form::KINDS <= Form::SIGNALLED as usize);
 
 #[cfg(test)]
 mod tests {

@@ -107,10 +107,10 @@ pub(super) struct SidePart<'a> {
 }
 
 impl SidePart<'_> {
-    /// The address of its n-th page.
+    /// The address of the page that has this index.
     #[inline(always)]
-    pub(super) fn page(&self, n: usize) -> u64 {
-        self.address + u64::from(self.indices[n]) * self.stride
+    pub(super) fn page(&self, index: u32) -> u64 {
+        self.address + u64::from(index) * self.stride
     }
 }
 

@@ -8,7 +8,7 @@ use verbs_core::sys as verbs;
 use verbs_core::{Cq, WcStatus};
 
 use super::barrier;
-use super::queues::Queues;
+use super::queues::{Key, Queues};
 use super::recv::RecvRing;
 use crate::CqRing;
 
@@ -137,7 +137,8 @@ impl Visit<'_> {
 
     #[inline(always)]
     fn is_written(&self, last: u8) -> bool {
-        last & OWNER == self.reader.owner && last >> 4 != UNWRITTEN
+        // With the wrong owner bit, this is above every opcode.
+        (last ^ self.reader.owner).rotate_right(1) < UNWRITTEN << 3
     }
 
     /// Moves past the next CQE, whose last byte says that it is written, and returns it.
@@ -180,17 +181,25 @@ impl Visit<'_> {
         // SRQ only when no attached queue pair is on it.
         unsafe {
             let mut ring = (*ring.as_ptr()).completer::<SHARED>();
-            loop {
-                let wr_id = ring.complete(cqe.u16(WQE_COUNTER));
-                sink.complete(Completion::<KIND> { reader, cqe, last, wr_id });
-                cqe = Cqe(cqe.0.wrapping_add(stride));
-                if cqe.0 == end || cqe.0.add(LAST).read_volatile() != last {
-                    break;
+            let unusual = loop {
+                let wr_id = ring.complete(cqe.counter());
+                let (wc, next) =
+                    (Completion::<KIND> { reader, cqe, last, wr_id }, cqe.0.wrapping_add(stride));
+                cqe = Cqe(next);
+                if !sink.try_complete(wc) {
+                    break Some(wc);
+                }
+                if next == end || next.add(LAST).read_volatile() != last {
+                    break None;
                 }
                 barrier::from_device();
                 if cqe.bytes(QP_NUMBER) != number {
-                    break;
+                    break None;
                 }
+            };
+            // Out here, the call does not take the loop's registers.
+            if let Some(wc) = unusual {
+                sink.complete_slowly(wc);
             }
         }
         let count = (cqe.0.addr() - first.addr()) >> stride.trailing_zeros();
@@ -200,14 +209,14 @@ impl Visit<'_> {
 
     #[inline(always)]
     fn send_id(&mut self, cqe: Cqe) -> u64 {
-        self.queues.send_ring(cqe.qp_num()).map_or(0, |ring| ring.id(cqe.u32(WQE_COUNTER)))
+        self.queues.send_ring(cqe.key()).map_or(0, |ring| ring.id(cqe.u32(WQE_COUNTER)))
     }
 
     #[inline(always)]
     fn recv_id(&mut self, cqe: Cqe) -> u64 {
         // SAFETY: the worker destroys an SRQ only when no attached queue pair is on it.
-        let complete = |ring: &mut RecvRing| unsafe { ring.complete(cqe.u16(WQE_COUNTER)) };
-        self.queues.recv_ring(cqe.qp_num()).map_or(0, complete)
+        let complete = |ring: &mut RecvRing| unsafe { ring.complete(cqe.counter()) };
+        self.queues.recv_ring(cqe.key()).map_or(0, complete)
     }
 
     #[inline(always)]
@@ -251,7 +260,7 @@ impl CqCursor for Visit<'_> {
             return 0;
         }
         barrier::from_device();
-        let Some(ring) = self.queues.recv_ring(Cqe(self.place.next).qp_num()) else { return 0 };
+        let Some(ring) = self.queues.recv_ring(Cqe(self.place.next).key()) else { return 0 };
         let (is_shared, run) = (ring.is_shared(), (last, NonNull::from(ring), most));
         // SAFETY: the caller's promise, and the checks above.
         unsafe {
@@ -315,6 +324,18 @@ impl Cqe {
     #[inline(always)]
     fn u32(self, at: usize) -> u32 {
         u32::from_be_bytes(self.bytes(at))
+    }
+
+    /// The WQE's counter, which has 16 bits.
+    #[inline(always)]
+    fn counter(self) -> usize {
+        (self.u32(WQE_COUNTER) >> 16) as usize
+    }
+
+    /// The QP number, in the form that finds its queue.
+    #[inline(always)]
+    fn key(self) -> Key {
+        Key::in_cqe(self.bytes(QP_NUMBER))
     }
 
     #[inline(always)]
@@ -412,12 +433,12 @@ impl<const KIND: u8> WorkCompletion for Completion<'_, KIND> {
         {
             return None;
         }
-        let (start, room) = if self.last & MESSAGE_IN_FIELDS != 0 {
-            (self.cqe.0, FIELDS / 2)
-        } else {
-            let half = self.reader.stride - FIELDS;
-            (self.cqe.0.wrapping_sub(half), half)
-        };
+        let (mut start, mut room) = (self.cqe.0, FIELDS / 2);
+        if self.last & MESSAGE_IN_FIELDS == 0 {
+            cold();
+            room = self.reader.stride - FIELDS;
+            start = start.wrapping_sub(room);
+        }
         // SAFETY: the bytes are within the CQE, which is not given back while its visit is borrowed.
         Some(unsafe { std::slice::from_raw_parts(start, room.min(self.byte_len() as usize)) })
     }

@@ -5,11 +5,32 @@ use std::ptr::NonNull;
 use super::recv::RecvRing;
 use super::send::SendRing;
 
+/// A queue's number, in the device's byte order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Key(u32);
+
+impl Key {
+    fn of(number: u32) -> Self {
+        Self(number.to_be())
+    }
+
+    /// From the word of a CQE that ends in the 24 bits of a QP number.
+    #[inline(always)]
+    pub(super) fn in_cqe(word: [u8; 4]) -> Self {
+        Self(u32::from_ne_bytes(word) & 0xff_ffff_u32.to_be())
+    }
+
+    #[inline(always)]
+    fn hash(self) -> usize {
+        u32::from_be(self.0) as usize
+    }
+}
+
 /// A queue pair, or an SRQ, which has only `recv`.
 #[repr(C)]
 pub(super) struct Queue {
     pub(super) send: SendRing,
-    number: u32,
+    key: Key,
     /// The next queue of its bucket.
     next: Option<NonNull<Queue>>,
     pub(super) recv: RecvRing,
@@ -23,7 +44,13 @@ impl Queue {
 
     /// A queue with no rings yet.
     pub(super) fn new(number: u32, srq: Option<NonNull<Queue>>) -> Self {
-        Self { send: SendRing::default(), number, next: None, recv: RecvRing::default(), srq }
+        Self {
+            send: SendRing::default(),
+            key: Key::of(number),
+            next: None,
+            recv: RecvRing::default(),
+            srq,
+        }
     }
 }
 
@@ -73,14 +100,14 @@ impl Queues {
     fn link(&mut self, mut queue: NonNull<Queue>) {
         // SAFETY: the table owns the queue, and is borrowed exclusively.
         let entry = unsafe { queue.as_mut() };
-        entry.next = self.buckets[entry.number as usize & self.mask].replace(queue);
+        entry.next = self.buckets[entry.key.hash() & self.mask].replace(queue);
     }
 
     /// Frees `queue`, which is in the table, and which no other is on.
     pub(super) fn remove(&mut self, queue: NonNull<Queue>) {
         // SAFETY: the table owns these queues, as leaked boxes, and is borrowed exclusively.
         unsafe {
-            let mut link = &raw mut self.buckets[queue.as_ref().number as usize & self.mask];
+            let mut link = &raw mut self.buckets[queue.as_ref().key.hash() & self.mask];
             while let Some(other) = *link {
                 if other == queue {
                     *link = Box::from_raw(queue.as_ptr()).next;
@@ -100,14 +127,14 @@ impl Queues {
     }
 
     #[inline(always)]
-    fn find(&mut self, number: u32) -> Option<NonNull<Queue>> {
+    fn find(&mut self, key: Key) -> Option<NonNull<Queue>> {
         // SAFETY: the mask is the number of buckets less one, and the table owns its queues.
         unsafe {
-            if self.recent.as_ref().number == number {
+            if self.recent.as_ref().key == key {
                 return Some(self.recent);
             }
-            let mut queue = (*self.buckets.get_unchecked(number as usize & self.mask))?;
-            while queue.as_ref().number != number {
+            let mut queue = (*self.buckets.get_unchecked(key.hash() & self.mask))?;
+            while queue.as_ref().key != key {
                 queue = queue.as_ref().next?;
             }
             self.recent = queue;
@@ -116,16 +143,16 @@ impl Queues {
     }
 
     #[inline(always)]
-    pub(super) fn send_ring(&mut self, number: u32) -> Option<&SendRing> {
+    pub(super) fn send_ring(&mut self, key: Key) -> Option<&SendRing> {
         // SAFETY: the table owns its queues.
-        self.find(number).map(|queue| unsafe { &queue.as_ref().send })
+        self.find(key).map(|queue| unsafe { &queue.as_ref().send })
     }
 
     /// Where the queue pair of that number takes its receives from.
     #[inline(always)]
-    pub(super) fn recv_ring(&mut self, number: u32) -> Option<&mut RecvRing> {
+    pub(super) fn recv_ring(&mut self, key: Key) -> Option<&mut RecvRing> {
         // SAFETY: the table owns its queues and their SRQs, and is borrowed exclusively.
-        self.find(number)
+        self.find(key)
             .map(|queue| unsafe { &mut queue.as_ref().srq.unwrap_or(queue).as_mut().recv })
     }
 }
@@ -150,12 +177,16 @@ mod tests {
         let new = queues.insert(Queue::new(7, None));
         let numbers = || (1..500).map(|index| 7 + index * 64);
         let others: Vec<_> = numbers().map(|n| queues.insert(Queue::new(n, None))).collect();
-        assert_eq!(queues.find(7), Some(new));
+        assert_eq!(queues.find(Key::of(7)), Some(new));
 
         queues.remove(old);
-        assert_eq!(queues.find(7), Some(new));
+        assert_eq!(queues.find(Key::of(7)), Some(new));
         queues.remove(new);
-        assert_eq!(queues.find(7), None);
-        assert!(numbers().zip(others).all(|(number, queue)| queues.find(number) == Some(queue)));
+        assert_eq!(queues.find(Key::of(7)), None);
+        assert!(
+            numbers()
+                .zip(others)
+                .all(|(number, queue)| queues.find(Key::of(number)) == Some(queue))
+        );
     }
 }

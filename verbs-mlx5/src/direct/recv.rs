@@ -55,7 +55,7 @@ impl RecvRing {
     /// The queue is alive, and has room for that many receives of that many SGEs.
     #[inline(always)]
     pub(super) unsafe fn post(&mut self, receives: impl Iterator<Item = (u64, impl AsRef<[Sge]>)>) {
-        let (start, stride, mut posted) = (self.start, self.stride, self.posted);
+        let (start, stride, mut posted) = (self.start, self.stride, usize::from(self.posted));
         let (ids, mask) = (self.ids.as_mut_ptr(), self.mask);
         // SAFETY: the caller's promise, and each index is that of a WQE that the device is done with.
         unsafe {
@@ -67,21 +67,21 @@ impl RecvRing {
                     ids.add(index).write(wr_id);
                     next = u16::from_be(wqe.add(LINK).cast::<u16>().read_unaligned());
                     write_list(wqe.add(SEGMENT), stride - SEGMENT, sges.as_ref());
-                    posted = posted.wrapping_add(1);
+                    posted += 1;
                 }
                 *head = next;
             } else {
                 for (wr_id, sges) in receives {
-                    let index = usize::from(posted) & mask;
+                    let index = posted & mask;
                     ids.add(index).write(wr_id);
                     write_list(start.add(index * stride), stride, sges.as_ref());
-                    posted = posted.wrapping_add(1);
+                    posted += 1;
                 }
             }
-            self.posted = posted;
+            self.posted = posted as u16;
             // The device reads the record when a message arrives, so there is no doorbell.
             barrier::to_device();
-            self.record.write_volatile(u32::from(posted).to_be());
+            self.record.write_volatile(u32::from(self.posted).to_be());
         }
     }
 
@@ -99,7 +99,7 @@ impl RecvRing {
 
     /// As [`Completer::complete`].
     #[inline(always)]
-    pub(super) unsafe fn complete(&mut self, counter: u16) -> u64 {
+    pub(super) unsafe fn complete(&mut self, counter: usize) -> u64 {
         // SAFETY: the caller's promise.
         unsafe {
             match self.is_shared() {
@@ -124,8 +124,8 @@ impl<const SHARED: bool> Completer<'_, SHARED> {
     /// # Safety
     /// If this is an SRQ, it is alive.
     #[inline(always)]
-    pub(super) unsafe fn complete(&mut self, counter: u16) -> u64 {
-        let index = usize::from(counter) & self.mask;
+    pub(super) unsafe fn complete(&mut self, counter: usize) -> u64 {
+        let index = counter & self.mask;
         // SAFETY: the caller's promise, and the mask is that of the ids. The tail is never posted, so the
         // device does not read it.
         unsafe {

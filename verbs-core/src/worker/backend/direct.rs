@@ -182,6 +182,7 @@ fn functions<P: DataPath, H: Handler, const ORDERED: bool>() -> Functions<H> {
         classic: addressed,
         post_ring: post_ring::<P, H>,
         post_simple_recv: post_simple_recv::<P, H>,
+        fast_refill: refill::<P, H, ORDERED>,
         refill: refill::<P, H, ORDERED>,
         take: take::<P, H, ORDERED>,
         take_each: take::<P, H, ORDERED>,
@@ -273,20 +274,19 @@ unsafe fn refill<P: DataPath, H: Handler, const ORDERED: bool>(
     // SAFETY: the caller's promise, and the data path's.
     unsafe {
         let (path, tracker) = parts::<P, H>(engine);
-        if !tracker.table.needs_attention {
-            let mut cq = path.cursor();
-            // What is staged waits until these have run out, as it does behind a batch from the library.
-            if let Some(wr_id) = cq.take_sent() {
-                drop(cq);
-                return match tracker.table.complete_send::<ORDERED>(wr_id) {
-                    Some(batch) => Some(tracker.table.make_first_ready(batch)),
-                    None => refill_fully::<P, H, ORDERED>(engine, wr_id),
-                };
-            }
-            if cq.is_empty() && !tracker.table.has_staged() {
-                return None;
-            }
+        let mut cq = path.cursor();
+        // What is staged waits until these have run out, as it does behind a batch from the library.
+        if let Some(wr_id) = cq.take_sent() {
+            drop(cq);
+            return match tracker.table.complete_send::<ORDERED>(wr_id) {
+                Some(batch) => Some(tracker.table.make_first_ready(batch)),
+                None => refill_fully::<P, H, ORDERED>(engine, wr_id),
+            };
         }
+        if cq.is_empty() && !tracker.table.has_staged() {
+            return None;
+        }
+        drop(cq);
         refill_fully::<P, H, ORDERED>(engine, 0)
     }
 }

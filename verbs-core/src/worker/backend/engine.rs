@@ -262,6 +262,9 @@ impl<H: Handler> Engine<H> {
         let tracker = &mut self.tracker;
         tracker.table.needs_attention =
             tracker.has_notices() || tracker.table.has_hungry() || self.unreadable.is_some();
+        if !tracker.table.needs_attention {
+            self.functions.refill = self.functions.fast_refill;
+        }
     }
 
     #[inline(always)]
@@ -315,7 +318,10 @@ impl<H: Handler> Engine<H> {
             return self.after_error(error);
         }
         self.recover();
-        self.feed_if_hungry();
+        if self.tracker.table.needs_attention {
+            self.functions.refill = Self::refill;
+            self.feed_if_hungry();
+        }
         self.tracker.table.ready()
     }
 

@@ -90,6 +90,8 @@ pub(super) struct Verdict {
     pub(super) cause: WcStatus,
 }
 
+type Refill<H> = unsafe fn(&mut Engine<H>) -> Option<ReadyRef>;
+
 /// A back end. A worker has no type parameters, so it calls this through function pointers: once for
 /// a doorbell, and once for a visit to the CQ.
 ///
@@ -109,7 +111,9 @@ struct Functions<H: Handler> {
     /// [`RecvCall::post`](crate::qp::RecvCall::post) does, with [`Engine::bad_recv`] for `bad`.
     post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> c_int,
     /// [`Engine::refill`], with a fast path for a successful send. Nothing is ready.
-    refill: unsafe fn(&mut Engine<H>) -> Option<ReadyRef>,
+    fast_refill: Refill<H>,
+    /// That, or [`Engine::refill`] itself while there are notices, which a stream of sends must not hide.
+    refill: Refill<H>,
     /// Takes completions from the CQ. False if it had none. It may stop early, but never with
     /// nothing to report: a caller may then sleep.
     take: unsafe fn(&mut Engine<H>) -> Result<bool>,
@@ -120,6 +124,6 @@ struct Functions<H: Handler> {
 impl<H: Handler> Functions<H> {
     /// Has every completion read in full, and every error of a poll looked at.
     fn drop_fast_refill(&mut self) {
-        self.refill = Engine::refill;
+        (self.fast_refill, self.refill) = (Engine::refill, Engine::refill);
     }
 }

@@ -69,7 +69,7 @@ impl<H: Handler> Posting<H> {
                     }
                     let queue = Q::new(engine, at);
                     match doorbell.single() {
-                        Some(only) => Code::<Q>::ALONE[only.form().kind()](queue, only),
+                        Some(only) => pick(Code::<Q>::ALONE, only)(queue, only),
                         None => post_many(queue, doorbell, !ORDERED),
                     }
                 },
@@ -85,7 +85,7 @@ struct Code<Q>(PhantomData<Q>);
 macro_rules! by_kind {
     ($function:ident) => {
         by_kind!($function: 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27
-            28 29 30 31)
+            28 29 30 31 32 33 34 35)
     };
     ($function:ident: $($kind:literal)*) => {
         [$($function::<Q, { Form::code_for($kind) }>),*]
@@ -96,6 +96,14 @@ impl<Q: SendQueue + 'static> Code<Q> {
     const WRITE: &[unsafe fn(Q, Committed, bool) -> Committed; Form::KINDS] = &by_kind!(write);
     const LAST: &[unsafe fn(Q, Committed); Form::KINDS] = &by_kind!(last);
     const ALONE: &[unsafe fn(Q, Committed); Form::KINDS] = &by_kind!(alone);
+}
+
+/// # Safety
+/// The request is still good.
+#[inline(always)]
+unsafe fn pick<F: Copy>(table: &[F; Form::KINDS], request: Committed) -> F {
+    // SAFETY: the caller's promise, and the table has an entry for each kind.
+    unsafe { *table.get_unchecked(request.form().kind()) }
 }
 
 /// Writes the run that starts at `first`, and returns the request after it.
@@ -138,9 +146,9 @@ unsafe fn post_many<Q: SendQueue + 'static>(queue: Q, doorbell: Doorbell, signal
         let mut request = doorbell.mark();
         queue.start();
         while !request.form().is_last() {
-            request = Code::<Q>::WRITE[request.form().kind()](queue, request, signal_all);
+            request = pick(Code::<Q>::WRITE, request)(queue, request, signal_all);
         }
-        Code::<Q>::LAST[request.form().kind()](queue, request);
+        pick(Code::<Q>::LAST, request)(queue, request);
     }
 }
 

@@ -14,12 +14,27 @@ use crate::worker::requests::{Left, OpenRing, Receipt, RingLayout};
 use crate::worker::work_completion::WorkCompletion;
 
 /// Where a poll puts completions.
+///
+/// The methods need a completion that the device has given, on the CQ of the sink's worker.
+#[allow(clippy::missing_safety_doc, reason = "the trait says it once")]
 pub trait CompletionSink {
-    /// Takes one.
-    ///
-    /// # Safety
-    /// It is one that the device has given, on the CQ of the sink's worker.
-    unsafe fn complete(&mut self, wc: impl WorkCompletion);
+    /// Takes a completion of the usual kind. If it returns false it has not taken it.
+    unsafe fn try_complete(&mut self, wc: impl WorkCompletion) -> bool;
+
+    /// Takes any completion.
+    unsafe fn complete_slowly(&mut self, wc: impl WorkCompletion);
+
+    /// Takes any completion, quickly if it can.
+    #[inline(always)]
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.try_complete(wc) {
+                cold();
+                self.complete_slowly(wc);
+            }
+        }
+    }
 }
 
 /// What the library's loop needs of a sink besides.
@@ -56,20 +71,25 @@ impl<'t, H: Handler, const ORDERED: bool> SlotSink<'t, H, ORDERED> {
 
 impl<H: Handler, const ORDERED: bool> CompletionSink for SlotSink<'_, H, ORDERED> {
     #[inline(always)]
-    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
-        let tracker = &mut *self.tracker;
+    unsafe fn try_complete(&mut self, wc: impl WorkCompletion) -> bool {
+        if wc.status() != self.plain {
+            return false;
+        }
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            if wc.status() == self.plain {
-                match tracker.table.complete_well::<ORDERED>(wc.wr_id()) {
-                    Left::Nothing => return,
-                    Left::Recv(batch) => return tracker.received_well(batch, wc),
-                    Left::Unknown => {}
-                }
+            match self.tracker.table.complete_well::<ORDERED>(wc.wr_id()) {
+                Left::Nothing => {}
+                Left::Recv(batch) => self.tracker.received_well(batch, wc),
+                Left::Unknown => return false,
             }
-            cold();
-            tracker.complete::<ORDERED>(wc);
         }
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn complete_slowly(&mut self, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise.
+        unsafe { self.tracker.complete::<ORDERED>(wc) }
     }
 }
 
@@ -90,15 +110,19 @@ pub(super) struct RecvSink<'t, H: Handler, const ORDERED: bool>(pub(super) &'t m
 
 impl<H: Handler, const ORDERED: bool> CompletionSink for RecvSink<'_, H, ORDERED> {
     #[inline(always)]
-    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+    unsafe fn try_complete(&mut self, wc: impl WorkCompletion) -> bool {
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            let Some(batch) = self.0.table.complete_recv(wc.wr_id()) else {
-                cold();
-                return self.0.complete::<ORDERED>(wc);
-            };
+            let Some(batch) = self.0.table.complete_recv(wc.wr_id()) else { return false };
             self.0.received_well(batch, wc);
         }
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn complete_slowly(&mut self, wc: impl WorkCompletion) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.complete::<ORDERED>(wc) }
     }
 }
 
@@ -173,39 +197,42 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> CompletionSink
     for RingSink<'_, H, ORDERED, READING>
 {
     #[inline(always)]
-    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
-        // SAFETY: the caller's promise, and the ring is closed before the table is used. An arrival stays
-        // good when its ring is closed.
-        unsafe {
-            let arrival = wc.status().is_success().then(|| self.ring.complete(wc.wr_id()));
-            let Some(mut arrival) = arrival.flatten() else {
-                cold();
-                self.close();
-                self.tracker.table.choose_ring(0);
-                self.tracker.complete::<ORDERED>(wc);
-                return self.open();
-            };
-            let Tracker { handler, aids, .. } = &mut *self.tracker;
-            if READING == SHARED {
-                let qp_num = wc.qp_num();
-                if qp_num != self.owner.0 {
-                    cold();
-                    self.owner = (qp_num, handler.qp_by_number(qp_num));
-                }
-                arrival.set_owner(self.owner.1);
-            }
-            let status = match READING {
-                DETAILED => handler.received(&mut arrival, wc, aids),
-                _ => H::received_plainly(&mut arrival, wc),
-            };
-            if status.is_success() {
-                return self.ring.deliver(arrival);
-            }
-            cold();
-            self.close();
-            self.tracker.arrival_failed(arrival, status, 0);
-            self.open();
+    unsafe fn try_complete(&mut self, wc: impl WorkCompletion) -> bool {
+        if !wc.status().is_success() {
+            return false;
         }
+        // SAFETY: the caller's promise, and the table has not been used since the ring was opened.
+        let Some(mut arrival) = (unsafe { self.ring.complete(wc.wr_id()) }) else { return false };
+        let Tracker { handler, aids, .. } = &mut *self.tracker;
+        if READING == SHARED {
+            let qp_num = wc.qp_num();
+            if qp_num != self.owner.0 {
+                cold();
+                self.owner = (qp_num, handler.qp_by_number(qp_num));
+            }
+            arrival.set_owner(self.owner.1);
+        }
+        let status = match READING {
+            DETAILED => handler.received(&mut arrival, wc, aids),
+            _ => H::received_plainly(&mut arrival, wc),
+        };
+        if !status.is_success() {
+            cold();
+            arrival.undo();
+            return false;
+        }
+        // SAFETY: as above.
+        unsafe { self.ring.deliver(arrival) };
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn complete_slowly(&mut self, wc: impl WorkCompletion) {
+        self.close();
+        self.tracker.table.choose_ring(0);
+        // SAFETY: the caller's promise.
+        unsafe { self.tracker.complete::<ORDERED>(wc) };
+        self.open();
     }
 }
 

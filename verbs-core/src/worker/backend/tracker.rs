@@ -170,12 +170,7 @@ impl<H: Handler> Tracker<H> {
 
     /// An SRQ outlives the queue pair that flushed one of its receives, so that one goes round again.
     #[cold]
-    pub(super) unsafe fn arrival_failed(
-        &mut self,
-        mut arrival: Arrival,
-        status: WcStatus,
-        vendor_err: u32,
-    ) {
+    unsafe fn arrival_failed(&mut self, mut arrival: Arrival, status: WcStatus, vendor_err: u32) {
         let failure = self.judge(arrival.owner(), status, vendor_err);
         // SAFETY: the caller's promise.
         unsafe {

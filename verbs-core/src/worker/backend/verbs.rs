@@ -38,6 +38,7 @@ impl<H: Handler> Functions<H> {
             classic: Posting::classic::<ORDERED>(),
             post_ring: post_ring::<H>,
             post_simple_recv: post_simple_recv::<H>,
+            fast_refill: refill::<H, ORDERED>,
             refill: refill::<H, ORDERED>,
             take: take::<H, ORDERED>,
             take_each: take::<H, ORDERED>,
@@ -93,7 +94,7 @@ unsafe fn post_simple_recv<H: Handler>(engine: &mut Engine<H>, new: NewRecv) -> 
 
 unsafe fn refill<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Option<ReadyRef> {
     let (cq, tracker) = engine.cq_and_tracker();
-    if tracker.table.has_staged() || tracker.table.needs_attention {
+    if tracker.table.has_staged() {
         return engine.refill();
     }
     // SAFETY: as in `take`, and nothing is ready.

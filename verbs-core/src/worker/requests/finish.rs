@@ -94,11 +94,10 @@ impl<A> Requests<A> {
         let Some(at) = self.slab.find(wr_id) else { return Left::Unknown };
         // SAFETY: the caller's promise.
         unsafe {
-            if at.get().head.awaits == Awaits::Recv {
+            if !self.count_sent::<ORDERED>(at) && at.get().head.awaits.is(Awaits::Recv) {
                 self.finish_recv(at);
                 return Left::Recv(Batch::of(at));
             }
-            self.count_sent::<ORDERED>(at);
         }
         Left::Nothing
     }
@@ -111,24 +110,27 @@ impl<A> Requests<A> {
     pub(in crate::worker) unsafe fn complete_sent<const ORDERED: bool>(&mut self, wr_id: u64) {
         if let Some(at) = self.slab.find(wr_id) {
             // SAFETY: the caller's promise.
-            unsafe { self.count_sent::<ORDERED>(at) }
+            unsafe { self.count_sent::<ORDERED>(at) };
         }
     }
 
+    /// Returns whether the slot has a send or pages.
+    ///
     /// # Safety
     /// As for [`Self::complete_well`], of the slot's `wr_id`.
     #[inline(always)]
-    unsafe fn count_sent<const ORDERED: bool>(&mut self, at: SlotRef) {
+    unsafe fn count_sent<const ORDERED: bool>(&mut self, at: SlotRef) -> bool {
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            let batch = match at.get().head.awaits {
-                Awaits::Send => self.finish_sends::<ORDERED>(at),
-                Awaits::Pages => self.complete_page::<ORDERED>(Transfer(at)),
-                Awaits::Recv | Awaits::Nothing => None,
-            };
-            if let Some(batch) = batch {
-                self.make_ready(batch);
+            let awaits = at.get().head.awaits;
+            if awaits.is(Awaits::Send) {
+                if let Some(batch) = self.finish_sends::<ORDERED>(at) {
+                    self.make_ready(batch);
+                }
+            } else if awaits.is(Awaits::Pages) && self.count_page(Transfer(at)) {
+                self.complete_step_well(Transfer(at), ORDERED);
             }
+            awaits.is(Awaits::Send) || awaits.is(Awaits::Pages)
         }
     }
 
@@ -155,7 +157,7 @@ impl<A> Requests<A> {
     unsafe fn finish_sends<const ORDERED: bool>(&mut self, at: SlotRef) -> Option<Batch> {
         // SAFETY: the caller's promise. A slot that awaits a completion has its queue set.
         unsafe {
-            if at.get().head.awaits != Awaits::Send {
+            if !at.get().head.awaits.is(Awaits::Send) {
                 return None;
             }
             if ORDERED {

@@ -1,6 +1,5 @@
 //! Pages, as a back end reads them: each is a write or a read of one SGE.
 
-use std::hint::assert_unchecked;
 use std::ops::Range;
 
 use super::send_request::{Payload, PeerAddress, SendRequest, SendRun};
@@ -71,7 +70,8 @@ impl<'t> PageBatch<'t> {
         let listed = local.indices.len().min(remote.indices.len());
         let count = listed.min(alike.min(self.last - self.next) as usize);
         self.next += count as u32;
-        Some(PageRun { local, remote, index: 0, count, common: self.common(signalled) })
+        let sides = [local, remote].map(|part| (part.indices[..count].as_ptr_range().end, part));
+        Some(PageRun { sides, position: -(count as isize), common: self.common(signalled) })
     }
 
     /// The last page, which is signalled. It borrows only the peer, which the request's slot holds.
@@ -82,7 +82,8 @@ impl<'t> PageBatch<'t> {
         if self.ends_request {
             common.len = *last_len as u32;
         }
-        let addresses = (local.part(self.last).page(0), remote.part(self.last).page(0));
+        let address = |part: SidePart<'_>| part.page(part.indices[0]);
+        let addresses = (address(local.part(self.last)), address(remote.part(self.last)));
         let opcode = imm.and(opcode.with_imm()).unwrap_or(*opcode);
         LastPage { opcode, imm: imm.unwrap_or(0), addresses, common }
     }
@@ -113,36 +114,34 @@ struct Common {
 
 /// One or more pages that differ only in their addresses.
 pub(in crate::worker) struct PageRun<'t, const READ: bool> {
-    /// Both have at least `count` indices.
-    local: SidePart<'t>,
-    remote: SidePart<'t>,
-    index: usize,
-    count: usize,
+    /// The local side and the remote one, each after the end of the run's indices.
+    sides: [(*const u32, SidePart<'t>); 2],
+    /// It counts up to 0, which takes one register and one comparison less than an index and a count.
+    position: isize,
     common: Common,
 }
 
 impl<const READ: bool> PageRun<'_, READ> {
     #[inline(always)]
     fn addresses(&self) -> (u64, u64) {
-        // SAFETY: a run is not read once its index has reached its count.
-        unsafe {
-            assert_unchecked(self.index < self.local.indices.len());
-            assert_unchecked(self.index < self.remote.indices.len());
-        }
-        (self.local.page(self.index), self.remote.page(self.index))
+        // SAFETY: a run is not read once its position is 0.
+        let address = |(end, part): (*const u32, SidePart<'_>)| {
+            part.page(unsafe { *end.offset(self.position) })
+        };
+        (address(self.sides[0]), address(self.sides[1]))
     }
 }
 
 impl<const READ: bool> SendRun for PageRun<'_, READ> {
     #[inline(always)]
     unsafe fn advance(&mut self) -> bool {
-        self.index += 1;
-        self.index != self.count
+        self.position += 1;
+        self.position != 0
     }
 
     #[inline(always)]
     fn pages_left(&self) -> Option<usize> {
-        Some(self.count - self.index)
+        Some(self.position.unsigned_abs())
     }
 }
 

@@ -75,13 +75,12 @@ impl<A> Requests<A> {
                 }
                 is_shared
             };
-            if flags == Flags::ADDRESSED | REGIONS[0] && is_shared(0) && release_peer() {
-                release(0);
-                return true;
+            if !flags.contains(Flags::ADDRESSED) {
+                let both = flags == REGIONS[0] | REGIONS[1] && is_shared(0) && is_shared(1);
+                return both.then(|| (0..2).for_each(release)).is_some();
             }
-            if flags == REGIONS[0] | REGIONS[1] && is_shared(0) && is_shared(1) {
-                (0..2).for_each(release);
-                return true;
+            if flags == Flags::ADDRESSED | REGIONS[0] && is_shared(0) {
+                return release_peer().then(|| release(0)).is_some();
             }
             flags == Flags::ADDRESSED && release_peer()
         }

@@ -224,7 +224,7 @@ pub(in crate::worker) struct OpenRing {
     pub(super) ring: *const Ring,
     cells: Cells,
     end: Link,
-    count: u32,
+    count: usize,
 }
 
 impl OpenRing {
@@ -285,14 +285,14 @@ impl OpenRing {
         // SAFETY: the caller's promise.
         unsafe {
             let state = (*self.ring).state.get();
-            ((*state).end, (*state).unread) = (self.end, (*state).unread + self.count);
+            ((*state).end, (*state).unread) = (self.end, (*state).unread + self.count as u32);
         }
     }
 }
 
 /// A cell that the device is done with, while its message is written. It is good only for the table
 /// that returned it, and only until that is next changed.
-#[must_use = "the receive is lost unless it is delivered or retired"]
+#[must_use = "the receive is lost unless it is delivered, retired or undone"]
 pub(in crate::worker) struct Arrival {
     ring: NonNull<Ring>,
     cell: *mut Cell,
@@ -324,6 +324,12 @@ impl Arrival {
     /// The queue pair that it arrived on, as far as that is known yet.
     pub(in crate::worker) fn owner(&mut self) -> Id {
         self.cell().qp
+    }
+
+    /// Makes its completion match again.
+    #[inline(always)]
+    pub(in crate::worker) fn undo(mut self) {
+        self.cell().wr_id = self.cell().wr_id.wrapping_sub(1 << 56);
     }
 
     pub(in crate::worker) fn fail(&mut self, Failure { status, vendor_err, cause }: Failure) {

@@ -22,8 +22,16 @@ pub(super) struct Rings {
     /// The rings that their queues hold. A leaked one keeps its number, with `None`.
     by_number: IdMap<u32, Option<NonNull<Ring>>>,
     last_number: u32,
-    /// The queues whose rings have an event. It has room for all.
-    announced: VecDeque<Id>,
+    /// The queues whose rings have an event: the first, and the others. That has room for all.
+    announced: Option<Id>,
+    also_announced: VecDeque<Id>,
+}
+
+impl Rings {
+    #[inline(never)]
+    fn announce_too(&mut self, queue: Id) {
+        self.also_announced.push_back(queue);
+    }
 }
 
 /// What came of an exchange with a ring's reader.
@@ -67,7 +75,7 @@ impl<A> Requests<A> {
         self.receives += depth;
         self.rings.last_number = number;
         self.rings.by_number.insert(number, Some(NonNull::from(&*ring)));
-        self.rings.announced.reserve(self.rings.by_number.len());
+        self.rings.also_announced.reserve(self.rings.by_number.len());
         // SAFETY: the table is borrowed exclusively.
         let queue = unsafe { at.get_mut() };
         queue.limits.give_to_ring();
@@ -145,20 +153,24 @@ impl<A> Requests<A> {
     unsafe fn announce(&mut self, ring: &Ring) {
         // SAFETY: the caller's promise, and the table is borrowed exclusively.
         if !unsafe { std::mem::replace(&mut (*ring.state.get()).is_announced, true) } {
-            self.rings.announced.push_back(ring.queue);
+            match self.rings.announced {
+                None => self.rings.announced = Some(ring.queue),
+                Some(_) => self.rings.announce_too(ring.queue),
+            }
             self.needs_attention = true;
         }
     }
 
     #[inline]
     pub(in crate::worker) fn has_announcements(&self) -> bool {
-        !self.rings.announced.is_empty()
+        self.rings.announced.is_some()
     }
 
     /// The queue of the next ring that has an event.
     #[inline]
     pub(in crate::worker) fn next_announcement(&mut self) -> Option<Id> {
-        let id = self.rings.announced.pop_front()?;
+        let id = self.rings.announced?;
+        self.rings.announced = self.rings.also_announced.pop_front();
         if let Some(ring) = self.queue(id).and_then(|queue| queue.ring.as_ref()) {
             // SAFETY: the ring is this table's, which is borrowed exclusively.
             unsafe { (*ring.state.get()).is_announced = false };

@@ -76,9 +76,10 @@ impl<A> Requests<A> {
         if apart.intersects(limits.denied()) {
             return Err(Why::Denied(needs));
         }
-        let (mut use_count, mut sges) = (None, 0);
+        let (mut use_count, mut sges, mut lkey) = (None, 0, 0);
         let len = match shape {
             Shape::One(entry) => {
+                lkey = entry.lkey();
                 use_count = domain.check(entry, opcode.fills_local())?;
                 entry.len()
             }
@@ -105,7 +106,6 @@ impl<A> Requests<A> {
         let len = len as u32;
         let peer = request.peer().map(|peer| self.peers.get(peer.0).ok_or(Why::UnknownPeer));
         let peer = peer.transpose()?;
-        let sge = if let Shape::One(entry) = shape { entry.sge(len) } else { Sge::default() };
         let place = queue.next_send().ok_or(Why::SendQueueFull)?;
         if match shape {
             Shape::One(_) => false,
@@ -123,18 +123,23 @@ impl<A> Requests<A> {
         let slot = unsafe { taken.get_mut() };
         let mut flags = Flags::empty();
         let layout = match shape {
-            Shape::One(_) => {
-                slot.sge = sge;
+            Shape::One(entry) => {
+                slot.sge = entry.sge(len, lkey);
                 if FAST || len > 0 { Layout::One } else { Layout::Empty }
             }
             Shape::Inline(bytes) => {
-                slot.sge = Sge::new(self.staging.bytes.end(), len, 0);
-                // SAFETY: there is room.
-                unsafe { self.staging.bytes.append(bytes) };
+                // SAFETY: there is room, which nothing else reaches.
+                unsafe {
+                    let to = self.staging.bytes.append(bytes.len());
+                    slot.sge = Sge::new(to.expose_provenance() as u64, len, 0);
+                    to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                }
                 Layout::Inline
             }
             Shape::List => {
-                slot.sge = Sge::new(self.staging.sges.end(), len, sges);
+                // SAFETY: there is room, and the entries that were counted are those written below.
+                let mut to = unsafe { self.staging.sges.append(sges as usize) };
+                slot.sge = Sge::new(to.expose_provenance() as u64, len, sges);
                 // Providers disagree on what an empty SGE means, so none is passed on.
                 _ = local.each(
                     #[inline(always)]
@@ -143,7 +148,8 @@ impl<A> Requests<A> {
                             return;
                         }
                         // SAFETY: there is room for the entries that were counted, which are these.
-                        unsafe { self.staging.sges.append(&[entry.sge(entry.len() as u32)]) };
+                        unsafe { to.write(entry.sge(entry.len() as u32, entry.lkey())) };
+                        to = to.wrapping_add(1);
                         let Ok(Some(count)) = domain.check(entry, false) else { return };
                         // SAFETY: a count that the domain finds is this worker's.
                         let reference = unsafe { count.acquire() };
@@ -159,7 +165,7 @@ impl<A> Requests<A> {
                         }
                     },
                 );
-                Layout::List
+                if sges == 2 { Layout::Pair } else { Layout::List }
             }
         };
         (slot.tag, slot.owner) = (tag, id);
@@ -202,12 +208,20 @@ impl Entry<'_> {
         }
     }
 
-    /// `len` is the entry's length, found to fit 32 bits.
     #[inline]
-    fn sge(self, len: u32) -> Sge {
+    fn lkey(self) -> u32 {
+        match self {
+            Self::Buf(buf) => buf.sge().lkey(),
+            Self::Slice(slice) => slice.lkey(),
+        }
+    }
+
+    /// `len` is the entry's length, found to fit 32 bits, and `lkey` its own.
+    #[inline]
+    fn sge(self, len: u32, lkey: u32) -> Sge {
         match self {
             Self::Buf(buf) => buf.sge(),
-            Self::Slice(slice) => Sge::new(slice.address, len, slice.lkey()),
+            Self::Slice(slice) => Sge::new(slice.address, len, lkey),
         }
     }
 }

@@ -3,6 +3,7 @@
 //! **Invariant.** The staging area neither moves nor changes while a staged slot points into it. It
 //! is only appended to, within its capacity, and is emptied only when nothing is staged.
 
+use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
 use super::lists::{QueueRef, SlotList};
@@ -15,7 +16,7 @@ use crate::worker::opcode::Opcode;
 use crate::worker::outcome::Flags;
 
 /// Holds inline bytes or lists of SGEs from a post until the flush.
-pub(super) struct StagingArea<T>(Vec<T>);
+pub(super) struct StagingArea<T>(Vec<MaybeUninit<T>>);
 
 pub(super) struct Staging {
     pub(super) bytes: StagingArea<u8>,
@@ -45,22 +46,18 @@ impl<T: Copy> StagingArea<T> {
         self.0.capacity() - self.0.len() >= count
     }
 
-    /// The address of the next value that is appended.
-    #[inline]
-    pub(super) fn end(&self) -> u64 {
-        self.0.as_ptr().wrapping_add(self.0.len()).expose_provenance() as u64
-    }
-
+    /// Appends `count` values, and returns where they go.
+    ///
     /// # Safety
-    /// There is room.
+    /// There is room, and the caller writes them all.
     #[inline(always)]
-    pub(super) unsafe fn append(&mut self, values: &[T]) {
-        debug_assert!(self.has_room(values.len()));
+    pub(super) unsafe fn append(&mut self, count: usize) -> *mut T {
+        debug_assert!(self.has_room(count));
         let len = self.0.len();
         // SAFETY: the caller's promise.
         unsafe {
-            self.0.as_mut_ptr().add(len).copy_from_nonoverlapping(values.as_ptr(), values.len());
-            self.0.set_len(len + values.len());
+            self.0.set_len(len + count);
+            self.0.as_mut_ptr().add(len).cast()
         }
     }
 }
@@ -222,6 +219,7 @@ impl<const KIND: usize> SendRequest for Staged<KIND> {
                 Layout::One => Payload::One(sge),
                 Layout::Empty => Payload::Empty(sge),
                 Layout::Inline => Payload::Inline(self.staged(sge.len())),
+                Layout::Pair => Payload::List(self.staged(2)),
                 Layout::List => Payload::List(self.staged(sge.lkey())),
             }
         }

@@ -265,16 +265,36 @@ impl<A> Requests<A> {
         transfer: Transfer,
     ) -> Option<Batch> {
         // SAFETY: the caller's promise.
+        unsafe { self.count_page(transfer).then(|| self.complete_step(transfer, ORDERED))? }
+    }
+
+    /// The first half of [`Self::complete_page`]. It returns whether a step is complete.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(super) unsafe fn count_page(&mut self, transfer: Transfer) -> bool {
+        // SAFETY: the caller's promise.
+        let awaited = &mut unsafe { transfer.0.get_mut() }.progress.awaited;
+        *awaited = awaited.wrapping_sub(1);
+        *awaited == 0
+    }
+
+    /// [`Self::complete_step`], which makes a finished request ready.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(never)]
+    pub(super) unsafe fn complete_step_well(&mut self, transfer: Transfer, ordered: bool) {
+        // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            let awaited = &mut transfer.0.get_mut().progress.awaited;
-            *awaited = awaited.wrapping_sub(1);
-            if *awaited == 0 { self.complete_step(transfer, ORDERED) } else { None }
+            self.complete_step(transfer, ordered).into_iter().for_each(|it| self.make_ready(it))
         }
     }
 
     /// # Safety
     /// As for [`Self::complete_page`], and the oldest step in flight, if any, has had all its completions.
-    #[inline(never)]
+    #[inline]
     unsafe fn complete_step(&mut self, transfer: Transfer, ordered: bool) -> Option<Batch> {
         // SAFETY: the caller's promise. A request that has pages left to post is its queue's feed.
         unsafe {
