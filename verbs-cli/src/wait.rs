@@ -52,12 +52,18 @@ impl Waiter {
     /// A brief wait for a request to end.
     #[inline]
     pub fn done(&self, worker: &mut Worker) -> Result<Option<Done>> {
+        succeeded(self.event(worker)?)
+    }
+
+    /// A brief wait for any event.
+    #[inline]
+    pub fn event(&self, worker: &mut Worker) -> Result<Option<Event>> {
         if !self.sleeps {
-            return self.spin(|| poll(worker));
+            return self.spin(|| Ok(worker.poll()?));
         }
         match worker.wait(BRIEF) {
             Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
-            event => succeeded(Some(event?)),
+            event => Ok(Some(event?)),
         }
     }
 

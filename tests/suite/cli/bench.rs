@@ -69,6 +69,55 @@ fn the_direct_path_is_a_flag(env: &Env) -> Result {
     Ok(())
 }
 
+test!(pages_and_rings_run_on_the_direct_path, Direct, !Memcheck);
+fn pages_and_rings_run_on_the_direct_path(env: &Env) -> Result {
+    let works = [("write --pages 9", 9), ("read --pages 9", 9), ("send --ring", 1)];
+    for (words, each) in works {
+        let report = loopback(env, &format!("{words} --direct -s 8,5000 -n 50 -t 32 -r 8"))?;
+        assert_eq!(report["server"]["direct"], true);
+        assert_eq!(column(&report, "/bandwidth/messages"), [50 * each; 2]);
+    }
+    Ok(())
+}
+
+// The second depth is less than one request's pages.
+test!(pages_are_measured_between_processes, Rdma, !Memcheck, !Direct);
+fn pages_are_measured_between_processes(env: &Env) -> Result {
+    for (operation, depth) in [("write", 64), ("write", 8), ("read", 64), ("read", 8)] {
+        let common = format!("bench {operation} --json --timeout 60");
+        let client = verbs(env, &format!("{common} --pages 21 -s 1,5000 -n 5 -q 2 -t {depth}"));
+        for end in start_both(server(env, &common), client) {
+            let report = parse(&end.succeed())?;
+            assert_eq!(report["pages"], 21);
+            assert_eq!(column(&report, "/inline"), [false, false]);
+            assert_eq!(column(&report, "/latency/samples"), [5, 5]);
+            assert_eq!(column(&report, "/bandwidth/messages"), [2 * 5 * 21; 2]);
+        }
+    }
+    Ok(())
+}
+
+test!(rings_are_measured_between_processes, Reliable, !Memcheck, !Direct);
+fn rings_are_measured_between_processes(env: &Env) -> Result {
+    for (waiting, depth) in [("", 1), ("", 6), ("-e", 16)] {
+        let common = format!("bench send {waiting} --json --timeout 60");
+        let client = verbs(env, &format!("{common} --ring -s 1,5000 -n 40 -q 2 -t 8 -r {depth}"));
+        for end in start_both(server(env, &common), client) {
+            let report = parse(&end.succeed())?;
+            assert_eq!(report["ring"], true);
+            assert_eq!(column(&report, "/bandwidth/messages"), [80, 80]);
+        }
+    }
+    Ok(())
+}
+
+test!(a_sweep_of_pages_stops_at_their_limit, Sim, Mlx5, !Memcheck, !Direct);
+fn a_sweep_of_pages_stops_at_their_limit(env: &Env) -> Result {
+    let report = loopback(env, "write --pages 4097 -n 1")?;
+    assert_eq!(column(&report, "/size"), [8, 64, 512, 4096]);
+    Ok(())
+}
+
 test!(a_sweep_goes_as_far_as_the_device, Sim, Reliable, !Memcheck, !Direct);
 fn a_sweep_goes_as_far_as_the_device(env: &Env) -> Result {
     let efa = env.has(Capability::Efa);

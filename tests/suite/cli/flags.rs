@@ -27,6 +27,9 @@ fn a_value_that_is_always_wrong_is_a_usage_error(env: &Env) {
         ("bench send --loopback -D 0", "give seconds"),
         ("bench send --loopback -t 0", "--tx-depth"),
         ("bench send --loopback -q 0", "--qp"),
+        ("bench write --loopback --pages 0", "--pages"),
+        ("bench write --loopback --pages 65536", "--pages"),
+        ("bench write --loopback --pages 4 -l 2", "cannot be used with"),
     ] {
         assert_eq!(fails(bare(env, flags).start(), 2, words), "", "{flags}");
     }
@@ -47,7 +50,11 @@ fn a_value_that_the_device_refuses_is_named(env: &Env) {
         ("mlx5", "bench write -I 1M", "max_inline"),
         ("efa", "bench write -c RC", "RC"),
         ("efa", "bench send -s 8,64K", "--size is 65536"),
-        ("efa", "bench send --direct", "--direct: "),
+        ("efa:profile=no-rdma", "bench send --direct", "--direct: "),
+        ("mlx5", "bench send --pages 2", "--pages is for writes and reads"),
+        ("mlx5", "bench read --ring", "--ring is for sends"),
+        ("mlx5", "bench write --pages 257 -s 8,1M", "more than the limit of 256 MiB"),
+        ("mlx5", "bench send --ring -q 129 -s 1M", "more than the limit of 256 MiB"),
         ("mlx6", "pingpong", "--sim"),
     ] {
         fails(bare(env, &format!("--sim {device} {flags} --loopback")).start(), 1, words);

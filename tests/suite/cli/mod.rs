@@ -4,6 +4,7 @@
 //! the direct path, so most of these tests leave both out.
 
 mod bench;
+mod bench_peers;
 mod bulk_write;
 mod flags;
 mod info;

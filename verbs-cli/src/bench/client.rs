@@ -4,11 +4,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use hdrhistogram::Histogram;
-use rdma_verbs::{Done, OpKind, Transport};
+use rdma_verbs::Transport;
 
 use super::control::{Control, Message, out_of_turn};
+use super::inbox::Outcome;
 use super::report::{Bandwidth, Latency, Report, Row};
-use super::station::{Shape, Site, Station};
+use super::shape::Shape;
+use super::site::Site;
+use super::station::Station;
 use super::{Args, Connection, Operation};
 use crate::output::Progress;
 use crate::wait;
@@ -44,10 +47,12 @@ impl<'a> Plan<'a> {
             tx_depth: work.tx_depth,
             rx_depth: work.rx_depth,
             inline_size: work.inline_size,
+            pages: work.pages,
+            ring: work.ring,
         };
         let longest = site.longest(&shape)?;
         let mut sizes = if work.all { (1..=23).map(|n| 1 << n).collect() } else { SIZES.to_vec() };
-        sizes.retain(|&size| size <= longest);
+        sizes.retain(|&size| size <= longest.min(shape.largest_size()));
         if let Some(&most) = work.size.iter().max() {
             let (name, operation) = (site.nic.context.name(), args.operation);
             ensure!(
@@ -56,6 +61,7 @@ impl<'a> Plan<'a> {
             );
             sizes.clone_from(&work.size);
         }
+        sizes.iter().try_for_each(|&size| Shape { size, ..shape }.check())?;
         Ok(Self { site, args, shape, sizes })
     }
 
@@ -72,6 +78,8 @@ impl<'a> Plan<'a> {
             qps: shape.qps,
             tx_depth: shape.tx_depth,
             post_list: args.work.post_list,
+            pages: shape.pages,
+            ring: shape.ring,
             results: Vec::new(),
         };
         for &size in &self.sizes {
@@ -90,7 +98,8 @@ impl<'a> Plan<'a> {
         let shape = Shape { size, ..self.shape };
         let mut station = Station::new(self.site, shape, RECEIVES)?;
         control.send(&Message::Queues(shape, station.addresses()?))?;
-        let Message::Queues(_, addresses) = control.receive()? else { return out_of_turn() };
+        let Message::Queues(theirs, addresses) = control.receive()? else { return out_of_turn() };
+        ensure!(theirs == shape, "the server is a release of `verbs` without --pages and --ring");
         report.mtu = station.connect(&addresses)?;
         if report.results.is_empty() && !self.args.json {
             report.print_heading()?;
@@ -156,11 +165,8 @@ impl Run<'_> {
         let elapsed = match operation {
             Operation::Read => return self.next().map(|_| started.elapsed()),
             Operation::Send => loop {
-                let done = self.next()?;
-                if done.kind() == OpKind::Recv {
-                    let elapsed = started.elapsed();
-                    self.station.repost(done)?;
-                    break elapsed;
+                if self.next()? == Outcome::Received {
+                    break started.elapsed();
                 }
                 completed = true;
             },
@@ -186,7 +192,10 @@ impl Run<'_> {
     /// Keeps each send queue full, and counts from the first post to the last completion.
     fn bandwidth(&mut self) -> Result<Bandwidth> {
         let work = &self.plan.args.work;
-        let (depth, batch) = (u64::from(work.tx_depth), u64::from(work.post_list));
+        let (size, each) = (self.station.shape.size, self.station.shape.messages_per_request());
+        // The library feeds a request that has more pages than the queue holds.
+        let (depth, batch) = (u64::from(work.tx_depth / each).max(1), u64::from(work.post_list));
+        let is_small = u64::from(size) * u64::from(each) <= 4096;
         let quota = work.iters.map_or(u64::MAX, u64::from);
         let mut queues = vec![Queue { left: quota, room: depth }; self.station.qps.len()];
         let (mut posted, mut completed, mut posting) = (0, 0u64, true);
@@ -195,25 +204,25 @@ impl Run<'_> {
             posted += queue.fill(&mut self.station, index, batch)?;
         }
         while completed < posted {
-            let index = self.next()?.tag() as usize;
+            let Outcome::Completed(index) = self.next()? else { return out_of_turn() };
             (completed, queues[index].room) = (completed + 1, queues[index].room + 1);
             // The clock costs as much as a request, so small messages share a reading.
-            if work.iters.is_none() && (completed % 64 == 0 || self.station.shape.size > 4096) {
+            if work.iters.is_none() && (completed % 64 == 0 || !is_small) {
                 posting = started.elapsed() < work.duration;
             }
             if posting {
                 posted += queues[index].fill(&mut self.station, index, batch)?;
             }
         }
-        Ok(Bandwidth::of(completed, self.station.shape.size, started.elapsed()))
+        Ok(Bandwidth::of(completed * u64::from(each), size, started.elapsed()))
     }
 
     #[inline]
-    fn next(&mut self) -> Result<Done> {
+    fn next(&mut self) -> Result<Outcome> {
         let waiter = self.plan.site.waiter;
-        waiter.until(|| match waiter.done(&mut self.station.worker)? {
+        waiter.until(|| match self.station.next()? {
             None => self.control.expect_silence().map(|()| None),
-            done => Ok(done),
+            outcome => Ok(outcome),
         })
     }
 }
@@ -235,7 +244,7 @@ impl Queue {
             if count == 0 || count > self.room {
                 return Ok(before - self.left);
             }
-            (0..count).try_for_each(|_| station.post(index))?;
+            (0..count).try_for_each(|_| station.post_request(index))?;
             station.worker.flush();
             (self.left, self.room) = (self.left - count, self.room - count);
         }

@@ -19,7 +19,8 @@ use socket2::Socket;
 
 use super::Operation;
 use super::report::{End, Report};
-use super::station::{Addresses, Shape};
+use super::shape::Shape;
+use super::station::Addresses;
 use crate::tcp::explain;
 
 /// Both ends must have the same. `Hello` keeps this field in every release.

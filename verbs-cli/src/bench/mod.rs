@@ -5,8 +5,11 @@
 
 mod client;
 mod control;
+mod inbox;
 mod report;
 mod server;
+mod shape;
+mod site;
 mod station;
 
 use std::time::Duration;
@@ -22,7 +25,7 @@ use crate::wait::Waiter;
 use crate::{flags, output, tcp};
 use control::{Control, Hangup};
 use report::Report;
-use station::Site;
+use site::Site;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,7 +55,7 @@ pub struct Args {
     #[arg(long, value_name = "CLASS", default_value_t = 0)]
     tclass: u8,
 
-    /// On mlx5, write the rings without libmlx5. That path has not yet run on a NIC
+    /// On mlx5 and EFA, write the rings without the vendor's library. That has not yet run on a NIC
     #[arg(long)]
     direct: bool,
 
@@ -117,6 +120,15 @@ struct Work {
     #[arg(short = 'I', long = "inline_size", alias = "inline-size", value_name = "BYTES")]
     #[arg(value_parser = flags::size)]
     inline_size: Option<u32>,
+
+    /// Write or read this many scattered pages of --size bytes with each request, for bandwidth
+    #[arg(long, value_name = "COUNT", conflicts_with_all = ["post_list", "inline_size"])]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    pages: Option<u16>,
+
+    /// Receive sends in a receive ring on each queue pair
+    #[arg(long)]
+    ring: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]

@@ -22,6 +22,10 @@ pub struct Report {
     pub qps: u16,
     pub tx_depth: u16,
     pub post_list: u16,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pages: Option<u16>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ring: bool,
     pub results: Vec<Row>,
 }
 
@@ -92,8 +96,11 @@ impl Report {
         let Self { operation, transport, client, server, mtu, qps, tx_depth, post_list, .. } = self;
         let far = if self.loopback { "itself".into() } else { server.to_string() };
         output::line(format_args!("{operation} on {transport} from {client} to {far}"))?;
+        let pages =
+            self.pages.map(|count| format!(", {count} pages a request")).unwrap_or_default();
+        let ring = if self.ring { ", receive rings" } else { "" };
         output::line(format_args!(
-            "MTU {mtu}, QPs {qps}, depth {tx_depth}, post list {post_list}"
+            "MTU {mtu}, QPs {qps}, depth {tx_depth}, post list {post_list}{pages}{ring}"
         ))?;
         let trip = if *operation == Operation::Read { "a whole" } else { "half a" };
         output::line(format_args!("Latency is {trip} round trip, in microseconds."))?;

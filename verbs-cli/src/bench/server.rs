@@ -6,12 +6,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rdma_verbs::{Done, OpKind};
 
 use super::Operation;
 use super::control::{Control, Message, out_of_turn};
+use super::inbox::Outcome;
 use super::report::Report;
-use super::station::{Site, Station};
+use super::site::Site;
+use super::station::Station;
 use crate::wait::{self, Waiter};
 
 /// Serves one client, and returns its report.
@@ -53,8 +54,8 @@ impl Server<'_> {
             match self.station.shape.operation {
                 Operation::Read => return self.idle(),
                 Operation::Send => {
-                    if let Some(done) = self.waiter.done(&mut self.station.worker)? {
-                        self.answer_send(done)?;
+                    if let Some(outcome) = self.station.next()? {
+                        self.answer_send(outcome)?;
                         continue;
                     }
                 }
@@ -77,14 +78,13 @@ impl Server<'_> {
         }
     }
 
-    fn answer_send(&mut self, done: Done) -> Result<()> {
-        if done.kind() != OpKind::Recv {
+    fn answer_send(&mut self, outcome: Outcome) -> Result<()> {
+        if outcome != Outcome::Received {
             self.answering = false;
             return Ok(());
         }
         self.settle()?;
-        self.post()?;
-        self.station.repost(done)
+        self.post()
     }
 
     fn post(&mut self) -> Result<()> {
@@ -97,8 +97,8 @@ impl Server<'_> {
     /// Waits for the last answer to complete. The client sends nothing until it has a new one.
     fn settle(&mut self) -> Result<()> {
         if std::mem::take(&mut self.answering) {
-            let done = self.waiter.until(|| self.waiter.done(&mut self.station.worker))?;
-            ensure!(done.kind() != OpKind::Recv, "the peer sent out of turn");
+            let outcome = self.waiter.until(|| self.station.next())?;
+            ensure!(outcome != Outcome::Received, "the peer sent out of turn");
         }
         Ok(())
     }
@@ -114,17 +114,9 @@ impl Server<'_> {
                 Ok(())
             };
         }
-        // Comparing each message would measure the CPU, so the first is kept for afterwards.
-        let (mut received, mut first) = (0, Vec::new());
-        let mut take = |station: &mut Station, done: Done| {
-            if first.is_empty() {
-                first = done.data().to_vec();
-            }
-            station.repost(done)
-        };
+        let mut received = 0;
         let sent = loop {
-            if let Some(done) = self.waiter.done(&mut self.station.worker)? {
-                take(&mut self.station, done)?;
+            if self.station.next()?.is_some() {
                 received += 1;
             } else if let Some(message) = self.control.receive_within(Duration::ZERO)? {
                 let Message::Sent(sent) = message else { return out_of_turn() };
@@ -133,10 +125,9 @@ impl Server<'_> {
         };
         ensure!(received <= sent, "{received} messages came, and only {sent} were sent");
         for _ in received..sent {
-            let done = self.waiter.until(|| self.waiter.done(&mut self.station.worker))?;
-            take(&mut self.station, done)?;
+            self.waiter.until(|| self.station.next())?;
         }
-        self.station.verify(&first)
+        self.station.verify_message()
     }
 
     /// Sleeps until the client speaks.

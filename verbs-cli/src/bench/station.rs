@@ -1,39 +1,18 @@
 //! One end's queues and memory for one size of message.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use anyhow::{Context as _, Result, ensure};
-use rdma_verbs::efa::Srd;
-use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
+use anyhow::{Result, ensure};
+use rdma_verbs::Pages;
 use rdma_verbs::prelude::*;
-use rdma_verbs::{QpCaps, QpSpec, SendOps};
 use serde::{Deserialize, Serialize};
 
-use super::report::End;
-use super::{Connection, Operation};
-use crate::nic::{Nic, Path, affordable_receives};
+use super::Operation;
+use super::inbox::{Inbox, Outcome};
+use super::shape::Shape;
+use super::site::Site;
 use crate::pattern;
 use crate::wait::Waiter;
-
-/// What one end's own flags decide.
-pub struct Site {
-    pub nic: Nic,
-    pub path: Path,
-    pub waiter: Waiter,
-    pub direct: bool,
-}
-
-/// What the client decides for both ends.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Shape {
-    pub operation: Operation,
-    pub connection: Connection,
-    pub size: u32,
-    pub qps: u16,
-    pub tx_depth: u16,
-    pub rx_depth: u16,
-    pub inline_size: Option<u32>,
-}
 
 /// What the other end needs, in the library's encodings.
 #[derive(Serialize, Deserialize)]
@@ -42,91 +21,18 @@ pub struct Addresses {
     region: Vec<u8>,
 }
 
-impl Site {
-    pub fn end(&self) -> End {
-        let Nic { context, port } = &self.nic;
-        End {
-            device: context.name().into(),
-            port: port.port,
-            simulated: context.device().is_simulated(),
-            events: self.waiter.sleeps(),
-            direct: self.direct,
-        }
-    }
-
-    /// Fails if the flags do not suit the device.
-    pub fn check(&self) -> Result<()> {
-        let mut worker = self.worker(2)?;
-        let spec = self.nic.on_path(self.nic.reliable(), &self.path)?;
-        let qp = worker.create_qp(spec.send_depth(1).recv_depth(1))?;
-        Ok(worker.endpoint(qp).map(drop)?)
-    }
-
-    /// The longest message of the shape's kind.
-    pub fn longest(&self, shape: &Shape) -> Result<u32> {
-        let mut worker = self.worker(2)?;
-        let qp = worker.create_qp(self.spec(shape)?)?;
-        self.longest_on(&worker.qp_caps(qp)?, shape.operation)
-    }
-
-    fn longest_on(&self, caps: &QpCaps, operation: Operation) -> Result<u32> {
-        let (needed, longest) = match operation {
-            Operation::Send => (SendOps::SEND, caps.max_send_len),
-            Operation::Write => (SendOps::WRITE, caps.max_rdma_len),
-            Operation::Read => (SendOps::READ, caps.max_rdma_len),
-        };
-        let name = self.nic.context.name();
-        ensure!(caps.ops.contains(needed), "{name} has no RDMA {operation} on {}", caps.transport);
-        Ok(longest)
-    }
-
-    fn spec(&self, shape: &Shape) -> Result<QpSpec> {
-        let inline_writes = shape.operation == Operation::Write && shape.inline_size > Some(0);
-        let spec: QpSpec = match shape.connection {
-            Connection::Rc => Rc::new().into(),
-            Connection::Srd if inline_writes => Srd::new().inline_writes().into(),
-            Connection::Srd => Srd::new().into(),
-        };
-        // A sender that outruns the receives must not rest for long.
-        let spec = spec.rnr_delay(Duration::from_micros(100));
-        let spec = shape.inline_size.into_iter().fold(spec, QpSpec::max_inline);
-        self.nic.on_path(spec.send_depth(shape.tx_depth.into()).send_sge(1), &self.path)
-    }
-
-    /// A worker without the provider's locks, where the provider can drop them.
-    fn worker(&self, entries: u32) -> Result<Worker> {
-        fn or_else<T>(
-            first: rdma_verbs::Result<T>,
-            second: impl FnOnce() -> rdma_verbs::Result<T>,
-        ) -> rdma_verbs::Result<T> {
-            match first {
-                Err(error) if error.kind() == ErrorKind::Unsupported => second(),
-                first => first,
-            }
-        }
-        let (context, options) = (&self.nic.context, self.waiter.cq(entries));
-        let plain = context.alloc_pd()?;
-        let parent = context.alloc_td().and_then(|thread_domain| {
-            Ok(ParentDomain::builder(&plain).thread_domain(thread_domain).build()?.as_pd().clone())
-        });
-        let pd = or_else(parent, || Ok(plain))?;
-        if self.direct {
-            let cq = Mlx5Cq::new(context, Mlx5CqOptions::new(options).direct());
-            return Ok(Worker::new(&pd, cq.context("--direct")?)?);
-        }
-        let cq = context.create_cq(options.clone().single_threaded());
-        Ok(Worker::new(&pd, or_else(cq, || context.create_cq(options))?)?)
-    }
-}
-
 pub struct Station {
     pub worker: Worker,
     /// A request's tag is the index of its queue pair here.
     pub qps: Vec<QpId>,
     pub shape: Shape,
     pub inline: bool,
-    /// What every message holds. Sends and writes take it from `source`, or inline from here.
+    inbox: Inbox,
+    waiter: Waiter,
+    /// What `source` holds: one message, or all the pages of a request. Inline data comes from here.
     message: Vec<u8>,
+    /// Those pages, in a scattered order. Each goes to the same place on the other side.
+    order: Arc<[u32]>,
     source: Region,
     /// Where writes and reads land.
     target: Region,
@@ -137,12 +43,14 @@ pub struct Station {
 impl Station {
     /// Makes the queues, and for sends posts up to `receives` receives on each.
     pub fn new(site: &Site, shape: Shape, receives: u16) -> Result<Self> {
-        let (size, count) = (shape.size as usize, u32::from(shape.qps));
-        ensure!(size > 0 && count > 0 && shape.tx_depth > 0, "there is nothing to measure");
-        let receives = match shape.operation {
-            Operation::Send => affordable_receives(receives.into(), size as u64 * u64::from(count)),
-            _ => 0,
-        };
+        shape.check()?;
+        let (name, longest) = (site.nic.context.name(), site.longest(&shape)?);
+        ensure!(
+            shape.size <= longest,
+            "on {name} a {} has at most {longest} bytes",
+            shape.operation
+        );
+        let (count, receives) = (u32::from(shape.qps), shape.receives(receives));
         let entries = count.saturating_mul(u32::from(shape.tx_depth) + receives);
         let mut worker = site.worker(entries)?;
         let spec = site.spec(&shape)?.recv_depth(receives.max(1));
@@ -150,20 +58,16 @@ impl Station {
         let qps = qps.collect::<Result<Vec<_>, _>>()?;
 
         let caps = worker.qp_caps(qps[0])?;
-        let longest = site.longest_on(&caps, shape.operation)?;
-        let name = site.nic.context.name();
-        ensure!(
-            shape.size <= longest,
-            "on {name} a {} has at most {longest} bytes",
-            shape.operation
-        );
-        let inline = shape.size <= shape.inline_size.unwrap_or(caps.max_inline)
+        let inline = shape.pages.is_none()
+            && shape.size <= shape.inline_size.unwrap_or(caps.max_inline)
             && match shape.operation {
                 Operation::Send => true,
                 Operation::Write => caps.inline_write,
                 Operation::Read => false,
             };
 
+        let pages = u32::from(shape.messages_per_request());
+        let size = shape.size as usize * pages as usize;
         let (source_access, target_access, target_size) = match shape.operation {
             Operation::Send => (Access::LOCAL_WRITE, Access::LOCAL_WRITE, 1),
             Operation::Write => (Access::LOCAL_WRITE, Access::REMOTE_WRITE, size),
@@ -172,16 +76,25 @@ impl Station {
         let source = worker.pd().alloc_region(size, source_access)?;
         let target = worker.pd().alloc_region(target_size, target_access)?;
         let mut message = vec![0; size];
-        pattern::fill(&mut message, size as u64);
+        pattern::fill(&mut message, shape.size.into());
         source.write(0, &message)?;
-        if receives > 0 {
-            let pool = worker.pd().alloc_pool(qps.len() * receives as usize, size)?;
-            for (buf, index) in std::iter::from_fn(|| pool.get()).zip((0..qps.len()).cycle()) {
-                worker.recv(qps[index], buf, index as u64)?;
-            }
-        }
-        let remote = target.remote();
-        Ok(Self { worker, qps, shape, inline, message, source, target, remote })
+        let inbox = Inbox::new(&mut worker, &qps, &shape, receives)?;
+        let mut order: Vec<_> = (0..pages).collect();
+        order.sort_by_key(|page| page.wrapping_mul(0x9e37_79b9));
+        let (order, remote, waiter) = (order.into(), target.remote(), site.waiter);
+        Ok(Self {
+            worker,
+            qps,
+            shape,
+            inline,
+            inbox,
+            waiter,
+            message,
+            order,
+            source,
+            target,
+            remote,
+        })
     }
 
     pub fn addresses(&self) -> Result<Addresses> {
@@ -207,33 +120,45 @@ impl Station {
         Ok(mtu.bytes())
     }
 
-    /// Stages one request on the queue pair `index`.
+    /// Stages one message on the queue pair `index`.
     #[inline]
     pub fn post(&mut self, index: usize) -> Result<()> {
         let (worker, qp, tag) = (&mut self.worker, self.qps[index], index as u64);
+        let (size, far) = (self.shape.size as usize, self.remote);
         Ok(match (self.shape.operation, self.inline) {
             (Operation::Send, true) => worker.post(qp, Op::send_inline(&self.message), tag),
             (Operation::Send, false) => worker.post(qp, Op::send(&self.source), tag),
-            (Operation::Write, true) => {
-                worker.post(qp, Op::write_inline(&self.message, self.remote), tag)
+            (Operation::Write, true) => worker.post(qp, Op::write_inline(&self.message, far), tag),
+            (Operation::Write, false) => {
+                worker.post(qp, Op::write(self.source.slice(..size)?, far), tag)
             }
-            (Operation::Write, false) => worker.post(qp, Op::write(&self.source, self.remote), tag),
-            (Operation::Read, _) => worker.post(qp, Op::read(&self.target, self.remote), tag),
+            (Operation::Read, _) => worker.post(qp, Op::read(self.target.slice(..size)?, far), tag),
         }?)
     }
 
-    /// Posts a finished receive again.
+    /// Posts one request of the bandwidth measurement: all the pages, or else one message.
     #[inline]
-    pub fn repost(&mut self, done: Done) -> Result<()> {
-        let (tag, length) = (done.tag(), done.len());
-        ensure!(length == self.message.len(), "{length} bytes came, not {}", self.message.len());
-        let buf = done.into_buf().context("a receive lost its buffer")?;
-        Ok(self.worker.recv(self.qps[tag as usize], buf, tag)?)
+    pub fn post_request(&mut self, index: usize) -> Result<()> {
+        if self.shape.pages.is_none() {
+            return self.post(index);
+        }
+        let (size, near, far) = (self.shape.size as usize, self.order.clone(), self.order.clone());
+        let pages = match self.shape.operation {
+            Operation::Read => Pages::read(&self.target, self.remote, size, near, far),
+            _ => Pages::write(&self.source, self.remote, size, near, far),
+        };
+        Ok(self.worker.post_pages(self.qps[index], pages, index as u64)?)
+    }
+
+    /// A brief wait for a message, or for a request to end.
+    #[inline]
+    pub fn next(&mut self) -> Result<Option<Outcome>> {
+        self.inbox.next(&mut self.worker, self.waiter)
     }
 
     /// Sets the last byte of the next writes, by which the peer sees that one has arrived.
     pub fn set_mark(&mut self, mark: u8) -> Result<()> {
-        let last = self.message.len() - 1;
+        let last = self.shape.size as usize - 1;
         self.message[last] = mark;
         Ok(self.source.write(last, &[mark])?)
     }
@@ -242,25 +167,26 @@ impl Station {
     #[inline]
     pub fn mark(&self) -> Result<u8> {
         let mut mark = [0];
-        self.target.read(self.target.len() - 1, &mut mark)?;
+        self.target.read(self.shape.size as usize - 1, &mut mark)?;
         Ok(mark[0])
     }
 
     /// Undoes the marks, and makes each byte of the target wrong until a transfer replaces it.
     pub fn reset(&mut self) -> Result<()> {
+        self.inbox.take_first();
         pattern::fill(&mut self.message, self.shape.size.into());
         self.source.write(0, &self.message)?;
         let wrong: Vec<u8> = self.message[..self.target.len()].iter().map(|byte| !byte).collect();
         Ok(self.target.write(0, &wrong)?)
     }
 
-    /// Checks the bytes of a receive.
-    pub fn verify(&self, found: &[u8]) -> Result<()> {
-        pattern::compare(found, &self.message)
+    /// Checks the first message that has come since the reset.
+    pub fn verify_message(&mut self) -> Result<()> {
+        pattern::compare(&self.inbox.take_first(), &self.message)
     }
 
     /// Checks what writes or reads have left.
     pub fn verify_target(&self) -> Result<()> {
-        self.verify(&self.target.to_vec(..)?)
+        pattern::compare(&self.target.to_vec(..)?, &self.message)
     }
 }
