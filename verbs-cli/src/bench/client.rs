@@ -241,7 +241,7 @@ impl Queue {
         let before = self.left;
         loop {
             let count = batch.min(self.left);
-            if count == 0 || count > self.room {
+            if count == 0 || count > self.room || station.is_feeding(index) {
                 return Ok(before - self.left);
             }
             (0..count).try_for_each(|_| station.post_request(index))?;

@@ -51,7 +51,10 @@ impl Station {
             shape.operation
         );
         let (count, receives) = (u32::from(shape.qps), shape.receives(receives));
-        let entries = count.saturating_mul(u32::from(shape.tx_depth) + receives);
+        // A worker rations pages if its queues, as the device rounds them up, could overfill the CQ.
+        let depth = u32::from(shape.tx_depth);
+        let sends = if shape.pages.is_some() { 2 * depth + 64 } else { depth };
+        let entries = count.saturating_mul(sends + receives);
         let mut worker = site.worker(entries)?;
         let spec = site.spec(&shape)?.recv_depth(receives.max(1));
         let qps = (0..count).map(|_| worker.create_qp(spec.clone()));
@@ -134,6 +137,15 @@ impl Station {
             }
             (Operation::Read, _) => worker.post(qp, Op::read(self.target.slice(..size)?, far), tag),
         }?)
+    }
+
+    /// Whether the queue pair `index` is still being fed a request's pages, and so takes no other.
+    #[inline]
+    pub fn is_feeding(&self, index: usize) -> bool {
+        let qp = self.qps[index];
+        self.shape.pages.is_some()
+            && !self.worker.has_room(qp)
+            && self.worker.sends_outstanding(qp) > 0
     }
 
     /// Posts one request of the bandwidth measurement: all the pages, or else one message.
