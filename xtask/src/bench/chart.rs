@@ -9,7 +9,7 @@ use svg::node::element::{Circle, Group, Line, Rectangle, Text};
 pub const PANELS: [(&str, &[&str]); 2] =
     [("mlx5", &["worker", "direct", "ring-c"]), ("efa", &["worker", "direct"])];
 
-const LEFT: f64 = 230.0;
+const LEFT: f64 = 250.0;
 const TOP: f64 = 78.0;
 const PANEL: f64 = 320.0;
 /// The height of a bar, and of a workload's three with their gap.
