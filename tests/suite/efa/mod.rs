@@ -1,5 +1,6 @@
 //! verbs-efa, on the real libefa.
 
+mod by_hand;
 mod device;
 mod generations;
 mod hazards;

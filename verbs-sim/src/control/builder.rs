@@ -92,7 +92,7 @@ impl Fabric {
 /// As text it is a model followed by options: `mlx5:link=roce:ports=2:mtu=1024`. The options are
 /// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`) and
 /// `late-flush` (microseconds); for mlx5 `small-receives` (`checked` or `unchecked`); and for EFA
-/// `counter-max` and `max-rdma` (bytes).
+/// `counter-max`, `max-rdma` (bytes) and `doorbells` (`polled` or `trapped`).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -108,6 +108,7 @@ pub struct Builder {
     pub(crate) unchecked_small_receives: bool,
     pub(crate) counter_max: Option<u64>,
     pub(crate) max_rdma_size: Option<u32>,
+    pub(crate) trap_doorbells: bool,
     pub(crate) fabric: Option<Fabric>,
 }
 
@@ -126,6 +127,7 @@ impl Builder {
             unchecked_small_receives: false,
             counter_max: None,
             max_rdma_size: None,
+            trap_doorbells: false,
             fabric: None,
         }
     }
@@ -180,6 +182,15 @@ impl Builder {
         Self { unchecked_small_receives: true, ..self }
     }
 
+    /// Makes an EFA device see every write to a doorbell, and not only the latest. It can then hold
+    /// each to the send queue's `max_batch`, and a trace has them all.
+    ///
+    /// Each write costs a signal: the process gets a handler for `SIGSEGV`, which it must not replace
+    /// or block. This has no effect under valgrind, or on other architectures than x86-64.
+    pub fn trap_doorbells(self) -> Self {
+        Self { trap_doorbells: true, ..self }
+    }
+
     /// The value after which an EFA completion counter wraps to 0. The default is 2³¹ − 1.
     pub fn counter_max(self, value: u64) -> Self {
         Self { counter_max: Some(value), ..self }
@@ -226,6 +237,9 @@ impl Builder {
         {
             return Err(Error::Options("counter-max and max-rdma are options of efa alone".into()));
         }
+        if self.model != Model::Efa && self.trap_doorbells {
+            return Err(Error::Options("doorbells is an option of efa alone".into()));
+        }
         if self.counter_max == Some(0) || self.max_rdma_size == Some(0) {
             return Err(Error::Options("counter-max and max-rdma must be at least 1".into()));
         }
@@ -248,6 +262,8 @@ impl Builder {
             ("seed", seed) => self.seed(seed.parse().ok()?),
             ("counter-max", value) => self.counter_max(value.parse().ok()?),
             ("max-rdma", bytes) => self.max_rdma_size(bytes.parse().ok()?),
+            ("doorbells", "polled") => Self { trap_doorbells: false, ..self },
+            ("doorbells", "trapped") => self.trap_doorbells(),
             ("memlock", "rlimit") => self.memlock_limit(memlock_rlimit()),
             ("memlock", bytes) => self.memlock_limit(bytes.parse().ok()?),
             ("late-flush", micros) => self.late_flush(Duration::from_micros(micros.parse().ok()?)),
@@ -276,7 +292,8 @@ impl FromStr for Builder {
                 Error::Options(format!(
                     "bad device option `{option}`; the options are link=ib|roce, ports=N, mtu=BYTES, \
                      profile=NAME, seed=N, memlock=BYTES|rlimit, late-flush=MICROSECONDS, \
-                     small-receives=checked|unchecked, counter-max=N and max-rdma=BYTES"
+                     small-receives=checked|unchecked, doorbells=polled|trapped, \
+                     counter-max=N and max-rdma=BYTES"
                 ))
             })
         })?;

@@ -98,8 +98,9 @@ impl Device {
         self.shared.wake();
     }
 
-    /// Starts to record the doorbells and WQEs of an mlx5 device. A register holds only its
-    /// latest write, so use a stepped device, and step after each doorbell.
+    /// Starts to record the doorbells and WQEs of an mlx5 or EFA device. A register holds only its
+    /// latest write, so use a stepped device, and step after each doorbell. EFA can also
+    /// [trap](Builder::trap_doorbells) them.
     pub fn start_trace(&self) {
         self.with(|core| core.trace = Some(Vec::new()));
     }

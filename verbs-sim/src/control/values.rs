@@ -128,11 +128,11 @@ pub struct LiveObject {
     pub number: u32,
 }
 
-/// Something that an mlx5 device saw, in the bytes that it saw.
+/// Something that a device saw, in the bytes that it saw.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Trace {
-    /// The latest write to a send doorbell register.
+    /// The latest write to a send doorbell register of mlx5.
     #[non_exhaustive]
     Doorbell {
         /// The QP that the write names.
@@ -160,7 +160,7 @@ pub enum Trace {
         /// Its segments, joined up if they wrapped round the ring.
         bytes: Vec<u8>,
     },
-    /// The latest write to the register that arms CQs.
+    /// The latest write to the register that arms the CQs of mlx5.
     #[non_exhaustive]
     Arm {
         /// The CQ that the write names, by the number that `mlx5dv_init_obj` gives.
@@ -169,5 +169,39 @@ pub enum Trace {
         bytes: [u8; 8],
         /// The arming word of that CQ's doorbell record, in the host's byte order.
         record: u32,
+    },
+    /// A write to the send doorbell of an EFA QP.
+    #[non_exhaustive]
+    SendDoorbell {
+        /// The QP.
+        qp: u32,
+        /// The write: a count of entries.
+        value: u32,
+    },
+    /// A descriptor in the receive ring of an EFA QP, when the device found it announced.
+    #[non_exhaustive]
+    RecvDescriptor {
+        /// The QP.
+        qp: u32,
+        /// The count of descriptors before it.
+        index: u16,
+        /// Its 16 bytes.
+        bytes: Vec<u8>,
+    },
+    /// A write to the receive doorbell of an EFA QP.
+    #[non_exhaustive]
+    RecvDoorbell {
+        /// The QP.
+        qp: u32,
+        /// The write: a count of descriptors.
+        value: u32,
+    },
+    /// A write to the doorbell of an EFA CQ.
+    #[non_exhaustive]
+    CqDoorbell {
+        /// The `handle` of the CQ.
+        cq: u32,
+        /// The write: the consumer's count, the count of events, and the bit that arms.
+        value: u32,
     },
 }

@@ -28,6 +28,8 @@ pub(super) const MAX_SEND: u32 = 8928;
 pub(super) const MAX_SEND_SGE: u32 = 2;
 pub(super) const MAX_RECV_SGE: u32 = 3;
 pub(super) const MAX_RECV_DESCRIPTORS: u32 = 32768;
+/// How much of the send ring one doorbell may announce.
+pub(super) const MAX_BATCH_BYTES: u32 = 16 * 64;
 const MAX_QPS: u32 = 256;
 
 #[derive(Clone, Copy)]
@@ -122,7 +124,8 @@ impl Profile {
         // Driver data for device queries and address handles; the sub-CQs; the narrow inline size.
         response.u32(4, 3).u16(8, self.sub_cqs as u16).u16(10, 32).u32(12, self.send_ring_bytes());
         // The most 64-byte entries for one doorbell, and the shortest send queue.
-        response.u16(16, 16).u16(18, 32).u16(20, self.max_inline as u16).0
+        response.u16(16, (MAX_BATCH_BYTES / 64) as u16);
+        response.u16(18, 32).u16(20, self.max_inline as u16).0
     }
 
     /// An `efa_ibv_ex_query_device_resp`.

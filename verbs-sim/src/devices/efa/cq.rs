@@ -70,12 +70,14 @@ pub(super) fn create(
         let rings = efa.profile.all_cqs_ring || flags & WITH_CHANNEL != 0;
         let doorbell = rings.then(|| context.share(4)).transpose()?.map(|(key, page)| {
             response.u32(0, 1).u64(32, key);
-            CqDoorbell::new(page)
+            CqDoorbell::new(page, sub_cqs * cq.entries)
         });
         (memory, doorbell)
     };
-    if let Some(doorbell) = doorbell.as_ref().filter(|_| flags & WITH_CHANNEL != 0) {
-        doorbell.watch(call.number(USER_HANDLE)?);
+    if let Some(doorbell) = &doorbell {
+        if flags & WITH_CHANNEL != 0 {
+            doorbell.watch(call.number(USER_HANDLE)?);
+        }
         efa.cq_doorbells.insert(cq.handle, doorbell.clone());
     }
     call.driver_output(&response.0)?;
@@ -129,8 +131,9 @@ impl Ring {
 }
 
 impl CqRing for Ring {
-    /// The device cannot tell that the ring is full. Not every CQ has a doorbell, and libefa does
+    /// The device cannot tell here that the ring is full. Not every CQ has a doorbell, and libefa does
     /// not ring it after a poll whose `ibv_next_poll` found nothing, so its count may be laps behind.
+    /// An overrun comes to light when the doorbell is next written.
     fn push(&mut self, completion: &Completion, _clock: u64) -> Result<(), Overrun> {
         let op = match completion.op {
             Op::Read => 1,
@@ -157,13 +160,16 @@ impl CqRing for Ring {
         let index = sub_cq * self.entries as usize + (produced & (self.entries - 1)) as usize;
         let at = index * self.entry_size;
         self.memory.write(at + 4, &entry.0[4..self.entry_size]);
-        self.memory.atomic_u32(at).store(entry.0.u32(0), Ordering::Release);
+        let hand_over = || self.memory.atomic_u32(at).store(entry.0.u32(0), Ordering::Release);
+        match &self.doorbell {
+            Some(doorbell) => doorbell.produce(hand_over),
+            None => hand_over(),
+        }
         self.produced[sub_cq] = produced.wrapping_add(1);
         Ok(())
     }
 
     fn take_event(&mut self) -> bool {
-        let produced = self.produced.iter().fold(0u16, |sum, &one| sum.wrapping_add(one as u16));
-        self.doorbell.as_ref().is_some_and(|bell| bell.take_event(produced))
+        self.doorbell.as_ref().is_some_and(|bell| bell.take_event())
     }
 }

@@ -1,19 +1,29 @@
 //! A CQ's doorbell register, which carries the consumer's count and the request for an event.
 //!
 //! Hardware sees every write. Memory keeps only the last, and libefa rings again, without the arm
-//! bit, after each poll. So "arm, then poll once more" could lose its event. To see every arming,
-//! the device wraps `req_notify_cq` in the context's table of functions: libefa's own code still
-//! writes the register, and the wrapper then makes the device look.
+//! bit, after each poll. So "arm, then poll once more" could lose its event. Unless writes are
+//! [trapped](super::trap), the device therefore wraps `req_notify_cq` in the context's table of
+//! functions: libefa's own code still writes the register, and the wrapper then makes the device
+//! look. For code that writes the register itself, it also looks before it writes each completion.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::trap::Trap;
+use crate::Trace;
 use crate::dma::{Dma, Rights};
 use crate::sys::{Reply, lock};
 
+// The fields of the register, beside the consumer's count in its low 16 bits.
+const CMD_SN_SHIFT: u32 = 29;
+const CMD_SN: u32 = 3;
 const ARM: u32 = 1 << 31;
+/// What the device leaves in the register, so that it can tell when that is written again.
+const QUIET: u32 = u32::MAX;
+/// Room for the writes between two looks, so that a program's poll allocates nothing.
+const WRITES_BETWEEN_LOOKS: usize = 1 << 14;
 /// `offsetof(struct ibv_context, ops.req_notify_cq)`.
 const REQ_NOTIFY_CQ: u64 = 104;
 
@@ -25,13 +35,43 @@ static WATCHED: Mutex<BTreeMap<u64, Weak<CqDoorbell>>> = Mutex::new(BTreeMap::ne
 
 pub(super) struct CqDoorbell {
     page: Dma,
+    /// How many completions the CQ holds.
+    capacity: u32,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The completions that have been written, and the events that have been sent.
+    produced: u16,
+    events: u32,
+    /// `produced` at the last look. Any write that is found later was made at this count or above.
+    produced_before: u16,
     /// The consumer's count at an arming that has had no event yet.
-    armed_at: Mutex<Option<u16>>,
+    armed_at: Option<u16>,
+    /// A write has shown the consumer to be more than a ring behind.
+    overrun: bool,
+    /// The writes that a trace has not been offered.
+    writes: Vec<u32>,
 }
 
 impl CqDoorbell {
-    pub fn new(page: Dma) -> Arc<Self> {
-        Arc::new(Self { page, armed_at: Mutex::new(None) })
+    pub fn new(page: Dma, capacity: u32) -> Arc<Self> {
+        page.atomic_u32(0).store(QUIET, Ordering::Relaxed);
+        let state = State { writes: Vec::with_capacity(WRITES_BETWEEN_LOOKS), ..State::default() };
+        Arc::new(Self { page, capacity, state: Mutex::new(state) })
+    }
+
+    /// Sees every write from now on. The library has mapped the page.
+    pub fn trap(self: &Arc<Self>) -> Reply<Trap> {
+        let doorbell = self.clone();
+        Trap::set(&self.page, move |offset, value| {
+            if offset == 0 {
+                let state = &mut *lock(&doorbell.state);
+                doorbell.take_register(state);
+                doorbell.apply(state, value);
+            }
+        })
     }
 
     /// Wraps the arming of the `ibv_cq` at `cq`, unless that is not one of libefa's.
@@ -43,32 +83,62 @@ impl CqDoorbell {
         }
     }
 
-    fn word(&self) -> u32 {
-        self.page.atomic_u32(0).load(Ordering::Acquire)
+    fn take_register(&self, state: &mut State) {
+        let register = self.page.atomic_u32(0);
+        if register.load(Ordering::Relaxed) != QUIET {
+            self.apply(state, register.swap(QUIET, Ordering::AcqRel));
+        }
+        state.produced_before = state.produced;
     }
 
-    /// Whether the register holds an arming that the device has not taken.
-    pub fn is_rung(&self) -> bool {
-        self.word() & ARM != 0
+    /// An arming counts only if it has the number of events so far. With any other it is taken for a
+    /// repeat of one that has had its event.
+    fn apply(&self, state: &mut State, value: u32) {
+        let consumed = value as u16;
+        if value & ARM != 0 && value >> CMD_SN_SHIFT & CMD_SN == state.events & CMD_SN {
+            state.armed_at.get_or_insert(consumed);
+        }
+        // The consumer may be ahead of the last look, so the difference has a sign. That leaves too
+        // few bits to judge a ring of 32,768 entries or more.
+        let unread = state.produced_before.wrapping_sub(consumed) as i16;
+        state.overrun |= self.capacity < 1 << 15 && i32::from(unread) > self.capacity as i32;
+        state.writes.push(value);
     }
 
-    fn take_register(&self) -> u32 {
-        self.page.atomic_u32(0).fetch_and(!ARM, Ordering::AcqRel)
+    /// Counts the completion that `write` hands over.
+    pub fn produce(&self, write: impl FnOnce()) {
+        let state = &mut *lock(&self.state);
+        self.take_register(state);
+        write();
+        state.produced = state.produced.wrapping_add(1);
     }
 
     /// An armed CQ owes an event for any entry that had not been consumed when it was armed.
-    pub fn take_event(&self, produced: u16) -> bool {
-        let mut armed_at = lock(&self.armed_at);
-        if self.is_rung() {
-            *armed_at = Some(self.take_register() as u16);
-        }
-        armed_at.take_if(|consumed| *consumed != produced).is_some()
+    pub fn take_event(&self) -> bool {
+        let state = &mut *lock(&self.state);
+        self.take_register(state);
+        let produced = state.produced;
+        let owes = state.armed_at.take_if(|consumed| *consumed != produced).is_some();
+        state.events = state.events.wrapping_add(owes.into());
+        owes
     }
 
-    /// Whether [`take_event`](Self::take_event) has anything to look at.
-    pub fn is_armed(&self) -> bool {
-        self.is_rung() || lock(&self.armed_at).is_some()
+    /// Takes the latest write, and records all since the last look as those of the CQ `cq`.
+    pub fn look(&self, cq: u32, trace: Option<&mut Vec<Trace>>) -> Found {
+        let state = &mut *lock(&self.state);
+        self.take_register(state);
+        let writes = state.writes.drain(..).map(|value| Trace::CqDoorbell { cq, value });
+        if let Some(trace) = trace {
+            trace.extend(writes);
+        }
+        Found { armed: state.armed_at.is_some(), overrun: state.overrun }
     }
+}
+
+/// What the writes to a CQ's doorbell have shown.
+pub(super) struct Found {
+    pub armed: bool,
+    pub overrun: bool,
 }
 
 fn is_in_libefa(function: usize) -> bool {
@@ -102,12 +172,14 @@ fn wrap_arming(cq: u64) -> Reply {
 unsafe extern "C" fn arm(cq: *mut c_void, solicited_only: c_int) -> c_int {
     let Some(library_arm) = LIBRARY_ARM.get() else { return libc::EIO };
     let doorbell = lock(&WATCHED).get(&(cq.addr() as u64)).and_then(Weak::upgrade);
-    // Held across the write, so that the device cannot take the same arming a second time.
-    let armed_at = doorbell.as_ref().map(|doorbell| (doorbell, lock(&doorbell.armed_at)));
+    // The arming must not replace a write that the device has not seen.
+    if let Some(doorbell) = &doorbell {
+        doorbell.take_register(&mut lock(&doorbell.state));
+    }
     // SAFETY: the caller meant these arguments for this function.
     let result = unsafe { library_arm(cq, solicited_only) };
-    if let (0, Some((doorbell, mut armed_at))) = (result, armed_at) {
-        *armed_at = Some(doorbell.take_register() as u16);
+    if let Some(doorbell) = &doorbell {
+        doorbell.take_register(&mut lock(&doorbell.state));
     }
     result
 }

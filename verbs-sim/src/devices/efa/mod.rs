@@ -7,11 +7,14 @@ mod cq;
 mod cq_doorbell;
 mod peers;
 mod qp;
+mod qp_doorbells;
+mod trap;
 
 use std::sync::{Arc, Mutex};
 
 use super::{CqRing, Driver, NewCq, NewQp, QpRings, Spec, choose_profile};
 use crate::nic::Core;
+use crate::nic::events::CQ_ERROR;
 use crate::nic::port::Address;
 use crate::nic::qp::{Qp, QpAttr, Service, State};
 use crate::sys::{Fields, Map, Record, Reply, lock, require};
@@ -21,16 +24,18 @@ use capabilities::{COUNTERS, PROFILES, Profile, READ, WRITE};
 use counters::{Counters, DEFAULT_MAX_VALUE};
 use cq_doorbell::CqDoorbell;
 use peers::Peers;
-use qp::Doorbells;
+use qp_doorbells::Doorbells;
+use trap::Trap;
 
 struct Efa {
     profile: Profile,
     peers: Arc<Mutex<Peers>>,
     counters: Counters,
-    /// Each QP's number and doorbells, by handle.
-    qp_doorbells: Map<(u32, Arc<Doorbells>)>,
-    /// The doorbells of the CQs that have a channel, by handle.
+    /// By handle.
+    qp_doorbells: Map<Arc<Doorbells>>,
     cq_doorbells: Map<Arc<CqDoorbell>>,
+    /// By the handle of a QP or a CQ, if the device traps doorbells.
+    traps: Option<Map<Trap>>,
 }
 
 pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error> {
@@ -44,11 +49,25 @@ pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error
         counters: Counters::new(options.counter_max.unwrap_or(DEFAULT_MAX_VALUE)),
         qp_doorbells: Map::default(),
         cq_doorbells: Map::default(),
+        traps: (options.trap_doorbells && trap::is_available()).then(Map::default),
     };
     Ok((Box::new(driver), profile.spec()))
 }
 
 impl Efa {
+    /// Traps the doorbells of a QP and of its CQs, which the library has mapped by now.
+    fn trap_doorbells(&mut self, qp: &Qp) -> Reply {
+        let Some(traps) = &mut self.traps else { return Ok(()) };
+        for handle in [qp.handle, qp.send_cq, qp.recv_cq] {
+            if !traps.contains_key(&handle) {
+                let of_qp = self.qp_doorbells.get(&handle).map(Doorbells::trap);
+                let trap = of_qp.or_else(|| self.cq_doorbells.get(&handle).map(CqDoorbell::trap));
+                traps.extend(trap.transpose()?.map(|trap| (handle, trap)));
+            }
+        }
+        Ok(())
+    }
+
     /// Names the interconnect by which each kind of traffic reaches a region. There is only one.
     fn query_region(&self, core: &mut Core, call: &Call) -> Reply {
         core.objects.get(call.context, ObjectKind::MemoryRegion, call.handle(0x1000)?)?;
@@ -117,7 +136,7 @@ impl Driver for Efa {
             // 67 ms, and one without a receive is tried every 1.28 ms, by default for ever.
             (next.timeout, next.retry_count, next.min_rnr_timer, next.rnr_retry) = (14, 7, 14, 7);
         }
-        Ok(())
+        self.trap_doorbells(qp)
     }
 
     fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
@@ -133,15 +152,29 @@ impl Driver for Efa {
         self.counters.forget(handle);
         self.qp_doorbells.remove(&handle);
         self.cq_doorbells.remove(&handle);
+        if let Some(traps) = &mut self.traps {
+            traps.remove(&handle);
+        }
     }
 
     fn poll(&mut self, core: &mut Core) {
         self.counters.publish_late();
-        for (number, _) in self.qp_doorbells.values().filter(|(_, bells)| bells.is_rung()) {
-            core.ring(*number);
+        for doorbells in self.qp_doorbells.values() {
+            if doorbells.look(core.trace.as_mut()) {
+                core.ring(doorbells.qp);
+            }
         }
-        for (&handle, _) in self.cq_doorbells.iter().filter(|(_, bell)| bell.is_armed()) {
-            core.notify(handle);
+        for (&handle, doorbell) in &self.cq_doorbells {
+            let found = doorbell.look(handle, core.trace.as_mut());
+            if found.overrun
+                && let Some(cq) = core.cqs.get_mut(&handle)
+                && !std::mem::replace(&mut cq.overrun, true)
+            {
+                core.raise(handle, CQ_ERROR);
+            }
+            if found.armed {
+                core.notify(handle);
+            }
         }
     }
 }

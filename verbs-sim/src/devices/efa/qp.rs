@@ -1,15 +1,15 @@
 //! A QP's send and receive rings, and their descriptors.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use super::Efa;
 use super::capabilities::{
-    MAX_RECV_DESCRIPTORS, MAX_RECV_SGE, MAX_SEND_SGE, Profile, READ, UNSOLICITED_WRITE, WIDE_IDS,
-    WRITE,
+    MAX_BATCH_BYTES, MAX_RECV_DESCRIPTORS, MAX_RECV_SGE, MAX_SEND_SGE, Profile, READ,
+    UNSOLICITED_WRITE, WIDE_IDS, WRITE,
 };
 use super::counters::{Attached, Counted};
 use super::peers::Peers;
+use super::qp_doorbells::{self, Doorbells, RX_DESC};
 use crate::devices::{NewQp, QpRings};
 use crate::dma::Dma;
 use crate::nic::Core;
@@ -27,45 +27,34 @@ const WITH_WIDE_IDS: u16 = 2;
 /// The id of the receive that an unsolicited write does without. Real ones have 16 bits.
 pub(super) const UNSOLICITED: u64 = 1 << 16;
 
-const DESCRIPTOR: usize = 16;
+/// The bytes of an `efa_io_tx_buf_desc`.
+const TX_BUF_DESC: usize = 16;
 const KEY_BITS: u32 = 0xff_ffff;
 
-/// The page with a QP's two doorbells. The library writes a 16-bit count of entries to each.
-pub(super) struct Doorbells(Dma);
+// The bits of `ctrl1` and `ctrl2` in an `efa_io_tx_meta_desc`.
+const OP_TYPE: u8 = 0xf;
+const HAS_IMM: u8 = 1 << 4;
+const INLINE_MSG: u8 = 1 << 5;
+const META_DESC: u8 = 1 << 7;
+const PHASE: u8 = 1;
+const FIRST_AND_LAST: u8 = 3 << 2;
+const COMP_REQ: u8 = 1 << 4;
+/// The bits of `ctrl3` that are not reserved.
+const PROCESSING_HINTS: u8 = 3;
 
-impl Doorbells {
-    const SEND: usize = 0;
-    const RECEIVE: usize = 64;
-    /// What the device leaves in the send doorbell, so that it can tell when that is rung again.
-    const QUIET: u32 = u32::MAX;
-
-    pub fn is_rung(&self) -> bool {
-        self.0.atomic_u32(Self::SEND).load(Ordering::Relaxed) != Self::QUIET
-    }
-
-    fn take_sends(&self) -> Option<u16> {
-        self.0.atomic_u32(Self::SEND).swap(Self::QUIET, Ordering::Acquire).try_into().ok()
-    }
-
-    fn receives(&self) -> u16 {
-        self.0.atomic_u32(Self::RECEIVE).load(Ordering::Acquire) as u16
-    }
-
-    fn clear(&self) {
-        self.take_sends();
-        self.0.atomic_u32(Self::RECEIVE).store(0, Ordering::Relaxed);
-    }
-}
+// The bits of `lkey_ctrl` in an `efa_io_rx_desc`.
+const RX_FIRST: u32 = 1 << 30;
+const RX_LAST: u32 = 1 << 31;
 
 struct Ring {
-    memory: Dma,
+    memory: Arc<Dma>,
     entry_size: usize,
     fetched: u16,
     entry: Vec<u8>,
 }
 
 impl Ring {
-    fn new(memory: Dma, entry_size: usize) -> Self {
+    fn new(memory: Arc<Dma>, entry_size: usize) -> Self {
         Self { memory, entry_size, fetched: 0, entry: Vec::new() }
     }
 
@@ -87,6 +76,7 @@ struct Rings {
     pd: u32,
     service: Service,
     unsolicited: bool,
+    wide_ids: bool,
     doorbells: Arc<Doorbells>,
     sends: Ring,
     sends_posted: u16,
@@ -126,7 +116,7 @@ pub(super) fn create(
         && send_bytes <= profile.send_ring_bytes()
         && (entry_size == 64 || (entry_size == 128 && profile.max_inline > 32))
         && receive_bytes.is_power_of_two()
-        && (1..=MAX_RECV_DESCRIPTORS).contains(&(receive_bytes / DESCRIPTOR as u32));
+        && (1..=MAX_RECV_DESCRIPTORS).contains(&(receive_bytes / RX_DESC as u32));
     require(rings_fit, libc::EINVAL)?;
 
     let context = core.context(call.context)?;
@@ -134,25 +124,28 @@ pub(super) fn create(
     let (receive_key, receives) = context.share(receive_bytes.into())?;
     let (doorbell_key, page) = context.share(128)?;
     let mut response = Record::<64>::new();
-    response.u32(4, Doorbells::RECEIVE as u32).u32(8, Doorbells::SEND as u32);
+    response.u32(4, qp_doorbells::RECEIVE as u32).u32(8, qp_doorbells::SEND as u32);
     response.u64(16, receive_key).u64(24, receive_bytes.into());
     response.u64(32, doorbell_key).u64(40, doorbell_key).u64(48, send_key);
     let sub_cq = (qp.number % profile.sub_cqs) as u16;
     response.u16(56, sub_cq).u16(58, sub_cq);
     call.driver_output(&response.0)?;
 
-    let doorbells = Arc::new(Doorbells(page));
-    doorbells.clear();
-    efa.qp_doorbells.insert(qp.handle, (qp.number, doorbells.clone()));
+    // The device cannot take the whole ring in one doorbell.
+    let max_batch = (MAX_BATCH_BYTES / entry_size).min(send_bytes / entry_size - 1) as u16;
+    let receives = Arc::new(receives);
+    let doorbells = Doorbells::new(qp.number, page, max_batch, receives.clone());
+    efa.qp_doorbells.insert(qp.handle, doorbells.clone());
     let rings = Rings {
         profile,
         pd: qp.pd,
         service,
         unsolicited: flags & WITH_UNSOLICITED_WRITES != 0,
+        wide_ids: flags & WITH_WIDE_IDS != 0,
         doorbells,
-        sends: Ring::new(sends, entry_size as usize),
+        sends: Ring::new(Arc::new(sends), entry_size as usize),
         sends_posted: 0,
-        receives: Ring::new(receives, DESCRIPTOR),
+        receives: Ring::new(receives, RX_DESC),
         counters: efa.counters.of_qp(qp.handle),
         peers: efa.peers.clone(),
     };
@@ -165,16 +158,28 @@ fn range_at(entry: &[u8], at: usize) -> Sge {
 }
 
 impl Rings {
+    /// Whether the `efa_io_tx_meta_desc` has the bits that must be set, and none that must be zero.
+    /// libefa refuses to leave out a completion, so the device does too.
+    fn has_valid_meta(&self, entry: &[u8]) -> bool {
+        let (ctrl1, ctrl2, ctrl3) = (entry.u8(2), entry.u8(3), entry.u8(14));
+        let (reserved, reserved2, req_id_ex) = (&entry[15..16], &entry[20..26], &entry[26..32]);
+        let is_zero = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
+        ctrl1 & !(OP_TYPE | HAS_IMM | INLINE_MSG) == META_DESC
+            && ctrl2 & !PHASE == FIRST_AND_LAST | COMP_REQ
+            && ctrl3 & !PROCESSING_HINTS == 0
+            && is_zero(reserved)
+            && is_zero(reserved2)
+            && (self.wide_ids || is_zero(req_id_ex))
+    }
+
     /// Fills in `work` from the `efa_io_tx_wqe` that was fetched last.
     fn decode(&self, odd_lap: bool, work: &mut SendWork) -> Result<(), Status> {
-        const IMMEDIATE: u8 = 1 << 4;
-        const INLINE: u8 = 1 << 5;
         let entry = &self.sends.entry[..];
         let (control, count) = (entry.u8(2), usize::from(entry.u16(6)));
         let malformed = Status::LocalQpOperation;
         let rdma = |capability| self.service == Service::Srd && self.profile.has(capability);
         let (data, most_ranges);
-        (work.op, data, most_ranges) = match control & 0xf {
+        (work.op, data, most_ranges) = match control & OP_TYPE {
             0 => (Op::Send, 32, MAX_SEND_SGE as usize),
             1 if rdma(READ) => (Op::Read, 48, 1),
             2 if rdma(WRITE) => (Op::Write, 48, 1),
@@ -182,15 +187,24 @@ impl Rings {
         };
         // libefa does not restart its phase at RESET, so a QP that has been round its ring an odd
         // number of times cannot be used again.
-        if (entry.u8(3) & 1 != 0) != odd_lap {
+        if (entry.u8(3) & PHASE != 0) != odd_lap || !self.has_valid_meta(entry) {
             return Err(malformed);
         }
-        work.immediate = (control & IMMEDIATE != 0).then(|| entry.array(8));
-        if control & INLINE != 0 {
-            work.inline = entry.get(data..data + count).ok_or(malformed)?.to_vec();
+        work.immediate = (control & HAS_IMM != 0).then(|| entry.array(8));
+        if control & INLINE_MSG != 0 {
+            // A read has no inline data, and a write has room for it only in a wide entry.
+            let room = match (work.op, entry.len()) {
+                (Op::Send, 64) => 32,
+                (Op::Send | Op::Write, 128) => 80,
+                _ => return Err(malformed),
+            };
+            work.inline = entry[data..data + room].get(..count).ok_or(malformed)?.to_vec();
         } else if count <= most_ranges {
-            let ranges = (0..count).map(|index| range_at(entry, data + index * DESCRIPTOR));
-            work.list = ranges.map(|range| Sge { key: range.key & KEY_BITS, ..range }).collect();
+            let ranges = (0..count).map(|index| range_at(entry, data + index * TX_BUF_DESC));
+            work.list = ranges.collect();
+            if work.list.iter().any(|range| range.key & !KEY_BITS != 0) {
+                return Err(malformed);
+            }
         } else {
             return Err(malformed);
         }
@@ -217,30 +231,42 @@ impl QpRings for Rings {
         self.sends_posted = self.doorbells.take_sends().unwrap_or(self.sends_posted);
     }
 
-    fn next_send(&mut self, _trace: Option<&mut Vec<Trace>>) -> Option<SendWork> {
+    fn next_send(&mut self, trace: Option<&mut Vec<Trace>>) -> Option<SendWork> {
+        let index = self.sends.fetched;
         let odd_lap = self.sends.fetch(self.sends_posted)?;
         let entry = &self.sends.entry;
+        if let Some(trace) = trace {
+            trace.push(Trace::Wqe { qp: self.doorbells.qp, index, bytes: entry.clone() });
+        }
         // The upper 48 bits are at 26, and are zero on a QP without wide ids.
         let id = entry.u64(24) & !0xffff | u64::from(entry.u16(0));
         let mut work = SendWork { id, signalled: true, ..SendWork::default() };
         work.error = self.decode(odd_lap, &mut work).err();
+        if self.doorbells.take_excess(index) {
+            work.error = Some(Status::LocalQpOperation);
+        }
         Some(work)
     }
 
+    /// A malformed receive gets a key that no region has, so the message that takes it fails.
     fn next_recv(&mut self) -> Option<RecvWork> {
-        const LAST: u32 = 1 << 31;
         let (posted, mut work) = (self.doorbells.receives(), None);
-        while self.receives.fetch(posted).is_some() {
+        let (mut is_valid, mut has_ended) = (true, false);
+        while !has_ended && self.receives.fetch(posted).is_some() {
             let entry = &self.receives.entry;
             let work =
                 work.get_or_insert_with(|| RecvWork { id: entry.u16(8).into(), list: Vec::new() });
-            let (len, key) = (entry.u16(10).into(), entry.u32(12));
-            work.list.push(Sge { address: entry.u64(0), len, key: key & KEY_BITS });
-            if key & LAST != 0 {
-                break;
-            }
+            let (len, lkey_ctrl) = (entry.u16(10).into(), entry.u32(12));
+            let first = if work.list.is_empty() { RX_FIRST } else { 0 };
+            is_valid &= lkey_ctrl & !(KEY_BITS | RX_LAST) == first;
+            has_ended = lkey_ctrl & RX_LAST != 0;
+            work.list.push(Sge { address: entry.u64(0), len, key: lkey_ctrl & KEY_BITS });
         }
-        work
+        let mut work = work?;
+        if !(is_valid && has_ended && work.list.len() <= MAX_RECV_SGE as usize) {
+            work.list = vec![Sge { address: 0, len: u16::MAX.into(), key: !KEY_BITS }];
+        }
+        Some(work)
     }
 
     fn owner(&self) -> u32 {
