@@ -15,7 +15,7 @@ pub enum Capability {
     Guest,
     /// The tests run under valgrind's memcheck.
     Memcheck,
-    /// The row asks for mlx5's direct data path.
+    /// The row asks for its device's direct data path.
     Direct,
     /// The row loads the stand-in for Intel's libhbl.
     HblStandin,

@@ -2,6 +2,8 @@
 
 use crate::harness::{Env, Link, Result};
 use anyhow::Context as _;
+#[cfg(feature = "efa")]
+use rdma_verbs::efa::{EfaContext, EfaCq, EfaCqOptions};
 #[cfg(feature = "mlx5")]
 use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
 use rdma_verbs::prelude::*;
@@ -25,6 +27,10 @@ pub fn worker_on(
     cq: impl Into<CqOptions>,
 ) -> rdma_verbs::Result<Worker> {
     if env.plan().direct {
+        #[cfg(feature = "efa")]
+        if EfaContext::is_supported(pd.context().device()) {
+            return Worker::new(pd, EfaCq::new(pd.context(), EfaCqOptions::new(cq).direct())?);
+        }
         #[cfg(feature = "mlx5")]
         return Worker::new(pd, Mlx5Cq::new(pd.context(), Mlx5CqOptions::new(cq).direct())?);
     }

@@ -1,7 +1,7 @@
 //! Finds out what a row can do. This runs once for each row, in a process of its own.
 
 use crate::capability::Capability as Has;
-use crate::fixture::{Pair, ping};
+use crate::fixture::{Pair, on_port, ping};
 use crate::harness::{Env, Result};
 use rdma_verbs::prelude::*;
 use rdma_verbs::sys::{ibv_cq_ex, ibv_qp_ex};
@@ -76,10 +76,11 @@ fn probe_device(env: &Env) -> Result<Vec<(Has, bool)>> {
 /// Whether the fixture's workers move a message without libmlx5, which would leave the ids of the
 /// last request and the last completion in its public structs.
 fn bypasses_the_library(env: &Env) -> Result<bool> {
-    let Pair { mut worker, a, b, .. } = Pair::new(env)?;
+    // What the row's reliable transport is has yet to be found out.
+    let Pair { mut worker, a, b, .. } = Pair::of(env, on_port(env, Ud::new()))?;
     ping(&mut worker, a, b)?;
     let (qp, cq) = (worker.qp_as_raw(a)?, worker.cq_as_raw());
-    // SAFETY: both are extended on mlx5, and the worker keeps them alive.
+    // SAFETY: both are extended on mlx5 and EFA, and the worker keeps them alive.
     Ok(unsafe { (*qp.cast::<ibv_qp_ex>()).wr_id == 0 && (*cq.cast::<ibv_cq_ex>()).wr_id == 0 })
 }
 

@@ -3,12 +3,22 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use verbs_core::provider::{self, ContextExt, CqExtra, CqVendor, ErrorExt};
+use verbs_core::provider::{self, ContextExt, CqExtra, CqVendor, ErrorExt, OpenDataPath};
 use verbs_core::raw::Poll;
 use verbs_core::sys::{IBV_WC_RECV, IBV_WC_SUCCESS, ibv_cq_ex, ibv_gid};
 use verbs_core::{CompletionQueue, Context, Cq, CqOptions, ErrorKind, Gid, Result};
 
 use crate::{EfaContext, EfaFlags, sys};
+
+/// The direct path of a CQ without source GIDs, and of one with them.
+#[cfg(target_arch = "x86_64")]
+const DIRECT_PATHS: Option<[OpenDataPath; 2]> =
+    Some([crate::direct::open::<false>, crate::direct::open::<true>]);
+#[cfg(not(target_arch = "x86_64"))]
+const DIRECT_PATHS: Option<[OpenDataPath; 2]> = None;
+
+/// The first generation of EFA, whose CQs are made of several sub-CQs.
+const PART_WITH_SUB_CQS: u32 = 0xefa0;
 
 /// A [`CompletionQueue`] that can name unknown senders, and tell unsolicited writes from receives.
 ///
@@ -62,12 +72,13 @@ struct Fields {
 pub struct EfaCqOptions {
     common: CqOptions,
     fields: Fields,
+    direct: bool,
 }
 
 impl EfaCqOptions {
     /// Neither of EFA's fields, on a number of entries or on [`CqOptions`].
     pub fn new(common: impl Into<CqOptions>) -> Self {
-        Self { common: common.into(), fields: Fields::default() }
+        Self { common: common.into(), fields: Fields::default(), direct: false }
     }
 
     /// Gives the GID of each sender that the protection domain has no address handle for.
@@ -81,6 +92,19 @@ impl EfaCqOptions {
     #[doc(alias = "EFADV_WC_EX_WITH_IS_UNSOLICITED")]
     pub fn unsolicited_writes(mut self) -> Self {
         self.fields.unsolicited_writes = true;
+        self
+    }
+
+    /// Has a [`Worker`](verbs_core::Worker) on this queue write the rings and read the completions
+    /// itself, in place of libefa, which takes fewer instructions. Nothing else changes for its user.
+    /// Outside a worker the queue is an ordinary one.
+    ///
+    /// **This path has run only on the simulator, never on a NIC.** It needs x86-64, a later device
+    /// than the first generation (part `0xefa0`), and rdma-core 60, or 59 for a queue with
+    /// [no channel](CqOptions::no_channel). Elsewhere [`EfaCq::new`] fails with
+    /// [`Unsupported`](ErrorKind::Unsupported), and says why.
+    pub fn direct(mut self) -> Self {
+        self.direct = true;
         self
     }
 }
@@ -101,7 +125,7 @@ impl EfaCq {
     /// Creates a queue, from a number of entries, from [`CqOptions`] or from [`EfaCqOptions`].
     #[doc(alias = "efadv_create_cq")]
     pub fn new(context: &Context, options: impl Into<EfaCqOptions>) -> Result<Self> {
-        let EfaCqOptions { common, fields } = options.into();
+        let EfaCqOptions { common, fields, direct } = options.into();
         let efa = EfaContext::for_use(context, "EfaCq")?;
         let create = efa.efadv.efadv_create_cq.get()?;
         efa.efadv.efadv_cq_from_ibv_cq_ex.get()?;
@@ -115,6 +139,7 @@ impl EfaCq {
             own.wc_flags |= u64::from(sys::EFADV_WC_EX_WITH_IS_UNSOLICITED);
         }
         let vendor = CqVendor {
+            data_path: direct.then(|| direct_path(&efa, fields)).transpose()?,
             read_extra: fields.reader(),
             address_number: Some(|ah| crate::query::address_number(ah).ok()),
             unsolicited: fields.unsolicited_writes,
@@ -128,6 +153,12 @@ impl EfaCq {
                 create(efa.as_raw().cast(), attr, &mut own, inlen).cast()
             })
         }?;
+        if direct && cq.channel().is_some() && efa.cq_ring(&cq)?.doorbell.is_none() {
+            let cause =
+                "the direct path cannot arm this CQ, since libefa does not name its doorbell";
+            let remedy = "it needs rdma-core 60 or later, or a CQ with `no_channel`";
+            return Err(efa.error(ErrorKind::Unsupported, cause).with_remedy(remedy));
+        }
         Ok(Self { cq, fields })
     }
 
@@ -177,6 +208,20 @@ impl EfaCq {
     }
 }
 
+/// What opens the direct path, or why this machine, release or device cannot have it.
+fn direct_path(efa: &EfaContext, fields: Fields) -> Result<OpenDataPath> {
+    let refusal = |cause| efa.error(ErrorKind::Unsupported, format!("the direct path {cause}"));
+    let paths = DIRECT_PATHS.ok_or_else(|| refusal("has memory barriers for x86-64 only"))?;
+    let queries = efa.efadv.efadv_query_cq.get().and(efa.efadv.efadv_query_qp_wqs.get());
+    queries.map_err(|error| error.because("the direct path cannot find the rings"))?;
+    if efa.attr().vendor_part_id == PART_WITH_SUB_CQS {
+        return Err(refusal(
+            "cannot read part 0xefa0's CQs: libefa names only one of their sub-CQs",
+        ));
+    }
+    Ok(paths[usize::from(fields.source_gids)])
+}
+
 impl CompletionQueue for EfaCq {
     #[inline]
     fn as_cq(&self) -> &Cq {
@@ -196,7 +241,8 @@ impl fmt::Display for EfaCq {
 
 impl fmt::Display for EfaCqOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.common, self.fields)
+        let direct = if self.direct { ", direct" } else { "" };
+        write!(f, "{}{}{direct}", self.common, self.fields)
     }
 }
 

@@ -22,6 +22,8 @@
 mod context;
 mod counter;
 mod cq;
+#[cfg(target_arch = "x86_64")]
+mod direct;
 mod query;
 mod srd;
 mod sys;

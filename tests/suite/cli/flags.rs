@@ -47,7 +47,7 @@ fn a_value_that_the_device_refuses_is_named(env: &Env) {
         ("mlx5", "bench write -I 1M", "max_inline"),
         ("efa", "bench write -c RC", "RC"),
         ("efa", "bench send -s 8,64K", "--size is 65536"),
-        ("efa", "bench send --direct", "--direct: "),
+        ("efa:profile=no-rdma", "bench send --direct", "--direct: "),
         ("mlx6", "pingpong", "--sim"),
     ] {
         fails(bare(env, &format!("--sim {device} {flags} --loopback")).start(), 1, words);

@@ -35,7 +35,7 @@ fn an_old_release_names_the_one_that_has_the_feature(env: &Env) -> Result {
     Ok(())
 }
 
-test!(a_queue_pair_gets_only_the_operations_of_its_device, Efa, Sim, RdmaCore65);
+test!(a_queue_pair_gets_only_the_operations_of_its_device, Efa, Sim, RdmaCore65, !Direct);
 fn a_queue_pair_gets_only_the_operations_of_its_device(env: &Env) -> Result {
     let (read, write) = (SendOps::READ, WRITES);
     for (profile, ops) in

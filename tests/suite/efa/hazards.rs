@@ -35,7 +35,7 @@ test!(a_cq_without_a_doorbell_is_not_armed, Efa, Sim);
 fn a_cq_without_a_doorbell_is_not_armed(env: &Env) -> Result {
     let old = env.another_sim(|nic| nic.profile("no-write"))?;
     let ctx = Context::open(old.name())?;
-    let cq = EfaCq::new(&ctx, CqOptions::new(8).no_channel())?;
+    let cq = EfaCq::new(&ctx, on_path(env, CqOptions::new(8).no_channel().into()))?;
     refused(cq.arm(), ErrorKind::InvalidState, &["channel"]);
     let Pair { mut worker, a, b, .. } =
         Pair::within(Worker::new(&ctx.alloc_pd()?, cq)?, Srd::new().into())?;
@@ -195,7 +195,7 @@ fn a_worker_that_may_have_hidden_completions_makes_no_more_queues(env: &Env) -> 
     Ok(())
 }
 
-test!(late_completions_in_one_part_of_a_cq_do_not_reach_the_next_queue, Efa, Sim);
+test!(late_completions_in_one_part_of_a_cq_do_not_reach_the_next_queue, Efa, Sim, !Direct);
 fn late_completions_in_one_part_of_a_cq_do_not_reach_the_next_queue(env: &Env) -> Result {
     let nic = env.another_sim(|nic| nic.profile("no-rdma"))?;
     let pd = Context::open(nic.name())?.alloc_pd()?;

@@ -2,6 +2,8 @@
 
 mod by_hand;
 mod device;
+#[cfg(target_arch = "x86_64")]
+mod direct;
 mod generations;
 mod hazards;
 mod kv_transfer;
@@ -25,7 +27,12 @@ fn open(env: &Env) -> rdma_verbs::Result<EfaContext> {
 /// A worker on a context and a domain of its own, with an `EfaCq`.
 fn efa_worker(env: &Env, options: EfaCqOptions) -> rdma_verbs::Result<Worker> {
     let ctx = env.open()?;
-    Worker::new(&ctx.alloc_pd()?, EfaCq::new(&ctx, options)?)
+    Worker::new(&ctx.alloc_pd()?, EfaCq::new(&ctx, on_path(env, options))?)
+}
+
+/// `options`, with the row's data path.
+fn on_path(env: &Env, options: EfaCqOptions) -> EfaCqOptions {
+    if env.plan().direct { options.direct() } else { options }
 }
 
 /// A new queue pair of `worker`, and its endpoint.

@@ -178,8 +178,10 @@ test!(srd_runs_without_locks_on_a_thread_domain, Efa, ThreadDomains);
 fn srd_runs_without_locks_on_a_thread_domain(env: &Env) -> Result {
     let ctx = env.open()?;
     let pd = ParentDomain::builder(&ctx.alloc_pd()?).thread_domain(ctx.alloc_td()?).build()?;
-    let cq =
-        EfaCq::new(&ctx, EfaCqOptions::new(CqOptions::new(8).parent_domain(&pd)).source_gids())?;
+    let cq = EfaCq::new(
+        &ctx,
+        on_path(env, EfaCqOptions::new(CqOptions::new(8).parent_domain(&pd)).source_gids()),
+    )?;
     let Pair { mut worker, a, b, .. } = Pair::within(Worker::new(&pd, cq)?, Srd::new().into())?;
     ping(&mut worker, a, b)
 }

@@ -86,7 +86,7 @@ test!(a_raw_poll_leaves_out_the_writes_to_a_dropped_queue_pair, Efa, Sim, RdmaCo
 fn a_raw_poll_leaves_out_the_writes_to_a_dropped_queue_pair(env: &Env) -> Result {
     let (mut writer, spec) = (marking_worker(env)?, Srd::new().unsolicited_writes());
     let (pd, from) = (writer.pd().clone(), writer.create_qp(spec.clone())?);
-    let cq = EfaCq::new(pd.context(), EfaCqOptions::new(64).unsolicited_writes())?;
+    let cq = EfaCq::new(pd.context(), on_path(env, EfaCqOptions::new(64).unsolicited_writes()))?;
     let inbox = pd.alloc_region(8, Access::REMOTE_WRITE)?;
     let mut qps = Vec::new();
     for imm in 0..2 {

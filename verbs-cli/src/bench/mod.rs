@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "CLASS", default_value_t = 0)]
     tclass: u8,
 
-    /// On mlx5, write the rings without libmlx5. That path has not yet run on a NIC
+    /// On mlx5 and EFA, write the rings without the vendor's library. That path has not yet run on a NIC
     #[arg(long)]
     direct: bool,
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use rdma_verbs::efa::Srd;
+use rdma_verbs::efa::{EfaContext, EfaCq, EfaCqOptions, Srd};
 use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{QpCaps, QpSpec, SendOps};
@@ -110,6 +110,10 @@ impl Site {
             Ok(ParentDomain::builder(&plain).thread_domain(thread_domain).build()?.as_pd().clone())
         });
         let pd = or_else(parent, || Ok(plain))?;
+        if self.direct && EfaContext::is_supported(context.device()) {
+            let cq = EfaCq::new(context, EfaCqOptions::new(options).direct());
+            return Ok(Worker::new(&pd, cq.context("--direct")?)?);
+        }
         if self.direct {
             let cq = Mlx5Cq::new(context, Mlx5CqOptions::new(options).direct());
             return Ok(Worker::new(&pd, cq.context("--direct")?)?);

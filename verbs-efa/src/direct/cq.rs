@@ -1,0 +1,118 @@
+//! Reading the completion ring, and the CQ's doorbell.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use verbs_core::Cq;
+use verbs_core::sys::ibv_cq;
+
+use super::barrier;
+use super::cqe::{Cqe, PHASE};
+use crate::Ring;
+
+// The fields of the doorbell, beside the consumer's count in its low 16 bits.
+const CMD_SN_SHIFT: u32 = 29;
+const CMD_SN: u32 = 3;
+const ARM: u32 = 1 << 31;
+
+/// The consumer's side of a live CQ, which nothing else polls or arms.
+pub(super) struct CqReader {
+    next: *const Cqe,
+    first: *const Cqe,
+    end: *const Cqe,
+    stride: usize,
+    /// The phase bit that the device writes on this lap of the ring.
+    phase: u8,
+    consumed: u16,
+    /// [`ARM`] if the next write to the doorbell must arm again, or else 0.
+    rearm: u32,
+    /// Null if the CQ has none.
+    doorbell: *mut u32,
+    raw: *mut ibv_cq,
+}
+
+impl CqReader {
+    /// `None` if the ring is not of a known kind.
+    ///
+    /// # Safety
+    /// `ring` is that of `cq`, which has no sub-CQs, has had no completion, outlives the result, and is
+    /// polled and armed by nothing else.
+    pub(super) unsafe fn new(cq: &Cq, ring: &Ring) -> Option<Self> {
+        let (first, stride) =
+            (ring.start?.as_ptr().cast_const().cast::<Cqe>(), ring.stride as usize);
+        (stride >= size_of::<Cqe>() && stride.is_power_of_two() && first.is_aligned()).then(|| {
+            Self {
+                next: first,
+                first,
+                end: first.wrapping_byte_add(ring.entries as usize * stride),
+                stride,
+                phase: PHASE,
+                consumed: 0,
+                rearm: 0,
+                doorbell: ring.doorbell.map_or(std::ptr::null_mut(), |doorbell| doorbell.as_ptr()),
+                raw: cq.as_raw().cast(),
+            }
+        })
+    }
+
+    /// The next completion, if the device has written it and its flags under `mask` are `flags`.
+    /// The caller uses it only while its request holds a place in the CQ.
+    #[inline(always)]
+    pub(super) fn peek<'a>(&self, mask: u8, flags: u8) -> Option<&'a Cqe> {
+        // SAFETY: `next` is within the ring. The device may be writing the byte.
+        let found = unsafe { (&raw const (*self.next).flags).read_volatile() };
+        if (found ^ self.phase) & (mask | PHASE) != flags {
+            return None;
+        }
+        barrier::from_device();
+        // SAFETY: the phase bit says that the device has finished the entry, and it does not come
+        // round to it again before the worker has posted another request.
+        Some(unsafe { &*self.next })
+    }
+
+    /// Moves past the completion that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        self.consumed = self.consumed.wrapping_add(1);
+        self.next = self.next.wrapping_byte_add(self.stride);
+        if self.next == self.end {
+            self.wrap();
+        }
+    }
+
+    #[cold]
+    #[inline(always)]
+    fn wrap(&mut self) {
+        (self.next, self.phase) = (self.first, self.phase ^ PHASE);
+    }
+
+    /// Tells the device how far the ring has been read.
+    #[inline(always)]
+    pub(super) fn report_progress(&mut self) {
+        let rearm = std::mem::take(&mut self.rearm);
+        self.ring_doorbell(rearm);
+    }
+
+    /// Asks for an event. If completions are waiting, the worker is about to read them, and may then
+    /// sleep. The write that reports them arms again, so that it cannot be taken to undo this one.
+    pub(super) fn arm(&mut self) {
+        self.ring_doorbell(ARM);
+        self.rearm = if self.peek(0, 0).is_some() { ARM } else { 0 };
+    }
+
+    /// Each write carries the count of the events that have been read. libefa keeps that count to
+    /// itself, but each event is acknowledged as it is read, and libibverbs counts those.
+    #[inline(always)]
+    fn ring_doorbell(&mut self, arm: u32) {
+        if self.doorbell.is_null() {
+            return;
+        }
+        // SAFETY: the CQ is live, and libibverbs changes the aligned count with one store.
+        let events = unsafe { AtomicU32::from_ptr(&raw mut (*self.raw).comp_events_completed) };
+        let cmd_sn = events.load(Ordering::Relaxed) & CMD_SN;
+        let value = arm | cmd_sn << CMD_SN_SHIFT | u32::from(self.consumed);
+        // The CPU does not move the store ahead of the completions' loads, and now the compiler cannot.
+        barrier::to_device();
+        // SAFETY: the doorbell is the live CQ's.
+        unsafe { self.doorbell.write_volatile(value) };
+    }
+}

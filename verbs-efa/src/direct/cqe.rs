@@ -1,0 +1,135 @@
+//! A completion's fields, which are those of `efa_io_defs.h`.
+
+use verbs_core::provider::{CqExtra, WorkCompletion};
+use verbs_core::raw::WcFlags;
+use verbs_core::{Gid, WcStatus};
+
+// The bits of `flags`.
+pub(super) const PHASE: u8 = 1;
+pub(super) const Q_TYPE: u8 = 3 << 1;
+pub(super) const SEND_QUEUE: u8 = 1 << 1;
+pub(super) const RECV_QUEUE: u8 = 2 << 1;
+const HAS_IMM: u8 = 1 << 3;
+const OP_TYPE: u8 = 7 << 4;
+const RDMA_WRITE: u8 = 2 << 4;
+pub(super) const UNSOLICITED: u8 = 1 << 7;
+
+/// The `ah` of a sender that the protection domain has no address handle for.
+const UNKNOWN_AH: u16 = 0xffff;
+
+/// An `efa_io_rx_cdesc_ex`. An `efa_io_tx_cdesc` has the fields up to `qp_num`, and then `req_id_ex`.
+#[repr(C)]
+pub(super) struct Cqe {
+    pub(super) req_id: u16,
+    pub(super) status: u8,
+    pub(super) flags: u8,
+    pub(super) qp_num: u16,
+    length: u16,
+    ah: u16,
+    src_qp_num: u16,
+    imm: u32,
+    /// For a write, its first two bytes are `length_hi`.
+    src_addr: [u8; 16],
+}
+
+impl Cqe {
+    /// The id of a send, on a device with 64-bit ids.
+    #[inline(always)]
+    pub(super) fn wide_id(&self) -> u64 {
+        // SAFETY: the 8 bytes from `qp_num` on are within `self`.
+        let qp_num_and_req_id_ex = unsafe {
+            let qp_num = std::ptr::from_ref(self).byte_add(std::mem::offset_of!(Self, qp_num));
+            qp_num.cast::<u64>().read_unaligned()
+        };
+        qp_num_and_req_id_ex & !0xffff | u64::from(self.req_id)
+    }
+}
+
+/// A completion, and the request that it belongs to. `SUCCEEDED` says that its status is known to be 0.
+pub(super) struct Completion<'a, const SUCCEEDED: bool> {
+    pub(super) cqe: &'a Cqe,
+    pub(super) wr_id: u64,
+    /// Whether the CQ was made to name unknown senders.
+    pub(super) source_gids: &'a bool,
+}
+
+impl<const SUCCEEDED: bool> WorkCompletion for Completion<'_, SUCCEEDED> {
+    #[inline(always)]
+    fn wr_id(&self) -> u64 {
+        self.wr_id
+    }
+
+    #[inline(always)]
+    fn status(&self) -> WcStatus {
+        if SUCCEEDED || self.cqe.status == 0 { WcStatus::SUCCESS } else { failure(self.cqe.status) }
+    }
+
+    fn vendor_err(&self) -> u32 {
+        self.cqe.status.into()
+    }
+
+    #[inline(always)]
+    fn qp_num(&self) -> u32 {
+        self.cqe.qp_num.into()
+    }
+
+    #[inline(always)]
+    fn byte_len(&self) -> u32 {
+        let [low, high, ..] = self.cqe.src_addr;
+        let length_hi = if self.is_write() { u16::from_le_bytes([low, high]) } else { 0 };
+        u32::from(length_hi) << 16 | u32::from(self.cqe.length)
+    }
+
+    #[inline(always)]
+    fn flags(&self) -> WcFlags {
+        if self.cqe.flags & HAS_IMM != 0 { WcFlags::WITH_IMM } else { WcFlags::empty() }
+    }
+
+    #[inline(always)]
+    fn imm(&self) -> u32 {
+        self.cqe.imm
+    }
+
+    #[inline(always)]
+    fn is_write(&self) -> bool {
+        self.cqe.flags & OP_TYPE == RDMA_WRITE
+    }
+
+    #[inline(always)]
+    fn source(&self) -> (u32, u16) {
+        (self.cqe.src_qp_num.into(), self.cqe.ah)
+    }
+
+    #[inline(always)]
+    fn extra(&self) -> CqExtra {
+        let Cqe { status, flags, ah, src_addr, .. } = self.cqe;
+        let has_gid = *ah == UNKNOWN_AH
+            && *self.source_gids
+            && *status == 0
+            && flags & (Q_TYPE | OP_TYPE) == RECV_QUEUE;
+        CqExtra {
+            sgid: has_gid.then(|| Gid::from(*src_addr)),
+            unsolicited: flags & UNSOLICITED != 0,
+        }
+    }
+}
+
+/// What libefa makes of an `efa_io_comp_status` other than 0.
+#[cold]
+fn failure(status: u8) -> WcStatus {
+    match status {
+        1 => WcStatus::WR_FLUSH_ERR,
+        2..=4 => WcStatus::LOC_QP_OP_ERR,
+        5 => WcStatus::LOC_PROT_ERR,
+        6 => WcStatus::LOC_LEN_ERR,
+        7 => WcStatus::REM_ACCESS_ERR,
+        8 => WcStatus::REM_ABORT_ERR,
+        9 => WcStatus::REM_INV_RD_REQ_ERR,
+        10 => WcStatus::RNR_RETRY_EXC_ERR,
+        11 | 18 => WcStatus::REM_INV_REQ_ERR,
+        12 => WcStatus::BAD_RESP_ERR,
+        13 | 15 => WcStatus::RESP_TIMEOUT_ERR,
+        14 => WcStatus::REM_OP_ERR,
+        _ => WcStatus::GENERAL_ERR,
+    }
+}
