@@ -54,18 +54,32 @@ impl CqReader {
         })
     }
 
-    /// The next completion, if the device has written it and its flags under `mask` are `flags`.
-    /// The caller uses it only while its request holds a place in the CQ.
+    /// Whether the device has written the next completion, and its flags under `mask` are `flags`.
     #[inline(always)]
-    pub(super) fn peek<'a>(&self, mask: u8, flags: u8) -> Option<&'a Cqe> {
+    fn has(&self, mask: u8, flags: u8) -> bool {
         // SAFETY: `next` is within the ring. The device may be writing the byte.
         let found = unsafe { (&raw const (*self.next).flags).read_volatile() };
-        if (found ^ self.phase) & (mask | PHASE) != flags {
+        (found ^ self.phase) & (mask | PHASE) == flags
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        !self.has(0, 0)
+    }
+
+    /// The next completion, if it has been written and its flags under `mask` are `flags`.
+    ///
+    /// # Safety
+    /// The result is not used once the worker may have posted another request, which could come round
+    /// to the same entry.
+    #[inline(always)]
+    pub(super) unsafe fn peek<'a>(&self, mask: u8, flags: u8) -> Option<&'a Cqe> {
+        if !self.has(mask, flags) {
             return None;
         }
         barrier::from_device();
-        // SAFETY: the phase bit says that the device has finished the entry, and it does not come
-        // round to it again before the worker has posted another request.
+        // SAFETY: the phase bit says that the device has finished the entry, and the caller's promise
+        // that it does not write it again.
         Some(unsafe { &*self.next })
     }
 
@@ -96,7 +110,7 @@ impl CqReader {
     /// sleep. The write that reports them arms again, so that it cannot be taken to undo this one.
     pub(super) fn arm(&mut self) {
         self.ring_doorbell(ARM);
-        self.rearm = if self.peek(0, 0).is_some() { ARM } else { 0 };
+        self.rearm = if self.is_empty() { 0 } else { ARM };
     }
 
     /// Each write carries the count of the events that have been read. libefa keeps that count to

@@ -46,6 +46,7 @@ impl Cqe {
 }
 
 /// A completion, and the request that it belongs to. `SUCCEEDED` says that its status is known to be 0.
+#[derive(Clone, Copy)]
 pub(super) struct Completion<'a, const SUCCEEDED: bool> {
     pub(super) cqe: &'a Cqe,
     pub(super) wr_id: u64,

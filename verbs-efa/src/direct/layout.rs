@@ -9,7 +9,7 @@ pub(super) struct Layout {
     pub(super) stride: usize,
     pub(super) doorbell: *mut u32,
     /// The most entries for one doorbell: at least 1, and no more than the ring has.
-    pub(super) max_batch: u32,
+    pub(super) max_batch: u16,
 }
 
 impl Layout {
@@ -28,7 +28,7 @@ impl Layout {
             return Some(Self::NONE);
         }
         let (start, stride) = (ring.start?.as_ptr(), ring.stride as usize);
-        let max_batch = ring.max_batch?.min(ring.entries);
+        let max_batch = ring.max_batch?.min(ring.entries) as u16;
         let is_known = strides.contains(&stride)
             && start.addr().is_multiple_of(stride.min(64))
             && ring.entries.is_power_of_two()

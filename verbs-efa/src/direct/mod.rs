@@ -11,18 +11,22 @@ mod layout;
 mod queues;
 mod recv;
 mod send;
+mod visit;
 mod wqe;
 
+use std::iter;
+
 use verbs_core::provider::{
-    ContextExt, DataPath, Direct, Doorbell, QueueHandle, WorkCompletion, direct,
+    ContextExt, CqCursor, DataPath, Destination, Direct, PeerWords, QueueHandle, SendRequest,
+    SendRun, direct,
 };
 use verbs_core::raw::Sge;
-use verbs_core::{CompletionQueue, Cq, ErrorKind, Qp, Result, Srq};
+use verbs_core::{CompletionQueue, Cq, Error, ErrorKind, Qp, Result, Srq};
 
 use crate::{EfaContext, sys};
 use cq::CqReader;
-use cqe::Completion;
 use queues::{Queue, Queues};
+use visit::Visit;
 use wqe::Meta;
 
 struct Path {
@@ -70,50 +74,70 @@ unsafe impl DataPath for Path {
         unsafe { self.queues.remove(queue.0.cast()) }
     }
 
+    /// libefa too keeps only the low bits of the QP number and the Q_Key.
+    unsafe fn address(&self, peer: &Destination) -> Result<PeerWords> {
+        let mut attr = sys::efadv_ah_attr::default();
+        let inlen = sys::inlen(&attr);
+        // SAFETY: the handle is live, and `attr` is a local of that length.
+        match unsafe { (self.query_ah)(peer.ah, &mut attr, inlen) } {
+            0 => Ok(Meta::peer_words(attr.ahn, peer.qp_num as u16, peer.key as u32)),
+            _ => Err(Error::new(ErrorKind::Other, "libefa gives no number for an address handle")),
+        }
+    }
+
     #[inline(always)]
     unsafe fn recv(&mut self, queue: QueueHandle, wr_id: u64, sges: &[Sge]) {
+        // SAFETY: the caller's promise, and a worker gives every receive of EFA an SGE.
+        unsafe { self.queue(queue).recv.post(iter::once((wr_id, sges))) }
+    }
+
+    #[inline(always)]
+    unsafe fn recv_all(&mut self, queue: QueueHandle, receives: impl Iterator<Item = (u64, Sge)>) {
         // SAFETY: the caller's promise.
-        unsafe {
-            let ring = &mut queue.0.cast::<Queue>().as_mut().recv;
-            ring.push(wr_id, sges);
-            ring.ring_doorbell();
-        }
+        unsafe { self.queue(queue).recv.post(receives.map(|(wr_id, sge)| (wr_id, [sge]))) }
+    }
+
+    #[inline(always)]
+    unsafe fn start(&mut self, queue: QueueHandle) {
+        // SAFETY: the caller's promise.
+        unsafe { self.queue(queue).send.start() }
+    }
+
+    #[inline(always)]
+    unsafe fn write<const CONNECTED: bool>(&mut self, queue: QueueHandle, run: &mut impl SendRun) {
+        assert!(!CONNECTED, "EFA has no connected transport");
+        // SAFETY: the caller's promise.
+        unsafe { self.queue(queue).send.write(run) }
+    }
+
+    #[inline(always)]
+    unsafe fn ring<const CONNECTED: bool>(
+        &mut self,
+        queue: QueueHandle,
+        last: &impl SendRequest,
+        alone: bool,
+    ) {
+        assert!(!CONNECTED, "EFA has no connected transport");
+        // SAFETY: the caller's promise.
+        unsafe { self.queue(queue).send.finish(last, alone) }
     }
 
     fn arm(&mut self) {
         self.cq.arm();
     }
 
-    unsafe fn send<const CONNECTED: bool>(&mut self, queue: QueueHandle, requests: Doorbell<'_>) {
-        // SAFETY: the caller's promise.
-        let mut batch = unsafe { queue.0.cast::<Queue>().as_mut().send.batch() };
-        for request in
-            std::iter::successors(Some(requests), |rest| rest.rest()).map(Doorbell::first)
-        {
-            let (to, mut ah) = (request.destination(), sys::efadv_ah_attr::default());
-            let inlen = sys::inlen(&ah);
-            // SAFETY: the request holds the handle, and `ah` is a local of that length.
-            unsafe { (self.query_ah)(to.ah, &mut ah, inlen) };
-            let to = Meta::to_peer(ah.ahn, to.qp_num as u16, to.key as u32);
-            let operation = (request.opcode(), request.imm());
-            batch.push(to, operation, request.wr_id(), request.payload(), request.remote());
-        }
-        batch.finish();
+    #[inline(always)]
+    fn cursor(&mut self) -> impl CqCursor {
+        Visit::new(&mut self.cq, &mut self.queues, &self.source_gids)
     }
+}
 
-    fn take_sent(&mut self) -> Option<u64> {
-        None
-    }
-
-    fn take_received(&mut self) -> Option<impl WorkCompletion> {
-        None::<Completion<'_, true>>
-    }
-
-    fn take(&mut self) -> Option<impl WorkCompletion> {
-        let cqe = self.cq.peek(0, 0)?;
-        self.cq.advance();
-        self.cq.report_progress();
-        let wr_id = self.queues.completed(cqe).unwrap_or(0);
-        Some(Completion::<false> { cqe, wr_id, source_gids: &self.source_gids })
+impl Path {
+    /// # Safety
+    /// `attach_qp` gave the handle, and it has not been detached.
+    #[inline(always)]
+    unsafe fn queue(&mut self, queue: QueueHandle) -> &mut Queue {
+        // SAFETY: the caller's promise, and every way to a queue borrows the data path.
+        unsafe { queue.0.cast().as_mut() }
     }
 }

@@ -25,27 +25,25 @@ impl RecvRing {
         Self { start: layout.start.cast(), mask, posted: 0, doorbell: layout.doorbell, ids }
     }
 
-    /// Writes a receive, which the device does not see until [`ring_doorbell`](Self::ring_doorbell).
+    /// Writes receives, each a `wr_id` and its SGEs, and rings the doorbell once.
     ///
     /// # Safety
-    /// The queue pair is alive, and has room for the receive, which has at least one SGE.
+    /// The queue pair is alive, and has room for the receives. There is at least one, and each has at
+    /// least one SGE.
     #[inline(always)]
-    pub(super) unsafe fn push(&mut self, wr_id: u64, sges: &[Sge]) {
-        debug_assert!(!sges.is_empty(), "the device would never complete it");
-        let req_id = self.ids.take(wr_id);
-        for (index, sge) in sges.iter().enumerate() {
-            let descriptor = RxDesc::new(sge, req_id, index == 0, index + 1 == sges.len());
-            // SAFETY: the mask keeps the place within the ring, which is alive and has room.
-            unsafe { self.start.add((self.posted & self.mask).into()).write(descriptor) };
-            self.posted = self.posted.wrapping_add(1);
+    pub(super) unsafe fn post(&mut self, receives: impl Iterator<Item = (u64, impl AsRef<[Sge]>)>) {
+        let Self { start, mask, mut posted, doorbell, .. } = *self;
+        for (wr_id, sges) in receives {
+            let (req_id, sges) = (self.ids.take(wr_id), sges.as_ref());
+            debug_assert!(!sges.is_empty(), "the device would never complete it");
+            for (index, sge) in sges.iter().enumerate() {
+                let descriptor = RxDesc::new(sge, req_id, index == 0, index + 1 == sges.len());
+                // SAFETY: the mask keeps the place within the ring, which is alive and has room.
+                unsafe { start.add((posted & mask).into()).write(descriptor) };
+                posted = posted.wrapping_add(1);
+            }
         }
-    }
-
-    /// # Safety
-    /// The queue pair is alive, and has been given a receive.
-    #[inline(always)]
-    pub(super) unsafe fn ring_doorbell(&mut self) {
-        let (doorbell, posted) = (self.doorbell, self.posted);
+        self.posted = posted;
         barrier::to_device();
         // SAFETY: the doorbell is that of the live queue pair.
         unsafe { doorbell.write_volatile(posted.into()) };

@@ -1,7 +1,7 @@
 //! Send entries and receive descriptors, as the 64-bit words that are stored. The fields are those
 //! of `efa_io_defs.h`, and are little-endian, as the CPU is.
 
-use verbs_core::provider::Opcode;
+use verbs_core::provider::{Opcode, PeerWords};
 use verbs_core::raw::Sge;
 
 /// The bytes of an `efa_io_tx_wqe`, of an `efa_io_tx_wqe_128`, and of an `efa_io_rx_desc`.
@@ -43,13 +43,21 @@ const RX_LAST: u32 = 1 << 31;
 
 /// The first three words of an `efa_io_tx_meta_desc`: all but the id and the phase.
 #[derive(Clone, Copy)]
-pub(super) struct Meta(pub(super) [u64; 3]);
+pub(super) struct Meta([u64; 3]);
 
 impl Meta {
-    /// What all requests to one peer have in common.
-    pub(super) fn to_peer(ah: u16, dest_qp_num: u16, qkey: u32) -> Self {
+    /// What all requests to one peer have in common, for the worker to keep with that.
+    pub(super) fn peer_words(ah: u16, dest_qp_num: u16, qkey: u32) -> PeerWords {
         let fixed = META_DESC << CTRL1 | (FIRST | LAST | COMP_REQ) << CTRL2;
-        Self([fixed | u64::from(dest_qp_num) << DEST_QP_NUM, u64::from(ah) << AH, qkey.into()])
+        let first = fixed | u64::from(dest_qp_num) << DEST_QP_NUM;
+        let mut words = PeerWords::default();
+        words[..3].copy_from_slice(&[first, u64::from(ah) << AH, qkey.into()]);
+        words
+    }
+
+    #[inline(always)]
+    pub(super) fn of_peer(&[first, second, third, ..]: &PeerWords) -> Self {
+        Self([first, second, third])
     }
 
     /// Adds the operation, and `imm` if that has an immediate value.
