@@ -1,6 +1,7 @@
 //! Choosing a `Worker`'s path.
 
 use anyhow::Result;
+use rdma_verbs::efa::{EfaContext, EfaCq, EfaCqOptions};
 use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
 use rdma_verbs::prelude::*;
 
@@ -9,6 +10,9 @@ pub fn new_worker(pd: &ParentDomain, cq: CqOptions, direct: bool) -> Result<Work
     let ctx = pd.context();
     Ok(match direct {
         false => Worker::new(pd, ctx.create_cq(cq)?),
+        true if EfaContext::is_supported(ctx.device()) => {
+            Worker::new(pd, EfaCq::new(ctx, EfaCqOptions::new(cq).direct())?)
+        }
         true => Worker::new(pd, Mlx5Cq::new(ctx, Mlx5CqOptions::new(cq).direct())?),
     }?)
 }

@@ -29,7 +29,6 @@ pub fn rows() -> Vec<Name> {
     let mut add = |device: &str, paths: &[&str], work: &str, batch, qps| {
         let by_hand = |path: &str| matches!(path, "direct" | "ring-c");
         let paths = paths.iter().filter(|path| !by_hand(path) || ARCH == "x86_64");
-        let paths = paths.filter(|path| !(device == "efa" && **path == "direct"));
         rows.extend(paths.map(|&path| Name {
             device: device.into(),
             path: path.into(),
