@@ -50,7 +50,7 @@ pub(crate) unsafe fn open<const SOURCE_GIDS: bool>(cq: &Cq) -> Result<Direct> {
         let cause = format!("the direct path does not know this libefa's CQ: {ring:?}");
         return Err(efa.error(ErrorKind::Unsupported, cause));
     };
-    Ok(direct(Path { cq, queues: Queues::default(), source_gids: SOURCE_GIDS, query_ah }))
+    Ok(direct(Path { cq, queues: Queues::new(), source_gids: SOURCE_GIDS, query_ah }))
 }
 
 // SAFETY: `send.rs` and `recv.rs` write each request as it is given, with its `wr_id` or an id that

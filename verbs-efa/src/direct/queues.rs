@@ -29,14 +29,22 @@ struct Numbered {
     generation: u16,
 }
 
-#[derive(Default)]
+/// No QP has this number.
+const NO_NUMBER: u32 = u32::MAX;
+
 pub(super) struct Queues {
     by_number: Vec<Numbered>,
+    /// The number and the queue that a completion named last. One QP often serves all peers.
+    recent: (u32, NonNull<Queue>),
     /// Whether sends carry their whole `wr_id`. That depends on the device alone.
     wide_ids: bool,
 }
 
 impl Queues {
+    pub(super) fn new() -> Self {
+        Self { by_number: Vec::new(), recent: (NO_NUMBER, NonNull::dangling()), wide_ids: false }
+    }
+
     /// Takes over the rings of a queue pair that has had no request.
     pub(super) fn insert(&mut self, qp: &Qp, rings: &QpRings) -> Result<NonNull<Queue>> {
         let (caps, is_first) = (qp.caps(), self.by_number.is_empty());
@@ -60,6 +68,7 @@ impl Queues {
         let queue = NonNull::from(Box::leak(Box::new(queue)));
         // A queue pair that had the number is destroyed, and keeps its `Queue` until it is removed.
         self.by_number[index] = Numbered { queue: Some(queue), generation };
+        self.recent.0 = NO_NUMBER;
         Ok(queue)
     }
 
@@ -69,13 +78,23 @@ impl Queues {
         // SAFETY: it came from `Box::leak`, and the table forgets it here.
         let removed = unsafe { Box::from_raw(queue.as_ptr()) };
         self.by_number[usize::from(removed.number)].queue.take_if(|current| *current == queue);
+        self.recent.0 = NO_NUMBER;
     }
 
     #[inline(always)]
     fn of(&mut self, cqe: &Cqe) -> Option<&mut Queue> {
-        let mut queue = self.by_number.get(usize::from(cqe.qp_num))?.queue?;
-        // SAFETY: a queue is in the table only until it is freed, and the data path is borrowed.
-        Some(unsafe { queue.as_mut() })
+        if self.recent.0 != u32::from(cqe.qp_num) {
+            self.look_up(cqe.qp_num)?;
+        }
+        // SAFETY: `remove` forgets the recent queue, and the data path is borrowed.
+        Some(unsafe { self.recent.1.as_mut() })
+    }
+
+    #[cold]
+    #[inline(always)]
+    fn look_up(&mut self, number: u16) -> Option<()> {
+        self.recent = (number.into(), self.by_number.get(usize::from(number))?.queue?);
+        Some(())
     }
 
     /// The `wr_id` of a send's completion, unless its queue pair is gone. One of 64 bits has a
