@@ -1,6 +1,7 @@
 //! EFA's direct path, against libefa. On the row `sim-efa-direct` every other topic tests it too.
 
 mod differential;
+mod side;
 mod trace;
 
 use super::*;
@@ -67,5 +68,25 @@ fn a_late_completion_does_not_finish_a_request_of_the_numbers_next_owner(env: &E
         assert_eq!((received.tag(), received.data()), (2, &[2][..]));
         worker.stays_quiet()?;
     }
+    Ok(())
+}
+
+test!(an_arming_outlasts_the_completions_that_were_waiting, Efa, Sim, RdmaCore65);
+fn an_arming_outlasts_the_completions_that_were_waiting(env: &Env) -> Result {
+    // This device sees only the last write to a doorbell.
+    let nic = verbs_sim::Device::builder(verbs_sim::Model::Efa).stepped();
+    let nic = nic.fabric(env.sim().fabric()).build()?;
+    let pd = Context::open(nic.name())?.alloc_pd()?;
+    let worker = Worker::new(&pd, EfaCq::new(pd.context(), direct(64))?)?;
+    let Pair { mut worker, a, .. } = Pair::within(worker, Srd::new().send_depth(32).into())?;
+    let (near, far) =
+        (region_of(&pd, &pattern(1, 64), READ_WRITE)?, pd.alloc_region(64, READ_WRITE)?);
+    worker.post_pages(a, rdma_verbs::Pages::write_all(&near, far.remote(), 1), 0)?;
+    nic.step();
+    assert!(worker.arm()?, "half of the pages are still to land");
+    nic.step();
+    assert!(readable(worker.channel().expect("it has one"), MOMENT));
+    worker.successes::<1>()?;
+    assert_same(&far.to_vec(..)?, &pattern(1, 64));
     Ok(())
 }
