@@ -89,13 +89,20 @@ impl Completions {
 
     /// Reads a receive's completion into its report, and returns how it ended.
     #[inline(always)]
-    pub(super) fn read_recv(
+    pub(super) fn read_recv<W: WorkCompletion>(
         &self,
         recv: &mut impl Receipt,
-        wc: impl WorkCompletion,
+        wc: W,
         aids: &RecvAids,
     ) -> WcStatus {
-        if recv.has_origin() {
+        if W::ONLY_DATAGRAMS && !recv.has_grh() && wc.status().is_success() {
+            let status = fill(recv, wc, 0, &None);
+            if status.is_success() && recv.wants_sender() {
+                recv.set_sender(wc.source());
+                wc.extra().sgid.into_iter().for_each(|sgid| recv.set_sender_gid(sgid));
+            }
+            status
+        } else if W::ONLY_DATAGRAMS || recv.has_origin() {
             self.read_recv_with_origin(recv, wc, aids)
         } else if wc.status().is_success() {
             fill(recv, wc, 0, &None)

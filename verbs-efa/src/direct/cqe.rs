@@ -55,6 +55,8 @@ pub(super) struct Completion<'a, const SUCCEEDED: bool> {
 }
 
 impl<const SUCCEEDED: bool> WorkCompletion for Completion<'_, SUCCEEDED> {
+    const ONLY_DATAGRAMS: bool = true;
+
     #[inline(always)]
     fn wr_id(&self) -> u64 {
         self.wr_id
