@@ -67,30 +67,35 @@ impl CqReader {
         !self.has(0, 0)
     }
 
-    /// The next completion, if it has been written and its flags under `mask` are `flags`.
+    /// Takes the next completion if it has been written, its flags under `mask` are `flags`, and it is
+    /// `wanted`.
     ///
     /// # Safety
     /// The result is not used once the worker may have posted another request, which could come round
     /// to the same entry.
     #[inline(always)]
-    pub(super) unsafe fn peek<'a>(&self, mask: u8, flags: u8) -> Option<&'a Cqe> {
+    pub(super) unsafe fn take_if<'a>(
+        &mut self,
+        (mask, flags): (u8, u8),
+        wanted: impl FnOnce(&Cqe) -> bool,
+    ) -> Option<&'a Cqe> {
+        let entry = self.next;
         if !self.has(mask, flags) {
             return None;
         }
         barrier::from_device();
         // SAFETY: the phase bit says that the device has finished the entry, and the caller's promise
         // that it does not write it again.
-        Some(unsafe { &*self.next })
-    }
-
-    /// Moves past the completion that [`peek`](Self::peek) gave.
-    #[inline(always)]
-    pub(super) fn advance(&mut self) {
+        let cqe = unsafe { &*entry };
+        if !wanted(cqe) {
+            return None;
+        }
         self.consumed = self.consumed.wrapping_add(1);
-        self.next = self.next.wrapping_byte_add(self.stride);
+        self.next = entry.wrapping_byte_add(self.stride);
         if self.next == self.end {
             self.wrap();
         }
+        Some(cqe)
     }
 
     #[cold]

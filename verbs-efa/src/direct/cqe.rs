@@ -78,9 +78,15 @@ impl<const SUCCEEDED: bool> WorkCompletion for Completion<'_, SUCCEEDED> {
 
     #[inline(always)]
     fn byte_len(&self) -> u32 {
-        let [low, high, ..] = self.cqe.src_addr;
-        let length_hi = if self.is_write() { u16::from_le_bytes([low, high]) } else { 0 };
-        u32::from(length_hi) << 16 | u32::from(self.cqe.length)
+        let length = u32::from(self.cqe.length);
+        // Only a completion with an immediate value can be a write's.
+        if self.cqe.flags & HAS_IMM == 0 || !self.is_write() {
+            return length;
+        }
+        // SAFETY: the bytes are within the entry, and aligned. A plain read would be made for every message, which
+        // takes 6 more instructions.
+        let length_hi = unsafe { self.cqe.src_addr.as_ptr().cast::<u16>().read_volatile() };
+        u32::from(length_hi) << 16 | length
     }
 
     #[inline(always)]

@@ -24,8 +24,7 @@ impl<'a> Visit<'a> {
     #[inline(always)]
     fn take_if(&mut self, mask: u8, flags: u8, wanted: fn(&Cqe) -> bool) -> Option<&'a Cqe> {
         // SAFETY: the data path is borrowed for `'a`.
-        let cqe = unsafe { self.cq.peek(mask, flags) }.filter(|cqe| wanted(cqe))?;
-        self.cq.advance();
+        let cqe = unsafe { self.cq.take_if((mask, flags), wanted) }?;
         self.has_taken = true;
         Some(cqe)
     }

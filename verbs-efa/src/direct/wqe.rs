@@ -128,8 +128,8 @@ pub(super) fn inline_data(bytes: &[u8]) -> [u64; INLINE_WORDS] {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct RxDesc {
-    pub(super) buf_addr: u64,
-    pub(super) req_id: u16,
+    buf_addr: u64,
+    req_id: u16,
     length: u16,
     lkey_ctrl: u32,
 }
