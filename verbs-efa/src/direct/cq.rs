@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use verbs_core::Cq;
+use verbs_core::provider::cold;
 use verbs_core::sys::ibv_cq;
 
 use super::barrier;
@@ -19,7 +20,6 @@ pub(super) struct CqReader {
     next: *const Cqe,
     first: *const Cqe,
     end: *const Cqe,
-    stride: usize,
     /// The phase bit that the device writes on this lap of the ring.
     phase: u8,
     consumed: u16,
@@ -37,20 +37,16 @@ impl CqReader {
     /// `ring` is that of `cq`, which has no sub-CQs, has had no completion, outlives the result, and is
     /// polled and armed by nothing else.
     pub(super) unsafe fn new(cq: &Cq, ring: &Ring) -> Option<Self> {
-        let (first, stride) =
-            (ring.start?.as_ptr().cast_const().cast::<Cqe>(), ring.stride as usize);
-        (stride >= size_of::<Cqe>() && stride.is_power_of_two() && first.is_aligned()).then(|| {
-            Self {
-                next: first,
-                first,
-                end: first.wrapping_byte_add(ring.entries as usize * stride),
-                stride,
-                phase: PHASE,
-                consumed: 0,
-                rearm: 0,
-                doorbell: ring.doorbell.map_or(std::ptr::null_mut(), |doorbell| doorbell.as_ptr()),
-                raw: cq.as_raw().cast(),
-            }
+        let first = ring.start?.as_ptr().cast_const().cast::<Cqe>();
+        (ring.stride as usize == size_of::<Cqe>() && first.is_aligned()).then(|| Self {
+            next: first,
+            first,
+            end: first.wrapping_add(ring.entries as usize),
+            phase: PHASE,
+            consumed: 0,
+            rearm: 0,
+            doorbell: ring.doorbell.map_or(std::ptr::null_mut(), |doorbell| doorbell.as_ptr()),
+            raw: cq.as_raw().cast(),
         })
     }
 
@@ -67,18 +63,13 @@ impl CqReader {
         !self.has(0, 0)
     }
 
-    /// Takes the next completion if it has been written, its flags under `mask` are `flags`, and it is
-    /// `wanted`.
+    /// The next completion, if it has been written and its flags under `mask` are `flags`.
     ///
     /// # Safety
     /// The result is not used once the worker may have posted another request, which could come round
     /// to the same entry.
     #[inline(always)]
-    pub(super) unsafe fn take_if<'a>(
-        &mut self,
-        (mask, flags): (u8, u8),
-        wanted: impl FnOnce(&Cqe) -> bool,
-    ) -> Option<&'a Cqe> {
+    pub(super) unsafe fn peek<'a>(&self, (mask, flags): (u8, u8)) -> Option<&'a Cqe> {
         let entry = self.next;
         if !self.has(mask, flags) {
             return None;
@@ -86,22 +77,65 @@ impl CqReader {
         barrier::from_device();
         // SAFETY: the phase bit says that the device has finished the entry, and the caller's promise
         // that it does not write it again.
-        let cqe = unsafe { &*entry };
-        if !wanted(cqe) {
-            return None;
-        }
-        self.consumed = self.consumed.wrapping_add(1);
-        self.next = entry.wrapping_byte_add(self.stride);
-        if self.next == self.end {
-            self.wrap();
-        }
+        Some(unsafe { &*entry })
+    }
+
+    /// Takes what [`peek`](Self::peek) gives, if that is `wanted`.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(super) unsafe fn take_if<'a>(
+        &mut self,
+        flags: (u8, u8),
+        wanted: impl FnOnce(&Cqe) -> bool,
+    ) -> Option<&'a Cqe> {
+        let entry = self.next;
+        // SAFETY: the caller's promise.
+        let cqe = unsafe { self.peek(flags) }.filter(|cqe| wanted(cqe))?;
+        self.move_to(entry.wrapping_add(1), 1);
         Some(cqe)
     }
 
-    #[cold]
+    /// Takes up to `most` completions of this lap for as long as they have `flags` and `accept` returns
+    /// something, and returns how many.
+    ///
+    /// # Safety
+    /// [`peek`](Self::peek) has given the next completion, which has `flags`, and `accept` posts nothing.
     #[inline(always)]
-    fn wrap(&mut self) {
-        (self.next, self.phase) = (self.first, self.phase ^ PHASE);
+    pub(super) unsafe fn take_run(
+        &mut self,
+        flags: u8,
+        most: usize,
+        mut accept: impl FnMut(&Cqe) -> Option<()>,
+    ) -> usize {
+        let first = self.next;
+        let end = first.wrapping_add(most).min(self.end);
+        let mut entry = first;
+        // SAFETY: each entry before `end` is within the ring. Its flags have this lap's phase bit, which
+        // says that the device has finished it, and are read before the barrier, and the rest after it.
+        unsafe {
+            while entry != end && accept(&*entry).is_some() {
+                entry = entry.add(1);
+                if entry == end || (&raw const (*entry).flags).read_volatile() != flags {
+                    break;
+                }
+                barrier::from_device();
+            }
+        }
+        let count = (entry.addr() - first.addr()) / size_of::<Cqe>();
+        self.move_to(entry, count);
+        count
+    }
+
+    /// Moves past `count` completions, which end at `next`.
+    #[inline(always)]
+    fn move_to(&mut self, next: *const Cqe, count: usize) {
+        (self.next, self.consumed) = (next, self.consumed.wrapping_add(count as u16));
+        if next == self.end {
+            cold();
+            (self.next, self.phase) = (self.first, self.phase ^ PHASE);
+        }
     }
 
     /// Tells the device how far the ring has been read.

@@ -9,7 +9,7 @@ pub(super) const PHASE: u8 = 1;
 pub(super) const Q_TYPE: u8 = 3 << 1;
 pub(super) const SEND_QUEUE: u8 = 1 << 1;
 pub(super) const RECV_QUEUE: u8 = 2 << 1;
-const HAS_IMM: u8 = 1 << 3;
+pub(super) const HAS_IMM: u8 = 1 << 3;
 const OP_TYPE: u8 = 7 << 4;
 const RDMA_WRITE: u8 = 2 << 4;
 pub(super) const UNSOLICITED: u8 = 1 << 7;
@@ -33,6 +33,12 @@ pub(super) struct Cqe {
 }
 
 impl Cqe {
+    /// `status`, `flags` and `qp_num`, for one comparison of all three.
+    #[inline(always)]
+    pub(super) fn heading(&self) -> u32 {
+        u32::from(self.status) | u32::from(self.flags) << 8 | u32::from(self.qp_num) << 16
+    }
+
     /// The id of a send, on a device with 64-bit ids.
     #[inline(always)]
     pub(super) fn wide_id(&self) -> u64 {
@@ -45,16 +51,22 @@ impl Cqe {
     }
 }
 
-/// A completion, and the request that it belongs to. `SUCCEEDED` says that its status is known to be 0.
+// What is known of a completion at compile time: nothing, that it is a successful receive's, or also
+// that it has no immediate value, and so is a message's.
+pub(super) const ANY: u8 = 0;
+pub(super) const RECEIVED: u8 = 1;
+pub(super) const PLAIN_MESSAGE: u8 = 2;
+
+/// A completion, and the request that it belongs to.
 #[derive(Clone, Copy)]
-pub(super) struct Completion<'a, const SUCCEEDED: bool> {
+pub(super) struct Completion<'a, const KIND: u8> {
     pub(super) cqe: &'a Cqe,
     pub(super) wr_id: u64,
     /// Whether the CQ was made to name unknown senders.
     pub(super) source_gids: &'a bool,
 }
 
-impl<const SUCCEEDED: bool> WorkCompletion for Completion<'_, SUCCEEDED> {
+impl<const KIND: u8> WorkCompletion for Completion<'_, KIND> {
     const ONLY_DATAGRAMS: bool = true;
 
     #[inline(always)]
@@ -64,7 +76,11 @@ impl<const SUCCEEDED: bool> WorkCompletion for Completion<'_, SUCCEEDED> {
 
     #[inline(always)]
     fn status(&self) -> WcStatus {
-        if SUCCEEDED || self.cqe.status == 0 { WcStatus::SUCCESS } else { failure(self.cqe.status) }
+        if KIND != ANY || self.cqe.status == 0 {
+            WcStatus::SUCCESS
+        } else {
+            failure(self.cqe.status)
+        }
     }
 
     fn vendor_err(&self) -> u32 {
@@ -80,7 +96,7 @@ impl<const SUCCEEDED: bool> WorkCompletion for Completion<'_, SUCCEEDED> {
     fn byte_len(&self) -> u32 {
         let length = u32::from(self.cqe.length);
         // Only a completion with an immediate value can be a write's.
-        if self.cqe.flags & HAS_IMM == 0 || !self.is_write() {
+        if self.flags().is_empty() || !self.is_write() {
             return length;
         }
         // SAFETY: the bytes are within the entry, and aligned. A plain read would be made for every message, which
@@ -91,7 +107,11 @@ impl<const SUCCEEDED: bool> WorkCompletion for Completion<'_, SUCCEEDED> {
 
     #[inline(always)]
     fn flags(&self) -> WcFlags {
-        if self.cqe.flags & HAS_IMM != 0 { WcFlags::WITH_IMM } else { WcFlags::empty() }
+        if KIND != PLAIN_MESSAGE && self.cqe.flags & HAS_IMM != 0 {
+            WcFlags::WITH_IMM
+        } else {
+            WcFlags::empty()
+        }
     }
 
     #[inline(always)]

@@ -82,7 +82,7 @@ impl Queues {
     }
 
     #[inline(always)]
-    fn of(&mut self, cqe: &Cqe) -> Option<&mut Queue> {
+    pub(super) fn of(&mut self, cqe: &Cqe) -> Option<&mut Queue> {
         if self.recent.0 != u32::from(cqe.qp_num) {
             self.look_up(cqe.qp_num)?;
         }
@@ -103,14 +103,14 @@ impl Queues {
     pub(super) fn sent(&mut self, cqe: &Cqe) -> Option<u64> {
         match self.wide_ids {
             true => Some(cqe.wide_id()),
-            false => self.of(cqe)?.send.ids.as_mut()?.give_back(cqe.req_id),
+            false => self.of(cqe)?.send.ids.as_mut()?.open().give_back(cqe.req_id),
         }
     }
 
     /// The `wr_id` of a receive's completion, unless its queue pair is gone.
     #[inline(always)]
     pub(super) fn received(&mut self, cqe: &Cqe) -> Option<u64> {
-        self.of(cqe)?.recv.ids.give_back(cqe.req_id)
+        self.of(cqe)?.recv.ids.open().give_back(cqe.req_id)
     }
 
     /// The `wr_id` of any completion that has a request.

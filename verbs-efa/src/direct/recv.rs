@@ -1,5 +1,6 @@
 //! Posting to a receive queue.
 
+use verbs_core::provider::cold;
 use verbs_core::raw::Sge;
 
 use super::barrier;
@@ -30,7 +31,7 @@ impl RecvRing {
     #[inline(always)]
     pub(super) unsafe fn post(&mut self, receives: impl Iterator<Item = (u64, impl AsRef<[Sge]>)>) {
         let Self { mut next, mut count, layout, .. } = *self;
-        let mut ids = self.ids.taker();
+        let mut ids = self.ids.open();
         for (wr_id, sges) in receives {
             let (req_id, sges) = (ids.take(wr_id), sges.as_ref());
             debug_assert!(!sges.is_empty(), "the device would never complete it");
@@ -41,7 +42,8 @@ impl RecvRing {
                 };
                 (next, count) = (next.wrapping_add(1), count.wrapping_add(1));
                 if next == layout.end.cast() {
-                    next = next_lap(&self.layout);
+                    cold();
+                    next = self.layout.start.cast();
                 }
             }
         }
@@ -51,10 +53,4 @@ impl RecvRing {
         // SAFETY: the doorbell is that of the live queue pair.
         unsafe { self.layout.doorbell.write_volatile(count.into()) };
     }
-}
-
-#[cold]
-#[inline(always)]
-fn next_lap(layout: &Layout) -> *mut RxDesc {
-    layout.start.cast()
 }

@@ -114,15 +114,11 @@ impl SendRing {
     #[inline(always)]
     unsafe fn put<const PLAIN: bool>(&mut self, place: Place, request: &impl SendRequest) -> Place {
         let (opcode, wr_id) = (request.opcode(), request.wr_id());
-        let id = self
-            .ids
-            .as_mut()
-            .filter(|_| !PLAIN)
-            .map_or(wr_id, |ids| ids.taker().take(wr_id).into());
+        let id =
+            self.ids.as_mut().filter(|_| !PLAIN).map_or(wr_id, |ids| ids.open().take(wr_id).into());
         let meta = Meta::of_peer(&request.peer().words).operation(opcode, request.imm());
         let is_send = matches!(opcode, Opcode::Send | Opcode::SendImm);
-        let payload = request.payload();
-        let sges = match &payload {
+        let sges = match request.payload() {
             Payload::Inline(bytes) => {
                 let data = wqe::inline_data(bytes);
                 let remote = wqe::remote_mem(bytes.len() as u32, request.remote());

@@ -1,9 +1,12 @@
 //! One visit to the CQ: its completions, matched with their requests.
 
-use verbs_core::provider::{CqCursor, WorkCompletion};
+use verbs_core::provider::{CompletionSink, CqCursor, WorkCompletion};
 
 use super::cq::CqReader;
-use super::cqe::{Completion, Cqe, Q_TYPE, RECV_QUEUE, SEND_QUEUE, UNSOLICITED};
+use super::cqe::{
+    ANY, Completion, Cqe, HAS_IMM, PLAIN_MESSAGE, Q_TYPE, RECEIVED, RECV_QUEUE, SEND_QUEUE,
+    UNSOLICITED,
+};
 use super::queues::Queues;
 
 /// It borrows the data path, so no request is posted while it lives.
@@ -28,6 +31,34 @@ impl<'a> Visit<'a> {
         self.has_taken = true;
         Some(cqe)
     }
+
+    /// Gives `sink` up to `most` successful receives that come next, have the flags and the queue pair of
+    /// `first`, and are therefore of `KIND`. Returns how many there were.
+    ///
+    /// # Safety
+    /// As for [`CqCursor::take_receives`], and `first` is the next completion, a successful receive's.
+    #[inline(always)]
+    unsafe fn take_alike<const KIND: u8>(
+        &mut self,
+        first: &Cqe,
+        most: usize,
+        sink: &mut impl CompletionSink,
+    ) -> usize {
+        let Some(queue) = self.queues.of(first) else { return 0 };
+        let (mut ids, heading, source_gids) =
+            (queue.recv.ids.open(), first.heading(), self.source_gids);
+        // SAFETY: the caller's promise, and no request is posted during the visit.
+        let count = unsafe {
+            self.cq.take_run(first.flags, most, |cqe| {
+                (cqe.heading() == heading).then_some(())?;
+                let wr_id = ids.give_back(cqe.req_id)?;
+                sink.complete(Completion::<KIND> { cqe, wr_id, source_gids });
+                Some(())
+            })
+        };
+        self.has_taken |= count > 0;
+        count
+    }
 }
 
 /// The `wr_id` of a completion whose queue pair is gone, or that has no request.
@@ -49,14 +80,29 @@ impl CqCursor for Visit<'_> {
     fn take_received(&mut self) -> Option<impl WorkCompletion> {
         let cqe = self.take_if(Q_TYPE | UNSOLICITED, RECV_QUEUE, |cqe| cqe.status == 0)?;
         let wr_id = self.queues.received(cqe).unwrap_or(NO_REQUEST);
-        Some(Completion::<true> { cqe, wr_id, source_gids: self.source_gids })
+        Some(Completion::<RECEIVED> { cqe, wr_id, source_gids: self.source_gids })
+    }
+
+    #[inline(always)]
+    unsafe fn take_receives(&mut self, most: usize, sink: &mut impl CompletionSink) -> usize {
+        // SAFETY: the caller's promise, and the data path is borrowed while `first` is in use.
+        unsafe {
+            match self.cq.peek((Q_TYPE | UNSOLICITED, RECV_QUEUE)) {
+                Some(first) if first.status != 0 => 0,
+                Some(first) if first.flags & HAS_IMM == 0 => {
+                    self.take_alike::<PLAIN_MESSAGE>(first, most, sink)
+                }
+                Some(first) => self.take_alike::<RECEIVED>(first, most, sink),
+                None => 0,
+            }
+        }
     }
 
     #[inline(always)]
     fn take(&mut self) -> Option<impl WorkCompletion> {
         let cqe = self.take_if(0, 0, |_| true)?;
         let wr_id = self.queues.completed(cqe).unwrap_or(NO_REQUEST);
-        Some(Completion::<false> { cqe, wr_id, source_gids: self.source_gids })
+        Some(Completion::<ANY> { cqe, wr_id, source_gids: self.source_gids })
     }
 }
 
