@@ -5,7 +5,7 @@ use crate::cq::{CqExtra, Current, Poll, Wc, WcFlags, WcOpcode, WcStatus};
 /// One work completion. After a failure only the first four readers are called.
 pub trait WorkCompletion: Copy {
     /// Whether every receive without a GRH is a queue pair's own, gets a datagram, and needs no marker.
-    /// Those are then read in line, which saves 45 instructions each on the direct path of EFA.
+    /// Those are then read in line, which saves 11 instructions each on the direct path of EFA.
     const ONLY_DATAGRAMS: bool = false;
 
     /// The request's id, or 0 if it has none.

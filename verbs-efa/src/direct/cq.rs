@@ -7,6 +7,7 @@ use verbs_core::provider::cold;
 use verbs_core::sys::ibv_cq;
 
 use super::barrier;
+use super::counter::Counter;
 use super::cqe::{Cqe, PHASE};
 use crate::Ring;
 
@@ -22,7 +23,7 @@ pub(super) struct CqReader {
     end: *const Cqe,
     /// The phase bit that the device writes on this lap of the ring.
     phase: u8,
-    consumed: u16,
+    consumed: Counter<Cqe>,
     /// [`ARM`] if the next write to the doorbell must arm again, or else 0.
     rearm: u32,
     /// Null if the CQ has none.
@@ -43,7 +44,7 @@ impl CqReader {
             first,
             end: first.wrapping_add(ring.entries as usize),
             phase: PHASE,
-            consumed: 0,
+            consumed: Counter::new(first),
             rearm: 0,
             doorbell: ring.doorbell.map_or(std::ptr::null_mut(), |doorbell| doorbell.as_ptr()),
             raw: cq.as_raw().cast(),
@@ -93,12 +94,12 @@ impl CqReader {
         let entry = self.next;
         // SAFETY: the caller's promise.
         let cqe = unsafe { self.peek(flags) }.filter(|cqe| wanted(cqe))?;
-        self.move_to(entry.wrapping_add(1), 1);
+        self.move_to(entry.wrapping_add(1));
         Some(cqe)
     }
 
     /// Takes up to `most` completions of this lap for as long as they have `flags` and `accept` returns
-    /// something, and returns how many.
+    /// whether to go on, and returns how many.
     ///
     /// # Safety
     /// [`peek`](Self::peek) has given the next completion, which has `flags`, and `accept` posts nothing.
@@ -107,7 +108,7 @@ impl CqReader {
         &mut self,
         flags: u8,
         most: usize,
-        mut accept: impl FnMut(&Cqe) -> Option<()>,
+        mut accept: impl FnMut(&Cqe) -> Option<bool>,
     ) -> usize {
         let first = self.next;
         let end = first.wrapping_add(most).min(self.end);
@@ -115,25 +116,28 @@ impl CqReader {
         // SAFETY: each entry before `end` is within the ring. Its flags have this lap's phase bit, which
         // says that the device has finished it, and are read before the barrier, and the rest after it.
         unsafe {
-            while entry != end && accept(&*entry).is_some() {
+            while entry != end
+                && let Some(goes_on) = accept(&*entry)
+            {
                 entry = entry.add(1);
-                if entry == end || (&raw const (*entry).flags).read_volatile() != flags {
+                if !goes_on || entry == end || (&raw const (*entry).flags).read_volatile() != flags
+                {
                     break;
                 }
                 barrier::from_device();
             }
         }
-        let count = (entry.addr() - first.addr()) / size_of::<Cqe>();
-        self.move_to(entry, count);
-        count
+        self.move_to(entry);
+        (entry.addr() - first.addr()) / size_of::<Cqe>()
     }
 
-    /// Moves past `count` completions, which end at `next`.
+    /// Moves on to `next`, which may be the ring's end.
     #[inline(always)]
-    fn move_to(&mut self, next: *const Cqe, count: usize) {
-        (self.next, self.consumed) = (next, self.consumed.wrapping_add(count as u16));
+    fn move_to(&mut self, next: *const Cqe) {
+        self.next = next;
         if next == self.end {
             cold();
+            self.consumed.wrap(self.first, self.end);
             (self.next, self.phase) = (self.first, self.phase ^ PHASE);
         }
     }
@@ -162,7 +166,7 @@ impl CqReader {
         // SAFETY: the CQ is live, and libibverbs changes the aligned count with one store.
         let events = unsafe { AtomicU32::from_ptr(&raw mut (*self.raw).comp_events_completed) };
         let cmd_sn = events.load(Ordering::Relaxed) & CMD_SN;
-        let value = arm | cmd_sn << CMD_SN_SHIFT | u32::from(self.consumed);
+        let value = arm | cmd_sn << CMD_SN_SHIFT | u32::from(self.consumed.at(self.next));
         // The CPU does not move the store ahead of the completions' loads, and now the compiler cannot.
         barrier::to_device();
         // SAFETY: the doorbell is the live CQ's.

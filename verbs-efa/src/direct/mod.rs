@@ -4,6 +4,7 @@
 //! counters stay at zero, and the worker never lets it post, poll or arm.
 
 mod barrier;
+mod counter;
 mod cq;
 mod cqe;
 mod ids;

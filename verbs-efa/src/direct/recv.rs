@@ -4,6 +4,7 @@ use verbs_core::provider::cold;
 use verbs_core::raw::Sge;
 
 use super::barrier;
+use super::counter::Counter;
 use super::ids::Ids;
 use super::layout::Layout;
 use super::wqe::RxDesc;
@@ -12,15 +13,15 @@ use super::wqe::RxDesc;
 /// device takes them in order, so none that it has yet to take is overwritten.
 pub(super) struct RecvRing {
     next: *mut RxDesc,
-    /// The descriptors before it, which is what a doorbell announces.
-    count: u16,
+    posted: Counter<RxDesc>,
     pub(super) ids: Ids,
     layout: Layout,
 }
 
 impl RecvRing {
     pub(super) fn new(layout: Layout, ids: Ids) -> Self {
-        Self { next: layout.start.cast(), count: 0, ids, layout }
+        let next = layout.start.cast();
+        Self { next, posted: Counter::new(next), ids, layout }
     }
 
     /// Writes receives, each a `wr_id` and its SGEs, and rings the doorbell once.
@@ -30,7 +31,7 @@ impl RecvRing {
     /// least one SGE.
     #[inline(always)]
     pub(super) unsafe fn post(&mut self, receives: impl Iterator<Item = (u64, impl AsRef<[Sge]>)>) {
-        let Self { mut next, mut count, layout, .. } = *self;
+        let (mut next, end) = (self.next, self.layout.end.cast());
         let mut ids = self.ids.open();
         for (wr_id, sges) in receives {
             let (req_id, sges) = (ids.take(wr_id), sges.as_ref());
@@ -40,15 +41,17 @@ impl RecvRing {
                 unsafe {
                     next.write(RxDesc::new(sge, req_id, index == 0, index + 1 == sges.len()))
                 };
-                (next, count) = (next.wrapping_add(1), count.wrapping_add(1));
-                if next == layout.end.cast() {
+                next = next.wrapping_add(1);
+                if next == end {
                     cold();
                     next = self.layout.start.cast();
+                    self.posted.wrap(next, end);
                 }
             }
         }
         drop(ids);
-        (self.next, self.count) = (next, count);
+        self.next = next;
+        let count = self.posted.at(next);
         barrier::to_device();
         // SAFETY: the doorbell is that of the live queue pair.
         unsafe { self.layout.doorbell.write_volatile(count.into()) };

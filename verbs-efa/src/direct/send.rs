@@ -5,7 +5,7 @@
 
 use std::slice;
 
-use verbs_core::provider::{Opcode, Payload, SendRequest, SendRun};
+use verbs_core::provider::{Opcode, Payload, SendRequest, SendRun, cold};
 use verbs_core::raw::Sge;
 
 use super::barrier;
@@ -167,12 +167,10 @@ impl SendRing {
             entry = place.entry.wrapping_byte_add(WIDE);
         }
         let next = Place { entry, count: place.count.wrapping_add(1), ..place };
-        if entry == self.layout.end.cast() { self.next_lap(next) } else { next }
-    }
-
-    #[cold]
-    #[inline(always)]
-    fn next_lap(&self, place: Place) -> Place {
-        Place { entry: self.layout.start.cast(), phase: place.phase ^ PHASE, ..place }
+        if entry != self.layout.end.cast() {
+            return next;
+        }
+        cold();
+        Place { entry: self.layout.start.cast(), phase: place.phase ^ PHASE, ..next }
     }
 }

@@ -52,8 +52,7 @@ impl<'a> Visit<'a> {
             self.cq.take_run(first.flags, most, |cqe| {
                 (cqe.heading() == heading).then_some(())?;
                 let wr_id = ids.give_back(cqe.req_id)?;
-                sink.complete(Completion::<KIND> { cqe, wr_id, source_gids });
-                Some(())
+                Some(sink.complete(Completion::<KIND> { cqe, wr_id, source_gids }))
             })
         };
         self.has_taken |= count > 0;

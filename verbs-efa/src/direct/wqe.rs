@@ -1,4 +1,4 @@
-//! Send entries and receive descriptors, as the 64-bit words that are stored. The fields are those
+//! Send entries, as the 64-bit words that are stored, and receive descriptors. The fields are those
 //! of `efa_io_defs.h`, and are little-endian, as the CPU is.
 
 use verbs_core::provider::{Opcode, PeerWords};
@@ -7,7 +7,7 @@ use verbs_core::raw::Sge;
 /// The bytes of an `efa_io_tx_wqe`, of an `efa_io_tx_wqe_128`, and of an `efa_io_rx_desc`.
 pub(super) const NARROW: usize = 64;
 pub(super) const WIDE: usize = 128;
-pub(super) const RX_DESC: usize = 16;
+pub(super) const RX_DESC: usize = size_of::<RxDesc>();
 
 /// The words of the longest inline data.
 pub(super) const INLINE_WORDS: usize = 10;
@@ -125,7 +125,6 @@ pub(super) fn inline_data(bytes: &[u8]) -> [u64; INLINE_WORDS] {
 }
 
 /// An `efa_io_rx_desc`.
-#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct RxDesc {
     buf_addr: u64,
@@ -147,5 +146,3 @@ impl RxDesc {
         }
     }
 }
-
-const _: () = assert!(size_of::<RxDesc>() == RX_DESC);

@@ -15,11 +15,12 @@ use crate::worker::work_completion::WorkCompletion;
 
 /// Where a poll puts completions.
 pub trait CompletionSink {
-    /// Takes one.
+    /// Takes one. It returns false if that took a call out of line. A loop that ends there has nothing to
+    /// save across a call, and so keeps its state in registers.
     ///
     /// # Safety
     /// It is one that the device has given, on the CQ of the sink's worker.
-    unsafe fn complete(&mut self, wc: impl WorkCompletion);
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) -> bool;
 }
 
 /// What the library's loop needs of a sink besides.
@@ -56,18 +57,20 @@ impl<'t, H: Handler, const ORDERED: bool> SlotSink<'t, H, ORDERED> {
 
 impl<H: Handler, const ORDERED: bool> CompletionSink for SlotSink<'_, H, ORDERED> {
     #[inline(always)]
-    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) -> bool {
         let tracker = &mut *self.tracker;
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
             if wc.status() == self.plain && tracker.table.complete_sent::<ORDERED>(wc.wr_id()) {
-                return;
+                return true;
             }
-            match tracker.table.complete_recv(wc.wr_id()) {
-                Some(batch) => tracker.received(batch, wc),
-                None => tracker.complete::<ORDERED>(wc),
-            }
+            let Some(batch) = tracker.table.complete_recv(wc.wr_id()) else {
+                tracker.complete::<ORDERED>(wc);
+                return false;
+            };
+            tracker.received(batch, wc);
         }
+        true
     }
 }
 
@@ -152,7 +155,7 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> CompletionSink
     for RingSink<'_, H, ORDERED, READING>
 {
     #[inline(always)]
-    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) -> bool {
         // SAFETY: the caller's promise, and the ring is closed before the table is used. An arrival stays
         // good when its ring is closed.
         unsafe {
@@ -162,7 +165,8 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> CompletionSink
                 self.close();
                 self.tracker.table.choose_ring(0);
                 self.tracker.complete::<ORDERED>(wc);
-                return self.open();
+                self.open();
+                return false;
             };
             let Tracker { handler, aids, .. } = &mut *self.tracker;
             if READING == SHARED {
@@ -178,13 +182,15 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> CompletionSink
                 _ => H::received_plainly(&mut arrival, wc),
             };
             if status.is_success() {
-                return self.ring.deliver(arrival);
+                self.ring.deliver(arrival);
+                return true;
             }
             cold();
             self.close();
             self.tracker.arrival_failed(arrival, status, 0);
             self.open();
         }
+        false
     }
 }
 
