@@ -118,7 +118,8 @@ impl SendRing {
             self.ids.as_mut().filter(|_| !PLAIN).map_or(wr_id, |ids| ids.open().take(wr_id).into());
         let meta = Meta::of_peer(&request.peer().words).operation(opcode, request.imm());
         let is_send = matches!(opcode, Opcode::Send | Opcode::SendImm);
-        let sges = match request.payload() {
+        let payload = request.payload();
+        let sges = match &payload {
             Payload::Inline(bytes) => {
                 let data = wqe::inline_data(bytes);
                 let remote = wqe::remote_mem(bytes.len() as u32, request.remote());

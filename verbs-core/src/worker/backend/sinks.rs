@@ -1,4 +1,4 @@
-//! The two inner loops of a poll. Each has the usual completions of its kind in line, and leaves any
+//! The inner loops of a poll. Each has the usual completions of its kind in line, and leaves any
 //! other to [`Tracker::complete`].
 //!
 //! A poll takes the loop of a ring if the latest completion that had no slot was a ring's.
@@ -10,13 +10,13 @@ use super::tracker::Tracker;
 use crate::cq::WcStatus;
 use crate::provider::cold;
 use crate::worker::id::Id;
-use crate::worker::requests::{OpenRing, Receipt, RingLayout};
+use crate::worker::requests::{Left, OpenRing, Receipt, RingLayout};
 use crate::worker::work_completion::WorkCompletion;
 
 /// Where a poll puts completions.
 pub trait CompletionSink {
     /// Takes one. It returns false if that took a call out of line. A loop that ends there has nothing to
-    /// save across a call, and so keeps its state in registers.
+    /// save across a call, which is 4 instructions less for each message of a ring on EFA.
     ///
     /// # Safety
     /// It is one that the device has given, on the CQ of the sink's worker.
@@ -61,16 +61,20 @@ impl<H: Handler, const ORDERED: bool> CompletionSink for SlotSink<'_, H, ORDERED
         let tracker = &mut *self.tracker;
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            if wc.status() == self.plain && tracker.table.complete_sent::<ORDERED>(wc.wr_id()) {
-                return true;
+            if wc.status() == self.plain {
+                match tracker.table.complete_well::<ORDERED>(wc.wr_id()) {
+                    Left::Nothing => return true,
+                    Left::Recv(batch) => {
+                        tracker.received_well(batch, wc);
+                        return true;
+                    }
+                    Left::Unknown => {}
+                }
             }
-            let Some(batch) = tracker.table.complete_recv(wc.wr_id()) else {
-                tracker.complete::<ORDERED>(wc);
-                return false;
-            };
-            tracker.received(batch, wc);
+            cold();
+            tracker.complete::<ORDERED>(wc);
         }
-        true
+        false
     }
 }
 
@@ -83,6 +87,25 @@ impl<H: Handler, const ORDERED: bool> TrackerSink<H> for SlotSink<'_, H, ORDERED
     #[inline(always)]
     fn has_events(&self) -> bool {
         self.tracker.has_events()
+    }
+}
+
+/// The sink for successful receives without stamps, on a back end that can tell those from the rest.
+pub(super) struct RecvSink<'t, H: Handler, const ORDERED: bool>(pub(super) &'t mut Tracker<H>);
+
+impl<H: Handler, const ORDERED: bool> CompletionSink for RecvSink<'_, H, ORDERED> {
+    #[inline(always)]
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) -> bool {
+        // SAFETY: the caller's promise, and the batch is fresh.
+        unsafe {
+            let Some(batch) = self.0.table.complete_recv(wc.wr_id()) else {
+                cold();
+                self.0.complete::<ORDERED>(wc);
+                return false;
+            };
+            self.0.received_well(batch, wc);
+        }
+        true
     }
 }
 
@@ -134,7 +157,9 @@ impl<'t, H: Handler, const ORDERED: bool, const READING: u8> RingSink<'t, H, ORD
         let mut sink = Self { tracker, ring: OpenRing::NONE, owner: (u32::MAX, Id::NONE) };
         sink.open();
         // SAFETY: the caller's promise.
-        unsafe { source.feed(&mut sink) }
+        let output = unsafe { source.feed(&mut sink) };
+        sink.close();
+        output
     }
 
     #[inline(always)]
@@ -205,12 +230,5 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> TrackerSink<H>
     #[inline(always)]
     fn has_events(&self) -> bool {
         self.ring.has_delivered() || self.tracker.has_events()
-    }
-}
-
-impl<H: Handler, const ORDERED: bool, const READING: u8> Drop for RingSink<'_, H, ORDERED, READING> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.close();
     }
 }
