@@ -8,6 +8,7 @@ use super::limits::Needs;
 use super::op::Op;
 use super::opcode::Opcode;
 use super::refusal::Why;
+use crate::highest::highest;
 use crate::memory::{RegionSlice, RemoteRegion};
 
 /// Which pages of a region a [`Pages`] request means, in order. Page `n` starts `n` strides into the
@@ -105,9 +106,18 @@ pub(super) struct SidePart<'a> {
     pub(super) stride: u64,
 }
 
+impl SidePart<'_> {
+    /// The address of its n-th page.
+    #[inline(always)]
+    pub(super) fn page(&self, n: usize) -> u64 {
+        self.address + u64::from(self.indices[n]) * self.stride
+    }
+}
+
 impl Side {
-    /// Its pages from `position` on, or at least the first of them.
-    #[inline]
+    /// Its pages from `position` on, or at least the first of them. Inlined, its arithmetic would be
+    /// merged into that of each page, which costs those 2 instructions and as many registers.
+    #[inline(never)]
     pub(super) fn part(&self, position: u32) -> SidePart<'_> {
         let (indices, skipped) = match self.list.listed() {
             Ok(all) => (&all[position as usize..], 0),
@@ -121,18 +131,13 @@ impl Side {
     /// bytes, which is no more than the `len` of the others. The list is not empty.
     #[inline]
     fn stray_page(&self, size: usize, len: usize, last_len: usize) -> Option<usize> {
-        let highest = |len: usize| {
-            let highest = (size.checked_sub(len)? as u64).checked_div(self.stride);
-            Some(highest.unwrap_or(u64::MAX).min(u32::MAX.into()) as u32)
+        let limit = |len: usize| {
+            let most = (size.checked_sub(len)? as u64).checked_div(self.stride);
+            Some(most.unwrap_or(u64::MAX).min(u32::MAX.into()) as u32)
         };
-        let (most, last) = (highest(len), self.list.len() - 1);
+        let (most, last) = (limit(len), self.list.len() - 1);
         let (stray, last_index) = match self.list.listed() {
-            // A fold has no early exit, so it is vectorised.
-            Ok(all)
-                if most.is_some_and(|most| all.iter().fold(true, |ok, &n| ok & (n <= most))) =>
-            {
-                return None;
-            }
+            Ok(all) if Some(highest(all)) <= most => return None,
             Ok(all) => (all[..last].iter().position(|&index| Some(index) > most), all[last]),
             Err(range) => {
                 let fitting = most.map_or(0, |most| u64::from(most) + 1);
@@ -140,7 +145,7 @@ impl Side {
                 ((first < last).then_some(first), range.end - 1)
             }
         };
-        stray.or((Some(last_index) > highest(last_len)).then_some(last))
+        stray.or((Some(last_index) > limit(last_len)).then_some(last))
     }
 }
 
@@ -169,7 +174,7 @@ pub struct Pages<'a> {
     pub(super) peer: Option<PeerId>,
     /// How many pages a whole range has, if that is more than a list can hold.
     excess: Option<usize>,
-    plan: Plan,
+    pub(super) plan: Plan,
 }
 
 /// What is left of a request once it has been checked.
@@ -290,6 +295,7 @@ impl<'a> Pages<'a> {
     }
 
     /// The request that does the same, if there are no pages.
+    #[inline]
     pub(super) fn as_empty(&self) -> Option<Op<RegionSlice<'a>>> {
         let Plan { opcode, local, remote, imm, .. } = &self.plan;
         (local.list.is_empty() && remote.list.is_empty() && self.excess.is_none()).then_some(())?;
@@ -303,7 +309,7 @@ impl<'a> Pages<'a> {
     /// Checks that there are pages, and that each lies within its region and has from 1 to `longest`
     /// bytes. Returns how many there are.
     #[inline]
-    pub(super) fn check(self, longest: u32) -> Result<(Plan, u32), Why> {
+    pub(super) fn check(&self, longest: u32) -> Result<u32, Why> {
         let Plan { local, remote, page_len, last_len, .. } = &self.plan;
         let count = self.excess.unwrap_or(local.list.len());
         let Ok(total) = u32::try_from(count) else { return Err(Why::TooManyPages(count)) };
@@ -323,12 +329,7 @@ impl<'a> Pages<'a> {
                 return Err(Why::StrayPage { position: position as u32, size, is_remote });
             }
         }
-        Ok((self.plan, total))
-    }
-
-    #[inline]
-    pub(super) fn opcode(&self) -> Opcode {
-        self.plan.opcode
+        Ok(total)
     }
 }
 

@@ -47,7 +47,7 @@ impl<H: Handler> Posting<H> {
                         while !request.form().is_last() {
                             request = send::write::<_, { Form::ANY }>(queue, request, !ORDERED);
                         }
-                        send::ring::<_, { Form::ANY }>(queue, request, false);
+                        send::last::<_, { Form::ANY }>(queue, request);
                     });
                 },
                 pages: |engine, at| {

@@ -17,6 +17,7 @@ mod queues;
 mod recv;
 mod ring;
 mod send;
+mod sinks;
 mod tracker;
 mod verbs;
 
@@ -25,7 +26,10 @@ pub(super) use engine::Engine;
 pub(super) use queues::SrqView;
 pub(super) use recv::NotPosted;
 pub(super) use ring::RingFault;
+pub use sinks::CompletionSink;
 pub(super) use tracker::RecvAids;
+
+use std::ffi::c_int;
 
 use super::event::Failure;
 use super::id::Id;
@@ -33,7 +37,6 @@ use super::requests::{NewRecv, QueueRef, ReadyRef, Receipt, Reposts};
 use super::work_completion::WorkCompletion;
 use crate::cq::WcStatus;
 use crate::error::{Error, Result};
-use crate::qp::PostError;
 use send::Posting;
 
 /// The most completions that one visit to the CQ takes.
@@ -49,6 +52,13 @@ pub(super) trait Handler: Sized + Send + 'static {
         wc: impl WorkCompletion,
         aids: &RecvAids,
     ) -> WcStatus;
+
+    /// [`Self::received`] for a completion that has succeeded, of a receive that has neither a GRH nor a
+    /// marker. It reads neither the queue pair nor the sender.
+    fn received_plainly(recv: &mut impl Receipt, wc: impl WorkCompletion) -> WcStatus;
+
+    /// The queue pair of that number, or [`Id::NONE`].
+    fn qp_by_number(&self, qp_num: u32) -> Id;
 
     /// A completion belongs to no request.
     fn unmatched(&mut self, wc: impl WorkCompletion);
@@ -95,8 +105,9 @@ struct Functions<H: Handler> {
     classic: Posting<H>,
     /// Posts receives of a queue's ring. The list is fresh, and the queue is alive.
     post_ring: unsafe fn(&mut Engine<H>, QueueRef, Reposts) -> Option<Error>,
-    /// Posts a new receive whose one SGE is the whole of its one buffer.
-    post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> Option<Box<PostError>>,
+    /// Posts a new receive whose one SGE is the whole of its one buffer. It returns what
+    /// [`RecvCall::post`](crate::qp::RecvCall::post) does, with [`Engine::bad_recv`] for `bad`.
+    post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> c_int,
     /// [`Engine::refill`], with a fast path for a successful send. Nothing is ready.
     refill: unsafe fn(&mut Engine<H>) -> Option<ReadyRef>,
     /// Takes completions from the CQ. False if it had none. It may stop early, but never with

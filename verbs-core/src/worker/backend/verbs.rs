@@ -8,9 +8,13 @@
 //! has counted its place in the queue, and its slot holds the memory and the address handle until the
 //! completion or the queue's destruction.
 
+use std::ffi::c_int;
+use std::{mem, ptr};
+
 use super::extended::{CONNECTED, DATAGRAM, Extended, VENDOR};
 use super::queues::{Attached, Object};
 use super::send::Posting;
+use super::sinks::{SlotSink, Source, TrackerSink};
 use super::tracker::Tracker;
 use super::{Engine, Functions, Handler, POLL_BATCH};
 use crate::cq::{CompletionQueue, Cq, Poll, Wc};
@@ -33,14 +37,11 @@ impl<H: Handler> Functions<H> {
             vendor_addressed: Posting::through::<Extended<H, VENDOR>, ORDERED>(),
             classic: Posting::classic::<ORDERED>(),
             post_ring: post_ring::<H>,
-            post_simple_recv: post_simple_recv::<H, false>,
+            post_simple_recv: post_simple_recv::<H>,
             refill: refill::<H, ORDERED>,
             take: take::<H, ORDERED>,
             take_each: take::<H, ORDERED>,
         };
-        if cq.context().quirks().reports_writes_as_sends {
-            functions.post_simple_recv = post_simple_recv::<H, true>;
-        }
         if !cq.is_extended() {
             functions.take = take_copies::<H, ORDERED, 16>;
             functions.take_each = take_copies::<H, ORDERED, 1>;
@@ -59,13 +60,11 @@ unsafe fn post_ring<H: Handler>(
 ) -> Option<Error> {
     engine.tracker.expected += u64::from(reposts.count());
     // SAFETY: the caller's promise, and the ring's queue holds its memory.
-    unsafe {
-        match &Requests::<Attached<H>>::at(at).1.object {
-            Object::Qp(qp) => qp.post_recv_chain(reposts.as_raw()).err(),
-            Object::Srq(srq) => srq.post_recv_chain(reposts.as_raw()).err(),
-            Object::Gone | Object::Leaked(_) => None,
-        }
-    }
+    let (call, result) = unsafe {
+        let call = &Requests::<Attached<H>>::at(at).1.post_recv;
+        (call, call.post(reposts.as_raw(), &mut ptr::null_mut()))
+    };
+    (result != 0).then(|| call.failure(engine.context(), result, false).into())
 }
 
 /// # Safety
@@ -83,17 +82,12 @@ pub(super) unsafe fn post_recv(queue: &Object, wr_id: u64, sges: &[Sge]) -> Resu
     }
 }
 
-unsafe fn post_simple_recv<H: Handler, const MARKED: bool>(
-    engine: &mut Engine<H>,
-    new: NewRecv,
-) -> Option<Box<PostError>> {
-    let tracker = &mut engine.tracker;
-    tracker.expected += 1;
-    // SAFETY: the caller's promise, so the receive has one buffer.
+unsafe fn post_simple_recv<H: Handler>(engine: &mut Engine<H>, new: NewRecv) -> c_int {
+    engine.tracker.expected += 1;
+    // SAFETY: the caller's promise, and see the top of the file.
     unsafe {
-        let recv = tracker.table.recv_to_post(new, tracker.aids.marker.filter(|_| MARKED));
-        let sge = recv.bufs.iter().next().unwrap_unchecked().whole();
-        post_recv(&recv.attached.object, recv.wr_id, &[sge]).err().map(Box::new)
+        let call = &Requests::<Attached<H>>::at(new.queue()).1.post_recv;
+        call.post(new.simple_as_raw(), &mut engine.bad_recv.0)
     }
 }
 
@@ -103,8 +97,8 @@ unsafe fn refill<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Opt
         return engine.refill();
     }
     // SAFETY: as in `take`, and nothing is ready.
-    let taken = unsafe {
-        match Poll::start(cq) {
+    unsafe {
+        let started = match Poll::start(cq) {
             Ok(None) => return None,
             Ok(Some(poll)) => {
                 if tracker.expected == 1
@@ -114,11 +108,27 @@ unsafe fn refill<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Opt
                     tracker.expected = 0;
                     return Some(tracker.table.make_first_ready(batch));
                 }
-                take_from::<H, ORDERED>(tracker, poll)
+                mem::forget(poll);
+                Ok(())
             }
             Err(error) => Err(error),
+        };
+        match started {
+            Ok(()) => finish_refill::<H, ORDERED>(engine),
+            Err(error) => engine.after_error(error),
         }
-    };
+    }
+}
+
+/// # Safety
+/// As for [`refill`], and a poll of the engine's CQ has been started and forgotten.
+#[inline(never)]
+unsafe fn finish_refill<H: Handler, const ORDERED: bool>(
+    engine: &mut Engine<H>,
+) -> Option<ReadyRef> {
+    let (cq, tracker) = engine.cq_and_tracker();
+    // SAFETY: the caller's promise.
+    let taken = unsafe { take_from::<H, ORDERED>(tracker, Poll::resume(cq)) };
     engine.after_taking(taken)
 }
 
@@ -132,32 +142,58 @@ unsafe fn take<H: Handler, const ORDERED: bool>(engine: &mut Engine<H>) -> Resul
     }
 }
 
-/// Stops early when no more completions are expected, which saves the cost of finding the CQ empty.
-///
 /// # Safety
 /// The poll is of the tracker's CQ, and `ORDERED` is its back end's.
-#[inline(never)]
+#[inline(always)]
 unsafe fn take_from<H: Handler, const ORDERED: bool>(
     tracker: &mut Tracker<H>,
-    mut poll: Poll<'_>,
+    poll: Poll<'_>,
 ) -> Result<()> {
-    let mut left = tracker.expected.clamp(1, POLL_BATCH as u64);
-    tracker.expected = tracker.expected.saturating_sub(left);
-    loop {
-        // SAFETY: the caller's promise.
-        unsafe { tracker.complete::<ORDERED>(poll.current()) };
-        left -= 1;
-        if left == 0 {
-            if tracker.has_events() {
-                return Ok(());
-            }
-            left = 1;
+    // SAFETY: the caller's promise.
+    unsafe {
+        if tracker.table.recent_ring().is_some() {
+            return tracker.with_ring_sink::<ORDERED, _>(poll);
         }
-        match poll.next() {
-            Ok(Some(next)) => poll = next,
-            ended => {
-                tracker.expected += left;
-                return ended.map(drop);
+        take_into_slots::<H, ORDERED>(tracker, poll)
+    }
+}
+
+/// # Safety
+/// As for [`take_from`].
+#[inline(never)]
+unsafe fn take_into_slots<H: Handler, const ORDERED: bool>(
+    tracker: &mut Tracker<H>,
+    poll: Poll<'_>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { poll.feed(&mut SlotSink::<H, ORDERED>::new(tracker)) }
+}
+
+impl<H: Handler> Source<H> for Poll<'_> {
+    type Output = Result<()>;
+
+    /// Stops early when no more completions are expected, which saves the cost of finding the CQ empty.
+    #[inline(always)]
+    unsafe fn feed(mut self, sink: &mut impl TrackerSink<H>) -> Result<()> {
+        let expected = sink.expected();
+        let mut left = (*expected).clamp(1, POLL_BATCH as u64);
+        *expected = expected.saturating_sub(left);
+        loop {
+            // SAFETY: the caller's promise.
+            unsafe { sink.complete(self.current()) };
+            left -= 1;
+            if left == 0 {
+                if sink.has_events() {
+                    return Ok(());
+                }
+                left = 1;
+            }
+            match self.next() {
+                Ok(Some(next)) => self = next,
+                ended => {
+                    *sink.expected() += left;
+                    return ended.map(drop);
+                }
             }
         }
     }

@@ -8,6 +8,7 @@ use std::mem::ManuallyDrop;
 
 use super::lists::{QueueRef, SlotList};
 use super::receipt::Receipt;
+use super::report::REGIONS;
 use super::send_request::PeerAddress;
 use super::slab::{Slot, SlotRef, State};
 use super::transfers::Transfer;
@@ -45,6 +46,15 @@ pub(in crate::worker) enum Matched {
     Nothing,
 }
 
+/// What is left to do about a successful completion.
+pub(in crate::worker) enum Left {
+    Nothing,
+    /// This receive is finished, and its completion must be read.
+    Recv(Batch),
+    /// Its id is not that of a slot.
+    Unknown,
+}
+
 /// Proof that the device will never again touch the memory of a queue's requests.
 pub(in crate::worker) struct Destroyed(Id);
 
@@ -72,24 +82,71 @@ impl<A> Requests<A> {
         unsafe { self.finish_sends::<ORDERED>(at) }
     }
 
-    /// [`Self::complete_send`] for a completion that may be a successful page's.
+    /// [`Self::complete`] for a successful completion, which makes sends and pages ready itself.
     ///
     /// # Safety
     /// As for that.
     #[inline(always)]
-    pub(in crate::worker) unsafe fn complete_send_or_page<const ORDERED: bool>(
+    pub(in crate::worker) unsafe fn complete_well<const ORDERED: bool>(
         &mut self,
         wr_id: u64,
-    ) -> Option<Batch> {
-        let at = self.slab.find(wr_id)?;
+    ) -> Left {
+        let Some(at) = self.slab.find(wr_id) else { return Left::Unknown };
         // SAFETY: the caller's promise.
         unsafe {
-            match at.get().head.awaits {
+            if at.get().head.awaits == Awaits::Recv {
+                self.finish_recv(at);
+                return Left::Recv(Batch::of(at));
+            }
+            self.count_sent::<ORDERED>(at);
+        }
+        Left::Nothing
+    }
+
+    /// [`Self::complete_well`] for a completion of a send queue.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn complete_sent<const ORDERED: bool>(&mut self, wr_id: u64) {
+        if let Some(at) = self.slab.find(wr_id) {
+            // SAFETY: the caller's promise.
+            unsafe { self.count_sent::<ORDERED>(at) }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::complete_well`], of the slot's `wr_id`.
+    #[inline(always)]
+    unsafe fn count_sent<const ORDERED: bool>(&mut self, at: SlotRef) {
+        // SAFETY: the caller's promise, and the batch is fresh.
+        unsafe {
+            let batch = match at.get().head.awaits {
                 Awaits::Send => self.finish_sends::<ORDERED>(at),
                 Awaits::Pages => self.complete_page::<ORDERED>(Transfer(at)),
                 Awaits::Recv | Awaits::Nothing => None,
+            };
+            if let Some(batch) = batch {
+                self.make_ready(batch);
             }
         }
+    }
+
+    /// Finishes the receive that `wr_id` names, if it does and that is not parked.
+    ///
+    /// # Safety
+    /// The device has given a completion with this id.
+    #[inline(always)]
+    pub(in crate::worker) unsafe fn complete_recv(&mut self, wr_id: u64) -> Option<Batch> {
+        let at = self.slab.find(wr_id)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if at.get().head.awaits != Awaits::Recv {
+                return None;
+            }
+            self.finish_recv(at);
+        }
+        Some(Batch::of(at))
     }
 
     /// # Safety
@@ -236,7 +293,8 @@ impl<A> Requests<A> {
     /// Leaks what a request holds.
     fn abandon(&mut self, slot: &mut Slot) {
         slot.hold(Bufs::new());
-        (slot.region, slot.second_region, slot.peer) = (None, None, ManuallyDrop::new(None));
+        slot.head.flags -= REGIONS[0] | REGIONS[1] | Flags::ADDRESSED;
+        slot.peer = ManuallyDrop::new(None);
         while self.use_lists.pop(&mut slot.more_regions).is_some() {}
     }
 }

@@ -1,17 +1,22 @@
 //! From finished to free: a request's one report.
 
+use std::hint::assert_unchecked;
 use std::mem::{self, ManuallyDrop};
 use std::rc::Rc;
 
 use super::slab::SlotRef;
 use super::{ReadyRef, Requests};
+use crate::provider::cold;
 use crate::worker::event::Done;
 use crate::worker::outcome::Flags;
 
 /// Requests whose reports have more to do than to give back buffers, and those that have more than to
-/// let go of one region and a peer.
-const UNUSUAL: Flags = RARE.union(Flags::IN_REGION).union(Flags::ADDRESSED);
-const RARE: Flags = Flags::LIST.union(Flags::PAGES).union(Flags::FAILED).union(Flags::PARKED);
+/// let go of two regions and a peer.
+const UNUSUAL: Flags = RARE.union(REGIONS[0]).union(REGIONS[1]).union(Flags::ADDRESSED);
+const RARE: Flags =
+    Flags::IN_MORE_REGIONS.union(Flags::PAGES).union(Flags::FAILED).union(Flags::PARKED);
+/// The flags of a slot's two places for references to regions.
+pub(super) const REGIONS: [Flags; 2] = [Flags::IN_REGION, Flags::IN_SECOND_REGION];
 
 impl<A> Requests<A> {
     /// Reports the oldest finished request.
@@ -42,29 +47,43 @@ impl<A> Requests<A> {
         }
     }
 
-    /// Lets go of a request's region and peer, if that is all there is to do and drops neither.
-    /// Otherwise it returns false, having let go of some or none.
+    /// Lets go of a request's regions and peer, if that is all there is to do and drops none of them.
+    /// Otherwise it changes nothing, and returns false.
     ///
     /// # Safety
     /// The slot has just been released, and has these flags.
     #[inline(always)]
     unsafe fn release_shared_uses(&mut self, at: SlotRef, flags: Flags) -> bool {
-        // SAFETY: the caller's promise. The flags say which references the slot was given, and they are
-        // to this worker's counts. Only `release_uses` can have taken one, if it has panicked since.
+        // SAFETY: the caller's promise. The flags say which references the slot holds, and those are to
+        // this worker's counts. They are leftovers once the slot is free.
         unsafe {
             let slot = at.get_mut();
-            if flags != Flags::IN_REGION {
-                if flags.intersects(RARE) {
-                    return false;
-                }
-                match slot.peer.take_if(|peer| Rc::strong_count(peer) > 1) {
-                    Some(peer) => drop(peer),
-                    None => return false,
-                }
+            let is_shared = |index: usize| !slot.regions[index].assume_init_ref().is_orphaned();
+            let mut release = |index: usize| {
+                self.deferred.release_shared(slot.regions[index].assume_init_read());
+            };
+            if flags == REGIONS[0] && is_shared(0) {
+                release(0);
+                return true;
             }
-            let region = slot.region.take_if(|region| !region.is_orphaned());
-            region.map(|region| self.deferred.release_shared(region)).is_some()
-                || slot.region.is_none()
+            cold();
+            let mut release_peer = || {
+                let is_shared = Rc::strong_count(slot.peer.as_ref().unwrap_unchecked()) > 1;
+                if is_shared {
+                    let peer = slot.peer.take().unwrap_unchecked();
+                    assert_unchecked(Rc::strong_count(&peer) > 1);
+                }
+                is_shared
+            };
+            if flags == Flags::ADDRESSED | REGIONS[0] && is_shared(0) && release_peer() {
+                release(0);
+                return true;
+            }
+            if flags == REGIONS[0] | REGIONS[1] && is_shared(0) && is_shared(1) {
+                (0..2).for_each(release);
+                return true;
+            }
+            flags == Flags::ADDRESSED && release_peer()
         }
     }
 
@@ -84,23 +103,22 @@ impl<A> Requests<A> {
         unsafe {
             let slot = at.get_mut();
             let (flags, mut len) = (slot.head.flags, slot.sge.len() as usize);
-            if let Some(region) = slot.region.take() {
+            for (flag, region) in REGIONS.into_iter().zip(&slot.regions) {
+                if flags.contains(flag) {
+                    slot.head.flags -= flag;
+                    table.deferred.release(region.assume_init_read());
+                }
+            }
+            slot.head.flags -= Flags::ADDRESSED;
+            drop(slot.peer.take());
+            while let Some(region) = table.use_lists.pop(&mut slot.more_regions) {
                 table.deferred.release(region);
             }
-            if let Some(region) = slot.second_region.take() {
-                table.deferred.release(region);
+            if flags & (Flags::PAGES | Flags::FAILED) == Flags::PAGES {
+                len = slot.operands[0] as usize;
             }
-            if flags != Flags::LIST || slot.more_regions != 0 {
-                drop(slot.peer.take());
-                while let Some(region) = table.use_lists.pop(&mut slot.more_regions) {
-                    table.deferred.release(region);
-                }
-                if flags & (Flags::PAGES | Flags::FAILED) == Flags::PAGES {
-                    len = slot.progress.bytes;
-                }
-                if flags.contains(Flags::PARKED) {
-                    table.slab.discard_parked(at);
-                }
+            if flags.contains(Flags::PARKED) {
+                table.slab.discard_parked(at);
             }
             mem::forget(unreport);
             (len, flags.contains(Flags::FAILED))

@@ -68,8 +68,8 @@ pub trait SendRun: SendRequest {
     /// Once this has returned false, the cursor is not used again.
     unsafe fn advance(&mut self) -> bool;
 
-    /// How many requests are left, this one included, for a type that knows it.
-    fn known_len(&self) -> Option<usize> {
+    /// For pages, how many are left, this one included. They differ only in their two addresses.
+    fn pages_left(&self) -> Option<usize> {
         None
     }
 }

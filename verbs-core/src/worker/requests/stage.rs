@@ -8,6 +8,7 @@ use super::lists::{QueueRef, SendPlace};
 use super::slab::{SlotRef, State};
 use crate::handle::ObjectId;
 use crate::memory::{Access, DeferredDrops, UseCount};
+use crate::provider::cold;
 use crate::qp::Sge;
 use crate::worker::form::{Form, Layout};
 use crate::worker::id::Id;
@@ -104,6 +105,7 @@ impl<A> Requests<A> {
         let len = len as u32;
         let peer = request.peer().map(|peer| self.peers.get(peer.0).ok_or(Why::UnknownPeer));
         let peer = peer.transpose()?;
+        let sge = if let Shape::One(entry) = shape { entry.sge(len) } else { Sge::default() };
         let place = queue.next_send().ok_or(Why::SendQueueFull)?;
         if match shape {
             Shape::One(_) => false,
@@ -120,10 +122,9 @@ impl<A> Requests<A> {
         // SAFETY: the slot has just been taken.
         let slot = unsafe { taken.get_mut() };
         let mut flags = Flags::empty();
-        (slot.tag, slot.owner) = (tag, id);
         let layout = match shape {
-            Shape::One(entry) => {
-                slot.sge = entry.sge(len);
+            Shape::One(_) => {
+                slot.sge = sge;
                 if FAST || len > 0 { Layout::One } else { Layout::Empty }
             }
             Shape::Inline(bytes) => {
@@ -133,11 +134,9 @@ impl<A> Requests<A> {
                 Layout::Inline
             }
             Shape::List => {
-                flags |= Flags::LIST;
                 slot.sge = Sge::new(self.staging.sges.end(), len, sges);
-                let mut regions = 0;
                 // Providers disagree on what an empty SGE means, so none is passed on.
-                local.each(
+                _ = local.each(
                     #[inline(always)]
                     |entry| {
                         if entry.len() == 0 {
@@ -148,21 +147,26 @@ impl<A> Requests<A> {
                         let Ok(Some(count)) = domain.check(entry, false) else { return };
                         // SAFETY: a count that the domain finds is this worker's.
                         let reference = unsafe { count.acquire() };
-                        regions += 1;
-                        match regions {
-                            1 => slot.region = Some(reference),
-                            2 => slot.second_region = Some(reference),
-                            _ => self.use_lists.push(&mut slot.more_regions, reference),
+                        if !flags.contains(Flags::IN_REGION) {
+                            slot.regions[0].write(reference);
+                            flags |= Flags::IN_REGION;
+                        } else if !flags.contains(Flags::IN_SECOND_REGION) {
+                            slot.regions[1].write(reference);
+                            flags |= Flags::IN_SECOND_REGION;
+                        } else {
+                            self.use_lists.push(&mut slot.more_regions, reference);
+                            flags |= Flags::IN_MORE_REGIONS;
                         }
                     },
                 );
                 Layout::List
             }
         };
+        (slot.tag, slot.owner) = (tag, id);
         if let Some(count) = use_count {
             flags |= Flags::IN_REGION;
             // SAFETY: the count is this worker's.
-            slot.region = Some(unsafe { count.acquire() });
+            slot.regions[0].write(unsafe { count.acquire() });
         }
         if let Some(remote) = request.remote() {
             (slot.remote_address, slot.rkey) = (remote.address, remote.rkey);
@@ -179,7 +183,7 @@ impl<A> Requests<A> {
         }
         flags.set(Flags::FENCE, request.is_fenced());
         let form = Form::new(opcode, layout, request.is_fenced(), request.is_signaled());
-        slot.head = Head { layout, form, ..Head::new(Awaits::Send, opcode, flags) };
+        slot.set_head(Head { layout, form, ..Head::new(Awaits::Send, opcode, flags) });
         Ok((at, place, taken))
     }
 
@@ -245,16 +249,19 @@ impl Domain<'_> {
         opcode: Opcode,
         limits: &Limits,
     ) -> Result<(usize, u32), Why> {
-        let (mut len, mut count, mut checked) = (0usize, 0usize, Ok(()));
-        local.each(
+        let (mut len, mut count, mut fault) = (0usize, 0usize, None);
+        _ = local.each(
             #[inline(always)]
             |entry| {
                 len = len.saturating_add(entry.len());
                 count += usize::from(entry.len() > 0);
-                checked = checked.and(self.check(entry, opcode.fills_local()).map(drop));
+                if let Err(why) = self.check(entry, opcode.fills_local()) {
+                    cold();
+                    fault.get_or_insert(why);
+                }
             },
         );
-        checked?;
+        fault.map_or(Ok(()), Err)?;
         let most = limits.max_sges(opcode);
         if count > most as usize {
             return Err(Why::TooManySges(count, most));
