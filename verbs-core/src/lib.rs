@@ -10,6 +10,7 @@
 compile_error!("rdma-verbs supports 64-bit Linux only");
 
 mod ah;
+mod arena;
 #[cfg(feature = "cm")]
 pub mod cm;
 mod counter;

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+pub use crate::arena::Arena;
 pub use crate::counter::create_comp_cntr_with;
 pub use crate::cq::{CqExtra, CqVendor, create_cq_with, refuse_polling};
 pub use crate::device::{list_devices, open_with};

@@ -86,6 +86,12 @@ impl Buf {
         len
     }
 
+    /// Sets the length, unless that is more than the capacity.
+    #[inline]
+    pub(crate) fn try_fill_to(&mut self, len: u32) -> bool {
+        len <= self.0.capacity && self.fill_to(len) == len
+    }
+
     #[cold]
     fn too_small(&self, len: usize) -> Error {
         let cause = format!("{len} bytes do not fit a buffer of {}", self.capacity());
@@ -191,6 +197,11 @@ impl Bufs {
         std::iter::successors(self.0.as_ref(), |buf| buf.0.next.as_ref())
     }
 
+    #[inline]
+    pub(crate) fn first_mut(&mut self) -> Option<&mut Buf> {
+        self.0.as_mut()
+    }
+
     /// The buffer, if there is exactly one.
     #[inline]
     pub(crate) fn only(&self) -> Option<&Buf> {
@@ -209,9 +220,6 @@ impl Bufs {
     /// Sets the lengths to cover the first `len` bytes of the capacities. False if they have fewer.
     #[inline]
     pub(crate) fn fill_to(&mut self, mut len: u32) -> bool {
-        if let Some(only) = self.0.as_mut().filter(|buf| buf.0.next.is_none()) {
-            return only.fill_to(len) == len;
-        }
         let mut link = &mut self.0;
         while let Some(buf) = link {
             len -= buf.fill_to(len);

@@ -232,7 +232,13 @@ impl Region {
     /// protection domain `keys`. That must be the same whenever `worker` is.
     #[inline]
     pub(crate) fn use_count(&self, worker: &DeferredDrops, keys: &ObjectId) -> Option<&UseCount> {
-        self.0.known_use_count(worker).or_else(|| self.other_use_count(worker, keys))
+        self.known_use_count(worker).or_else(|| self.other_use_count(worker, keys))
+    }
+
+    /// [`Self::use_count`], if that was asked lately, or the worker is the region's first.
+    #[inline]
+    pub(crate) fn known_use_count(&self, worker: &DeferredDrops) -> Option<&UseCount> {
+        self.0.known_use_count(worker)
     }
 
     #[cfg(test)]

@@ -228,17 +228,21 @@ pub(super) fn fill(
     skip: u32,
     marker: &Option<RecvMarker>,
 ) -> WcStatus {
-    let len = wc.byte_len().saturating_sub(skip);
-    recv.set_len(len);
-    let mut filled = len;
-    if wc.flags().contains(WcFlags::WITH_IMM) {
+    // The flags come first, so that no value has to be kept across the library's call for them.
+    let has_imm = wc.flags().contains(WcFlags::WITH_IMM);
+    let read_len = || wc.byte_len().saturating_sub(skip);
+    let filled = if has_imm {
         recv.set_imm(wc.imm());
+        let len = read_len();
+        recv.set_len(len);
         let mut shows_write = |marker: RecvMarker| recv.shows_write(marker, wc.wr_id(), len);
-        if wc.is_write() || skip == 0 && marker.is_some_and(&mut shows_write) {
-            recv.set_written();
-            filled = 0;
-        }
-    }
+        let is_write = wc.is_write() || skip == 0 && marker.is_some_and(&mut shows_write);
+        is_write.then(|| recv.set_written()).map_or(len, |()| 0)
+    } else {
+        let len = read_len();
+        recv.set_len(len);
+        len
+    };
     let fits = match wc.message().and_then(|all| all.get(skip as usize..)).filter(|_| filled > 0) {
         Some(payload) => recv.fill_with(payload),
         None => recv.fill_to(filled),

@@ -22,8 +22,21 @@ impl Layout {
 
 /// A request's kind, which is its opcode and layout, and two marks. Requests of equal forms that
 /// follow each other are written by one loop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Form(u8);
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(2))]
+pub(super) struct Form {
+    /// The kind of the code that writes it.
+    kind: u8,
+    /// The layout, and the marks.
+    rest: u8,
+}
+
+impl PartialEq for Form {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        u16::from_ne_bytes([self.kind, self.rest]) == u16::from_ne_bytes([other.kind, other.rest])
+    }
+}
 
 impl Form {
     /// How many kinds there are.
@@ -37,13 +50,18 @@ impl Form {
     pub(super) const fn new(opcode: Opcode, layout: Layout, fenced: bool, signalled: bool) -> Self {
         let own = opcode as u8 * Layout::ALL.len() as u8 + layout as u8;
         let kind = if fenced { Self::ANY as u8 } else { own };
-        Self(if signalled { kind | Self::SIGNALLED } else { kind })
+        Self { kind, rest: layout as u8 | if signalled { Self::SIGNALLED } else { 0 } }
     }
 
     /// It is below [`Self::KINDS`].
     #[inline]
     pub(super) fn kind(self) -> usize {
-        usize::from(self.0 & !(Self::SIGNALLED | Self::LAST))
+        self.kind.into()
+    }
+
+    #[inline]
+    pub(super) fn layout(self) -> Layout {
+        Layout::ALL[usize::from(self.rest & !(Self::SIGNALLED | Self::LAST))]
     }
 
     /// What a kind stands for, if it is common enough to have code of its own.
@@ -67,28 +85,27 @@ impl Form {
 
     #[inline]
     pub(super) fn is_signalled(self) -> bool {
-        self.0 & Self::SIGNALLED != 0
+        self.rest & Self::SIGNALLED != 0
     }
 
     #[inline]
     pub(super) fn signal(&mut self) {
-        self.0 |= Self::SIGNALLED;
+        self.rest |= Self::SIGNALLED;
     }
 
     /// Whether it ends a doorbell of several requests.
     #[inline]
     pub(super) fn is_last(self) -> bool {
-        self.0 & Self::LAST != 0
+        self.rest & Self::LAST != 0
     }
 
     #[inline]
     pub(super) fn make_last(&mut self) {
-        self.0 |= Self::LAST;
+        self.rest |= Self::LAST;
     }
 }
 
 const _: () = assert!(Opcode::ALL.len() * Layout::ALL.len() <= Form::ANY);
-const _: () = assert!(Form::KINDS <= Form::SIGNALLED as usize);
 
 #[cfg(test)]
 mod tests {

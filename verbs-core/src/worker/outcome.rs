@@ -10,9 +10,8 @@ use crate::device::Gid;
 #[repr(C, align(8))]
 pub(super) struct Head {
     pub(super) awaits: Awaits,
-    /// A receive has none of these three, and leaves them as it likes.
+    /// A receive has neither of these, and leaves them as it likes.
     pub(super) opcode: Opcode,
-    pub(super) layout: Layout,
     pub(super) form: Form,
     pub(super) flags: Flags,
     pub(super) notes: Notes,
@@ -21,13 +20,12 @@ pub(super) struct Head {
 impl Head {
     /// That of a slot that has had no request.
     pub(super) const UNUSED: Self = Self::new(Awaits::Nothing, Opcode::Write, Flags::empty());
-    pub(super) const RECV: Self = Self::new(Awaits::Recv, Opcode::Write, Flags::RECV);
 
     /// That of a request that is never staged.
     #[inline]
     pub(super) const fn new(awaits: Awaits, opcode: Opcode, flags: Flags) -> Self {
-        let (layout, form) = (Layout::One, Form::new(opcode, Layout::One, false, false));
-        Self { awaits, opcode, layout, form, flags, notes: Notes::empty() }
+        let form = Form::new(opcode, Layout::One, false, false);
+        Self { awaits, opcode, form, flags, notes: Notes::empty() }
     }
 }
 
@@ -62,6 +60,8 @@ bitflags::bitflags! {
         const IN_REGION = 1 << 2;
         const IN_SECOND_REGION = 1 << 3;
         const IN_MORE_REGIONS = 1 << 8;
+        /// It is a receive that is known to have exactly one buffer.
+        const ONE_BUF = 1 << 9;
         /// It names its own peer.
         const ADDRESSED = 1 << 4;
         const FENCE = 1 << 5;

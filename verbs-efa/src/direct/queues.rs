@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use verbs_core::provider::ContextExt;
+use verbs_core::provider::{Arena, ContextExt};
 use verbs_core::{ErrorKind, Qp, Result, Transport};
 
 use super::cqe::{self, Cqe};
@@ -23,7 +23,7 @@ pub(super) struct Queue {
 
 #[derive(Clone, Copy, Default)]
 struct Numbered {
-    /// From `Box::leak`.
+    /// In the arena.
     queue: Option<NonNull<Queue>>,
     /// How many queue pairs have had the number.
     generation: u16,
@@ -33,6 +33,7 @@ struct Numbered {
 const NO_NUMBER: u32 = u32::MAX;
 
 pub(super) struct Queues {
+    arena: Arena<Queue>,
     by_number: Vec<Numbered>,
     /// The number and the queue that a completion named last. One QP often serves all peers.
     recent: (u32, NonNull<Queue>),
@@ -42,7 +43,12 @@ pub(super) struct Queues {
 
 impl Queues {
     pub(super) fn new() -> Self {
-        Self { by_number: Vec::new(), recent: (NO_NUMBER, NonNull::dangling()), wide_ids: false }
+        Self {
+            arena: Arena::default(),
+            by_number: Vec::new(),
+            recent: (NO_NUMBER, NonNull::dangling()),
+            wide_ids: false,
+        }
     }
 
     /// Takes over the rings of a queue pair that has had no request.
@@ -65,7 +71,7 @@ impl Queues {
         let send_ids = (!self.wide_ids).then(|| Ids::new(caps.send_depth, generation));
         let recv = RecvRing::new(recv, Ids::new(caps.recv_depth, generation));
         let queue = Queue { send: SendRing::new(send, send_ids), recv, number };
-        let queue = NonNull::from(Box::leak(Box::new(queue)));
+        let queue = self.arena.insert(queue);
         // A queue pair that had the number is destroyed, and keeps its `Queue` until it is removed.
         self.by_number[index] = Numbered { queue: Some(queue), generation };
         self.recent.0 = NO_NUMBER;
@@ -75,8 +81,8 @@ impl Queues {
     /// # Safety
     /// `insert` gave the queue, which has not been removed.
     pub(super) unsafe fn remove(&mut self, queue: NonNull<Queue>) {
-        // SAFETY: it came from `Box::leak`, and the table forgets it here.
-        let removed = unsafe { Box::from_raw(queue.as_ptr()) };
+        // SAFETY: it is in the arena, and the table forgets it here.
+        let removed = unsafe { self.arena.remove(queue) };
         self.by_number[usize::from(removed.number)].queue.take_if(|current| *current == queue);
         self.recent.0 = NO_NUMBER;
     }
@@ -127,8 +133,8 @@ impl Drop for Queues {
     /// Frees the queues of the queue pairs that could not be destroyed.
     fn drop(&mut self) {
         for queue in self.by_number.iter().filter_map(|numbered| numbered.queue) {
-            // SAFETY: it came from `Box::leak`, and was not removed.
-            drop(unsafe { Box::from_raw(queue.as_ptr()) });
+            // SAFETY: it is in the arena, and was not removed.
+            drop(unsafe { self.arena.remove(queue) });
         }
     }
 }

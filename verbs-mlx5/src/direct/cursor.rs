@@ -77,6 +77,11 @@ impl Cursor {
         Self { start, counter: 0, offset: 0, mask: (blocks as usize - 1) * ID }
     }
 
+    /// How many blocks its ring has.
+    pub(super) fn blocks(self) -> usize {
+        self.mask / ID + 1
+    }
+
     /// The device's count of the blocks before this place.
     #[inline(always)]
     pub(super) fn counter(self) -> u32 {

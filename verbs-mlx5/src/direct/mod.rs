@@ -81,7 +81,7 @@ unsafe impl DataPath for Path {
                 let cause = "the queue pairs of one thread domain have different doorbells";
                 return Err(qp.context().error(ErrorKind::Unsupported, cause));
             }
-            queue.send = SendRing::new(&rings, Addressing::of(transport));
+            (queue.send, queue.addressing) = (SendRing::new(&rings), Addressing::of(transport));
             queue.recv = RecvRing::of_qp(&rings);
         }
         Ok(QueueHandle(self.queues.insert(queue).cast()))
@@ -120,7 +120,10 @@ unsafe impl DataPath for Path {
     #[inline(always)]
     unsafe fn write<const CONNECTED: bool>(&mut self, queue: QueueHandle, run: &mut impl SendRun) {
         // SAFETY: the caller's promise.
-        unsafe { as_queue(queue).as_mut().send.write::<CONNECTED>(run) }
+        unsafe {
+            let queue = as_queue(queue).as_mut();
+            queue.send.write::<CONNECTED>(run, queue.addressing);
+        }
     }
 
     #[inline(always)]
@@ -131,7 +134,11 @@ unsafe impl DataPath for Path {
         alone: bool,
     ) {
         // SAFETY: the caller's promise, and `attach_qp` found the register to be this queue's.
-        unsafe { as_queue(queue).as_mut().send.ring::<CONNECTED>(last, alone, &mut self.register) }
+        unsafe {
+            self.queues.expect(as_queue(queue));
+            let queue = as_queue(queue).as_mut();
+            queue.send.ring::<CONNECTED>(last, (alone, queue.addressing), &mut self.register);
+        }
     }
 
     fn arm(&mut self) {

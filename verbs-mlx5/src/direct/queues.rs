@@ -2,6 +2,9 @@
 
 use std::ptr::NonNull;
 
+use verbs_core::provider::Arena;
+
+use super::address::Addressing;
 use super::recv::RecvRing;
 use super::send::SendRing;
 
@@ -27,16 +30,20 @@ impl Key {
 }
 
 /// A queue pair, or an SRQ, which has only `recv`.
-#[repr(C)]
+/// All that a send and its completion read of it is in its first cache line.
+#[repr(C, align(64))]
 pub(super) struct Queue {
     pub(super) send: SendRing,
     key: Key,
+    pub(super) addressing: Addressing,
     /// The next queue of its bucket.
     next: Option<NonNull<Queue>>,
     pub(super) recv: RecvRing,
     /// The SRQ that it takes its receives from, which outlives it in the same [`Queues`].
     srq: Option<NonNull<Queue>>,
 }
+
+const _: () = assert!(std::mem::offset_of!(Queue, next) == 64);
 
 impl Queue {
     /// No CQE has this number, or any that [`Queues::srq_number`] gives: a queue pair's has 24 bits.
@@ -47,6 +54,7 @@ impl Queue {
         Self {
             send: SendRing::default(),
             key: Key::of(number),
+            addressing: Addressing::default(),
             next: None,
             recv: RecvRing::default(),
             srq,
@@ -62,18 +70,28 @@ impl Queue {
 pub(super) struct Queues {
     /// A power of two of them.
     buckets: Vec<Option<NonNull<Queue>>>,
+    arena: Arena<Queue>,
     mask: usize,
     len: usize,
     srqs_made: u32,
-    /// The queue that the latest CQE was for, as the next one often is, or else `nobody`.
+    /// The queue of the latest CQE or doorbell, which often has the next CQE, or else `nobody`.
     recent: NonNull<Queue>,
     nobody: NonNull<Queue>,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        let nobody = NonNull::from(Box::leak(Box::new(Queue::new(Queue::NO_NUMBER, None))));
-        Self { buckets: vec![None; 64], mask: 63, len: 0, srqs_made: 0, recent: nobody, nobody }
+        let mut arena = Arena::default();
+        let nobody = arena.insert(Queue::new(Queue::NO_NUMBER, None));
+        Self {
+            buckets: vec![None; 64],
+            arena,
+            mask: 63,
+            len: 0,
+            srqs_made: 0,
+            recent: nobody,
+            nobody,
+        }
     }
 }
 
@@ -91,7 +109,7 @@ impl Queues {
             self.mask = self.buckets.len() - 1;
             all.into_iter().rev().for_each(|queue| self.link(queue));
         }
-        let queue = NonNull::from(Box::leak(Box::new(queue)));
+        let queue = self.arena.insert(queue);
         self.link(queue);
         (self.len, self.recent) = (self.len + 1, self.nobody);
         queue
@@ -105,12 +123,12 @@ impl Queues {
 
     /// Frees `queue`, which is in the table, and which no other is on.
     pub(super) fn remove(&mut self, queue: NonNull<Queue>) {
-        // SAFETY: the table owns these queues, as leaked boxes, and is borrowed exclusively.
+        // SAFETY: the table owns these queues, in its arena, and is borrowed exclusively.
         unsafe {
             let mut link = &raw mut self.buckets[queue.as_ref().key.hash() & self.mask];
             while let Some(other) = *link {
                 if other == queue {
-                    *link = Box::from_raw(queue.as_ptr()).next;
+                    *link = self.arena.remove(queue).next;
                     (self.len, self.recent) = (self.len - 1, self.nobody);
                     return;
                 }
@@ -124,6 +142,12 @@ impl Queues {
         let chain =
             |first| std::iter::successors(first, |at: &NonNull<Queue>| unsafe { at.as_ref().next });
         self.buckets.iter().copied().flat_map(chain).collect()
+    }
+
+    /// Notes that a live queue pair of the table is being posted to.
+    #[inline(always)]
+    pub(super) fn expect(&mut self, queue: NonNull<Queue>) {
+        self.recent = queue;
     }
 
     #[inline(always)]
@@ -160,8 +184,8 @@ impl Queues {
 impl Drop for Queues {
     fn drop(&mut self) {
         for queue in self.all().into_iter().chain([self.nobody]) {
-            // SAFETY: the table leaked this box, and has it once.
-            drop(unsafe { Box::from_raw(queue.as_ptr()) });
+            // SAFETY: the queue is in the arena, and the table has it once.
+            drop(unsafe { self.arena.remove(queue) });
         }
     }
 }

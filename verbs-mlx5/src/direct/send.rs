@@ -18,13 +18,13 @@ use crate::QpRings;
 pub(super) struct SendRing {
     next: Cursor,
     /// The id of the request that starts at each block.
-    ids: Box<[u64]>,
+    ids: *mut u64,
     record: *mut u32,
-    sender: Sender,
+    number: wqe::QpNumber,
 }
 
 /// What every WQE of a queue pair has.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Sender {
     number: wqe::QpNumber,
     addressing: Addressing,
@@ -35,10 +35,21 @@ impl Default for SendRing {
     fn default() -> Self {
         Self {
             next: Cursor::new(ptr::null_mut(), 1),
-            ids: Box::new([0]),
+            ids: new_ids(1),
             record: ptr::null_mut(),
-            sender: Sender::default(),
+            number: Default::default(),
         }
+    }
+}
+
+fn new_ids(blocks: u32) -> *mut u64 {
+    Box::into_raw(vec![0_u64; blocks as usize].into_boxed_slice()).cast()
+}
+
+impl Drop for SendRing {
+    fn drop(&mut self) {
+        // SAFETY: `new_ids` made them, for the cursor's blocks.
+        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.ids, self.next.blocks())) });
     }
 }
 
@@ -57,13 +68,13 @@ impl Written {
 }
 
 impl SendRing {
-    pub(super) fn new(rings: &QpRings, addressing: Addressing) -> Self {
+    pub(super) fn new(rings: &QpRings) -> Self {
         let blocks = rings.send.entries.max(1);
         Self {
             next: Cursor::new(rings.send.start, blocks),
-            ids: vec![0; blocks as usize].into(),
+            ids: new_ids(blocks),
             record: rings.doorbell_record.wrapping_add(1),
-            sender: Sender { number: wqe::QpNumber::new(rings.qp_num), addressing },
+            number: wqe::QpNumber::new(rings.qp_num),
         }
     }
 
@@ -71,7 +82,7 @@ impl SendRing {
     #[inline(always)]
     pub(super) fn id(&self, word: u32) -> u64 {
         // SAFETY: there is an id for each block.
-        unsafe { self.ids.as_ptr().byte_add(self.next.id_offset_of(word)).read() }
+        unsafe { self.ids.byte_add(self.next.id_offset_of(word)).read() }
     }
 
     /// Writes the WQEs of a run.
@@ -80,8 +91,13 @@ impl SendRing {
     /// The queue pair is alive and can send, and the requests are for it. `CONNECTED` is what its
     /// transport is.
     #[inline(always)]
-    pub(super) unsafe fn write<const CONNECTED: bool>(&mut self, run: &mut impl SendRun) {
-        let (mut at, ids, sender) = (self.next, self.ids.as_mut_ptr(), self.sender);
+    pub(super) unsafe fn write<const CONNECTED: bool>(
+        &mut self,
+        run: &mut impl SendRun,
+        addressing: Addressing,
+    ) {
+        let (mut at, ids, sender) =
+            (self.next, self.ids, Sender { number: self.number, addressing });
         // SAFETY: the caller's promise.
         unsafe {
             loop {
@@ -112,14 +128,15 @@ impl SendRing {
     pub(super) unsafe fn ring<const CONNECTED: bool>(
         &mut self,
         request: &impl SendRequest,
-        alone: bool,
+        (alone, addressing): (bool, Addressing),
         register: &mut Register,
     ) {
         let last = self.next;
         // SAFETY: the caller's promise.
         unsafe {
-            keep_id(last, self.ids.as_mut_ptr(), request);
-            let written = self.sender.write::<CONNECTED>(last, request);
+            keep_id(last, self.ids, request);
+            let written =
+                Sender { number: self.number, addressing }.write::<CONNECTED>(last, request);
             barrier::to_device();
             let next = last.after(written.blocks());
             self.next.move_to(next);

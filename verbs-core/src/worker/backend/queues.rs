@@ -201,7 +201,7 @@ impl<H: Handler> Engine<H> {
             users,
             lost,
         };
-        let added = self.tracker.table.add_queue(limits, attached);
+        let added = self.tracker.table.add_queue(limits, attached, handle.0.as_ptr());
         if added.is_err() {
             // SAFETY: the table has dropped, and so destroyed, the queue.
             self.direct.iter_mut().for_each(|path| unsafe { path.detach(handle) });

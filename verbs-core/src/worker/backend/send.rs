@@ -156,12 +156,22 @@ unsafe fn post_many<Q: SendQueue + 'static>(queue: Q, doorbell: Doorbell, signal
 ///
 /// # Safety
 /// As for [`SendQueue::write`].
-#[inline(never)]
+#[inline(always)]
 unsafe fn write_pages<Q: SendQueue, const READ: bool>(queue: Q, batch: &mut PageBatch<'_>) {
-    while let Some(mut run) = batch.next_run::<READ>() {
+    while let Some(run) = batch.next_run::<READ>() {
         // SAFETY: the caller's promise.
-        unsafe { queue.write(&mut run) };
+        unsafe { write_run(queue, run) };
     }
+}
+
+/// In a function of its own, the loop has all the registers, which saves 6 instructions for each page.
+///
+/// # Safety
+/// As for [`SendQueue::write`].
+#[inline(never)]
+unsafe fn write_run<Q: SendQueue>(queue: Q, mut run: impl SendRun) {
+    // SAFETY: the caller's promise.
+    unsafe { queue.write(&mut run) }
 }
 
 impl<H: Handler> Engine<H> {

@@ -7,7 +7,6 @@ use std::mem;
 
 use super::Handler;
 use super::tracker::Tracker;
-use crate::cq::WcStatus;
 use crate::provider::cold;
 use crate::worker::id::Id;
 use crate::worker::requests::{Left, OpenRing, Receipt, RingLayout};
@@ -24,15 +23,18 @@ pub trait CompletionSink {
     /// Takes any completion.
     unsafe fn complete_slowly(&mut self, wc: impl WorkCompletion);
 
-    /// Takes any completion, quickly if it can.
+    /// Takes any completion, and returns whether that was quick. A loop that ends if it was not has no
+    /// registers to save across a call, which is 4 instructions less for each message of a ring.
     #[inline(always)]
-    unsafe fn complete(&mut self, wc: impl WorkCompletion) {
+    unsafe fn complete(&mut self, wc: impl WorkCompletion) -> bool {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.try_complete(wc) {
+            let is_taken = self.try_complete(wc);
+            if !is_taken {
                 cold();
                 self.complete_slowly(wc);
             }
+            is_taken
         }
     }
 }
@@ -54,32 +56,25 @@ pub(super) trait Source<H: Handler> {
     unsafe fn feed(self, sink: &mut impl TrackerSink<H>) -> Self::Output;
 }
 
-/// The sink for requests that have slots. `ORDERED` is as in [`Tracker::complete`].
-pub(super) struct SlotSink<'t, H: Handler, const ORDERED: bool> {
-    tracker: &'t mut Tracker<H>,
-    /// The status of a send that needs no more reading. With timestamps it is one that none has.
-    plain: WcStatus,
-}
+/// The sink for requests that have slots. `ORDERED` is as in [`Tracker::complete`], and `STAMPED` is
+/// [`Tracker::stamped`].
+pub(super) struct SlotSink<'t, H: Handler, const ORDERED: bool, const STAMPED: bool>(
+    pub(super) &'t mut Tracker<H>,
+);
 
-impl<'t, H: Handler, const ORDERED: bool> SlotSink<'t, H, ORDERED> {
-    #[inline(always)]
-    pub(super) fn new(tracker: &'t mut Tracker<H>) -> Self {
-        let plain = if tracker.stamped { WcStatus::from_raw(u32::MAX) } else { WcStatus::SUCCESS };
-        Self { tracker, plain }
-    }
-}
-
-impl<H: Handler, const ORDERED: bool> CompletionSink for SlotSink<'_, H, ORDERED> {
+impl<H: Handler, const ORDERED: bool, const STAMPED: bool> CompletionSink
+    for SlotSink<'_, H, ORDERED, STAMPED>
+{
     #[inline(always)]
     unsafe fn try_complete(&mut self, wc: impl WorkCompletion) -> bool {
-        if wc.status() != self.plain {
+        if STAMPED || !wc.status().is_success() {
             return false;
         }
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
-            match self.tracker.table.complete_well::<ORDERED>(wc.wr_id()) {
+            match self.0.table.complete_well::<ORDERED>(wc.wr_id()) {
                 Left::Nothing => {}
-                Left::Recv(batch) => self.tracker.received_well(batch, wc),
+                Left::Recv(batch) => self.0.received_well(batch, wc),
                 Left::Unknown => return false,
             }
         }
@@ -89,19 +84,21 @@ impl<H: Handler, const ORDERED: bool> CompletionSink for SlotSink<'_, H, ORDERED
     #[inline(always)]
     unsafe fn complete_slowly(&mut self, wc: impl WorkCompletion) {
         // SAFETY: the caller's promise.
-        unsafe { self.tracker.complete::<ORDERED>(wc) }
+        unsafe { self.0.complete::<ORDERED>(wc) }
     }
 }
 
-impl<H: Handler, const ORDERED: bool> TrackerSink<H> for SlotSink<'_, H, ORDERED> {
+impl<H: Handler, const ORDERED: bool, const STAMPED: bool> TrackerSink<H>
+    for SlotSink<'_, H, ORDERED, STAMPED>
+{
     #[inline(always)]
     fn expected(&mut self) -> &mut u64 {
-        &mut self.tracker.expected
+        &mut self.0.expected
     }
 
     #[inline(always)]
     fn has_events(&self) -> bool {
-        self.tracker.has_events()
+        self.0.has_events()
     }
 }
 

@@ -155,19 +155,22 @@ unsafe fn take_from<H: Handler, const ORDERED: bool>(
         if tracker.table.recent_ring().is_some() {
             return tracker.with_ring_sink::<ORDERED, _>(poll);
         }
-        take_into_slots::<H, ORDERED>(tracker, poll)
+        match tracker.stamped {
+            false => take_into_slots::<H, ORDERED, false>(tracker, poll),
+            true => take_into_slots::<H, ORDERED, true>(tracker, poll),
+        }
     }
 }
 
 /// # Safety
 /// As for [`take_from`].
 #[inline(never)]
-unsafe fn take_into_slots<H: Handler, const ORDERED: bool>(
+unsafe fn take_into_slots<H: Handler, const ORDERED: bool, const STAMPED: bool>(
     tracker: &mut Tracker<H>,
     poll: Poll<'_>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { poll.feed(&mut SlotSink::<H, ORDERED>::new(tracker)) }
+    unsafe { poll.feed(&mut SlotSink::<H, ORDERED, STAMPED>(tracker)) }
 }
 
 impl<H: Handler> Source<H> for Poll<'_> {

@@ -16,6 +16,7 @@ use super::{ReadyRef, Requests};
 use crate::cq::WcStatus;
 use crate::device::Gid;
 use crate::memory::{Bufs, Region};
+use crate::provider::cold;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
 use crate::worker::limits::{GRH_LEN, Limits};
@@ -94,10 +95,11 @@ impl<A> Requests<A> {
         let Some(at) = self.slab.find(wr_id) else { return Left::Unknown };
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.count_sent::<ORDERED>(at) && at.get().head.awaits.is(Awaits::Recv) {
+            if at.get().head.awaits == Awaits::Recv {
                 self.finish_recv(at);
                 return Left::Recv(Batch::of(at));
             }
+            self.count_sent::<ORDERED>(at);
         }
         Left::Nothing
     }
@@ -114,12 +116,10 @@ impl<A> Requests<A> {
         }
     }
 
-    /// Returns whether the slot has a send or pages.
-    ///
     /// # Safety
     /// As for [`Self::complete_well`], of the slot's `wr_id`.
     #[inline(always)]
-    unsafe fn count_sent<const ORDERED: bool>(&mut self, at: SlotRef) -> bool {
+    unsafe fn count_sent<const ORDERED: bool>(&mut self, at: SlotRef) {
         // SAFETY: the caller's promise, and the batch is fresh.
         unsafe {
             let awaits = at.get().head.awaits;
@@ -130,7 +130,6 @@ impl<A> Requests<A> {
             } else if awaits.is(Awaits::Pages) && self.count_page(Transfer(at)) {
                 self.complete_step_well(Transfer(at), ORDERED);
             }
-            awaits.is(Awaits::Send) || awaits.is(Awaits::Pages)
         }
     }
 
@@ -295,7 +294,7 @@ impl<A> Requests<A> {
     /// Leaks what a request holds.
     fn abandon(&mut self, slot: &mut Slot) {
         slot.hold(Bufs::new());
-        slot.head.flags -= REGIONS[0] | REGIONS[1] | Flags::ADDRESSED;
+        slot.head.flags -= REGIONS[0] | REGIONS[1] | Flags::ADDRESSED | Flags::ONE_BUF;
         slot.peer = ManuallyDrop::new(None);
         while self.use_lists.pop(&mut slot.more_regions).is_some() {}
     }
@@ -423,7 +422,12 @@ impl Receipt for Finished<'_> {
 
     #[inline]
     fn fill_to(&mut self, len: u32) -> bool {
-        self.bufs().fill_to(len)
+        if !self.slot().head.flags.contains(Flags::ONE_BUF) {
+            cold();
+            return self.bufs().fill_to(len);
+        }
+        // SAFETY: the flag says that there is a buffer.
+        unsafe { self.bufs().first_mut().unwrap_unchecked() }.try_fill_to(len)
     }
 
     #[inline]

@@ -156,11 +156,12 @@ impl<A> Requests<A> {
         }
     }
 
-    /// Adds a queue, with all the memory that its requests will need.
-    pub(super) fn add_queue(&mut self, limits: Limits, attached: A) -> Result<Id> {
+    /// Adds a queue, with all the memory that its requests will need. `hot` is what its back end
+    /// reads first for a request, or any address.
+    pub(super) fn add_queue(&mut self, limits: Limits, attached: A, hot: *const ()) -> Result<Id> {
         let (depth, sges) =
             (limits.send_depth() as usize + limits.recv_depth as usize, sges(&limits));
-        let id = self.queues.insert(limits, attached)?;
+        let id = self.queues.insert(limits, attached, hot)?;
         (self.depth, self.send_sges) = (self.depth + depth, self.send_sges + sges);
         self.slab.grow_to(self.depth);
         self.hungry.reserve(self.queues.len());

@@ -3,16 +3,17 @@
 //! **Invariant.** An entry neither moves nor is freed before the table is, so a slot can point to its
 //! queue for ever. The queues that have staged sends, and only they, are on the staged list.
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
 use super::lists::{QueueRef, SendPlace, SlotList, WorkQueue};
 use super::slab::SlotRef;
+use crate::arena::Arena;
 use crate::error::Result;
 use crate::worker::id::Id;
 use crate::worker::limits::Limits;
 
 /// A work queue, and what the table's owner keeps with it.
-#[repr(C)]
+#[repr(C, align(64))]
 struct Entry<A> {
     queue: WorkQueue,
     /// `None` while the entry is vacant.
@@ -20,8 +21,9 @@ struct Entry<A> {
 }
 
 pub(super) struct Queues<A> {
-    /// Each is a box that only `drop` frees.
-    entries: Vec<NonNull<Entry<A>>>,
+    /// Each entry, which only `drop` removes from the arena, and what its back end reads first.
+    entries: Vec<(NonNull<Entry<A>>, *const ())>,
+    arena: Arena<Entry<A>>,
     vacant: Vec<usize>,
     /// The first queue that has staged sends.
     staged: Option<QueueRef>,
@@ -31,20 +33,24 @@ pub(super) struct Queues<A> {
 
 impl<A> Queues<A> {
     pub(super) fn new() -> Self {
-        let first = Self::new_entry();
-        Self { entries: vec![first], vacant: vec![0], staged: None, recent: QueueRef(first.cast()) }
+        let mut arena = Arena::default();
+        let first = Self::new_entry(&mut arena);
+        let recent = QueueRef(first.0.cast());
+        Self { entries: vec![first], arena, vacant: vec![0], staged: None, recent }
     }
 
-    fn new_entry() -> NonNull<Entry<A>> {
-        NonNull::from(Box::leak(Box::new(Entry { queue: WorkQueue::vacant(), attached: None })))
+    fn new_entry(arena: &mut Arena<Entry<A>>) -> (NonNull<Entry<A>>, *const ()) {
+        (arena.insert(Entry { queue: WorkQueue::vacant(), attached: None }), ptr::null())
     }
 
-    pub(super) fn insert(&mut self, limits: Limits, attached: A) -> Result<Id> {
+    /// `hot` is prefetched when a request turns to the queue, and is never followed.
+    pub(super) fn insert(&mut self, limits: Limits, attached: A, hot: *const ()) -> Result<Id> {
         let id = Id::new(self.vacant.pop().unwrap_or(self.entries.len()))?;
         if id.index() == self.entries.len() {
-            self.entries.push(Self::new_entry());
+            self.entries.push(Self::new_entry(&mut self.arena));
         }
-        let entry = self.entries[id.index()];
+        self.entries[id.index()].1 = hot;
+        let entry = self.entries[id.index()].0;
         // SAFETY: the table is borrowed, and a vacant entry has no requests.
         unsafe {
             QueueRef(entry.cast()).reset(id, limits);
@@ -66,7 +72,7 @@ impl<A> Queues<A> {
 
     #[inline]
     pub(super) fn find(&self, id: Id) -> Option<QueueRef> {
-        let at = QueueRef(self.entries.get(id.index())?.cast());
+        let at = QueueRef(self.entries.get(id.index())?.0.cast());
         // SAFETY: the table is borrowed.
         (unsafe { at.get() }.id == id).then_some(at)
     }
@@ -77,6 +83,7 @@ impl<A> Queues<A> {
         let mut at = self.recent;
         // SAFETY: the table is borrowed.
         if unsafe { at.get() }.id != id {
+            prefetch(self.entries.get(id.index())?.1);
             at = self.find(id)?;
             self.recent = at;
         }
@@ -89,7 +96,7 @@ impl<A> Queues<A> {
 
     pub(super) fn ids(&self) -> impl Iterator<Item = Id> {
         // SAFETY: the table is borrowed.
-        let all = self.entries.iter().map(|entry| unsafe { entry.as_ref() }.queue.id);
+        let all = self.entries.iter().map(|entry| unsafe { entry.0.as_ref() }.queue.id);
         all.filter(|&id| id != Id::NONE)
     }
 
@@ -150,9 +157,20 @@ impl<A> Queues<A> {
 
 impl<A> Drop for Queues<A> {
     fn drop(&mut self) {
-        for entry in self.entries.drain(..) {
-            // SAFETY: `new_entry` leaked this box, and nothing follows a pointer to it from now on.
-            drop(unsafe { Box::from_raw(entry.as_ptr()) });
+        for (entry, _) in self.entries.drain(..) {
+            // SAFETY: the entry is the arena's, and nothing follows a pointer to it from now on.
+            drop(unsafe { self.arena.remove(entry) });
         }
+    }
+}
+
+/// With thousands of queues their memory is not in the cache, and a miss that starts early overlaps others.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch(address: *const ()) {
+    // SAFETY: every x86-64 has the instruction, which accesses nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
 }

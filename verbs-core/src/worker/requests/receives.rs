@@ -10,7 +10,8 @@ use crate::qp::Sge;
 use crate::sys::ibv_recv_wr;
 use crate::worker::id::Id;
 use crate::worker::limits::Needs;
-use crate::worker::outcome::{Awaits, Head, Notes};
+use crate::worker::opcode::Opcode;
+use crate::worker::outcome::{Awaits, Flags, Head, Notes};
 use crate::worker::recv_marker::{RecvMarker, swap_start};
 use crate::worker::refusal::Why;
 
@@ -50,8 +51,11 @@ impl NewRecv {
     pub(in crate::worker) unsafe fn simple_as_raw(self) -> *mut ibv_recv_wr {
         // SAFETY: the caller's promise.
         unsafe {
-            let (simple, slot) = (self.simple(), self.slot.get_mut());
-            (slot.recv_wr.wr_id, slot.sge) = simple;
+            let slot = self.slot.get_mut();
+            let buf = slot.bufs().first_mut().unwrap_unchecked();
+            let (sge, capacity) = (buf.sge(), buf.capacity() as u32);
+            (slot.recv_wr.wr_id, slot.sge) = (slot.wr_id(), sge);
+            slot.set_len(capacity);
             &raw mut slot.recv_wr
         }
     }
@@ -87,7 +91,9 @@ impl<A> Requests<A> {
             && let Some(slot) = self.slab.take(State::Posted)
         {
             // SAFETY: the queue has room, and the slot has just been taken.
-            return Ok(unsafe { self.enter_recv(NewRecv { queue, slot }, id, bufs, tag) });
+            return Ok(unsafe {
+                self.enter_recv(NewRecv { queue, slot }, (id, Flags::ONE_BUF), bufs, tag)
+            });
         }
         Err(bufs)
     }
@@ -104,12 +110,13 @@ impl<A> Requests<A> {
             Ok(queue) => queue,
             Err(why) => return Err((why, bufs)),
         };
+        let known = if bufs.only().is_some() { Flags::ONE_BUF } else { Flags::empty() };
         self.slab.recall();
         let Some(slot) = self.slab.take(State::Posted) else {
             return Err((self.why_no_slot(), bufs));
         };
         // SAFETY: the queue has room, and the slot has just been taken.
-        Ok(unsafe { self.enter_recv(NewRecv { queue, slot }, id, bufs, tag) })
+        Ok(unsafe { self.enter_recv(NewRecv { queue, slot }, (id, known), bufs, tag) })
     }
 
     #[inline]
@@ -135,14 +142,21 @@ impl<A> Requests<A> {
     }
 
     /// # Safety
-    /// The queue is `id`'s and has room, and the slot has just been taken.
+    /// The queue is `id`'s and has room, the slot has just been taken, and the flags are true of the buffers.
     #[inline(always)]
-    unsafe fn enter_recv(&mut self, new: NewRecv, id: Id, bufs: Bufs, tag: u64) -> NewRecv {
+    unsafe fn enter_recv(
+        &mut self,
+        new: NewRecv,
+        (id, flags): (Id, Flags),
+        bufs: Bufs,
+        tag: u64,
+    ) -> NewRecv {
         self.receives += 1;
         // SAFETY: the caller's promise.
         unsafe {
             let slot = new.slot.get_mut();
-            (slot.tag, slot.owner, slot.head) = (tag, id, Head::RECV);
+            (slot.tag, slot.owner) = (tag, id);
+            slot.set_head(Head::new(Awaits::Recv, Opcode::Write, Flags::RECV | flags));
             slot.hold(bufs);
             new.queue.add_recv(new.slot);
         }

@@ -80,7 +80,7 @@ impl<A> Requests<A> {
         let len = match shape {
             Shape::One(entry) => {
                 lkey = entry.lkey();
-                use_count = domain.check(entry, opcode.fills_local())?;
+                use_count = domain.check::<FAST>(entry, opcode.fills_local())?;
                 entry.len()
             }
             Shape::Inline(bytes) if bytes.len() > limits.max_inline as usize => {
@@ -89,7 +89,7 @@ impl<A> Requests<A> {
             Shape::Inline(bytes) => bytes.len(),
             Shape::List => {
                 let len;
-                (len, sges) = domain.check_list(local, opcode, limits)?;
+                (len, sges) = domain.check_list::<FAST>(local, opcode, limits)?;
                 len
             }
         };
@@ -150,7 +150,7 @@ impl<A> Requests<A> {
                         // SAFETY: there is room for the entries that were counted, which are these.
                         unsafe { to.write(entry.sge(entry.len() as u32, entry.lkey())) };
                         to = to.wrapping_add(1);
-                        let Ok(Some(count)) = domain.check(entry, false) else { return };
+                        let Ok(Some(count)) = domain.check::<FAST>(entry, false) else { return };
                         // SAFETY: a count that the domain finds is this worker's.
                         let reference = unsafe { count.acquire() };
                         if !flags.contains(Flags::IN_REGION) {
@@ -189,7 +189,7 @@ impl<A> Requests<A> {
         }
         flags.set(Flags::FENCE, request.is_fenced());
         let form = Form::new(opcode, layout, request.is_fenced(), request.is_signaled());
-        slot.set_head(Head { layout, form, ..Head::new(Awaits::Send, opcode, flags) });
+        slot.set_head(Head { form, ..Head::new(Awaits::Send, opcode, flags) });
         Ok((at, place, taken))
     }
 
@@ -234,9 +234,10 @@ pub(super) struct Domain<'t> {
 }
 
 impl Domain<'_> {
-    /// Checks an entry's domain and rights, and finds the count that is to keep its region alive.
+    /// Checks an entry's domain and rights, and finds the count that is to keep its region alive. A
+    /// `FAST` check finds only a count that takes no call, which would cost each request 4 instructions.
     #[inline(always)]
-    pub(super) fn check<'a>(
+    pub(super) fn check<'a, const FAST: bool>(
         self,
         entry: Entry<'a>,
         filled: bool,
@@ -249,6 +250,9 @@ impl Domain<'_> {
             {
                 Err(Why::ReadOnly)
             }
+            Entry::Slice(slice) if FAST => {
+                slice.region.known_use_count(self.worker).map(Some).ok_or(Why::WrongDomain)
+            }
             Entry::Slice(slice) => {
                 slice.region.use_count(self.worker, self.keys).map(Some).ok_or(Why::WrongDomain)
             }
@@ -257,7 +261,7 @@ impl Domain<'_> {
 
     /// Checks every entry, and returns their total length and how many are not empty.
     #[inline(always)]
-    fn check_list(
+    fn check_list<const FAST: bool>(
         self,
         local: &impl Local,
         opcode: Opcode,
@@ -269,7 +273,7 @@ impl Domain<'_> {
             |entry| {
                 len = len.saturating_add(entry.len());
                 count += usize::from(entry.len() > 0);
-                if let Err(why) = self.check(entry, opcode.fills_local()) {
+                if let Err(why) = self.check::<FAST>(entry, opcode.fills_local()) {
                     cold();
                     fault.get_or_insert(why);
                 }

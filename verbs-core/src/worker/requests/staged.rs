@@ -215,7 +215,7 @@ impl<const KIND: usize> SendRequest for Staged<KIND> {
         let sge = Sge::new(sge.address(), sge.len(), sge.lkey());
         // SAFETY: the layout says what the request has in the staging area.
         unsafe {
-            match if let Some((_, layout)) = Self::KNOWN { layout } else { head.layout } {
+            match if let Some((_, layout)) = Self::KNOWN { layout } else { head.form.layout() } {
                 Layout::One => Payload::One(sge),
                 Layout::Empty => Payload::Empty(sge),
                 Layout::Inline => Payload::Inline(self.staged(sge.len())),

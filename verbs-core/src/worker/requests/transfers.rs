@@ -88,7 +88,8 @@ impl<A> Requests<A> {
         if needs.intersects(limits.denied()) {
             return Err(Why::Denied(needs));
         }
-        let count = self.domain().check(Entry::Slice(pages.local), opcode.fills_local())?;
+        let count =
+            self.domain().check::<false>(Entry::Slice(pages.local), opcode.fills_local())?;
         let peer = pages.peer.map(|peer| self.peers.get(peer.0).ok_or(Why::UnknownPeer));
         let peer = peer.transpose()?;
         let (total, plan) = (pages.check(limits.max_len(opcode))?, &pages.plan);
