@@ -94,6 +94,17 @@ impl ContextExt for Context {
 #[inline(always)]
 pub fn cold() {}
 
+/// Starts to bring `address`, which may be any, into the cache.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: every x86-64 has the instruction, which accesses nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+}
+
 /// The defaults, for a provider's spec to start from. It must get a vendor before it is used.
 pub fn new_spec(transport: Transport) -> QpSpec {
     QpSpec::new(transport)

@@ -113,7 +113,7 @@ impl<T: CompletionQueue + ?Sized> CompletionQueue for Box<T> {
 
 type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) -> c_int;
 type StartPoll = unsafe extern "C" fn(*mut sys::ibv_cq_ex, *mut sys::ibv_poll_cq_attr) -> c_int;
-type NextPoll = unsafe extern "C" fn(*mut sys::ibv_cq_ex) -> c_int;
+pub(crate) type NextPoll = unsafe extern "C" fn(*mut sys::ibv_cq_ex) -> c_int;
 
 /// A completion queue. Its verbs are those of [`CompletionQueue`].
 ///

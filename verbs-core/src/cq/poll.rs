@@ -132,8 +132,24 @@ impl<'cq> Poll<'cq> {
     #[doc(alias = "ibv_next_poll")]
     #[inline]
     pub fn next(self) -> Result<Option<Self>> {
-        // SAFETY: the queue is in a poll.
-        let result = unsafe { (self.cq.next_poll)(self.raw) };
+        let function = self.next_function();
+        // SAFETY: the function is this poll's.
+        unsafe { self.next_by(function) }
+    }
+
+    #[inline]
+    pub(crate) fn next_function(&self) -> NextPoll {
+        self.cq.next_poll
+    }
+
+    /// [`Self::next`], for a loop that keeps the function at hand.
+    ///
+    /// # Safety
+    /// It is what [`Self::next_function`] has given in this poll.
+    #[inline]
+    pub(crate) unsafe fn next_by(self, function: NextPoll) -> Result<Option<Self>> {
+        // SAFETY: the caller's promise, and the queue is in a poll.
+        let result = unsafe { function(self.raw) };
         if result == 0 {
             return Ok(Some(self));
         }

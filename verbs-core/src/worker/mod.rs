@@ -117,12 +117,6 @@ pub struct Worker {
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
 }
 
-/// An event that is not a report. Keeping the two apart lets a caller's `Done` stay in registers.
-enum Notice {
-    Unsolicited(Unsolicited),
-    Messages(RingId),
-}
-
 impl Worker {
     /// A worker on `pd` that takes over `cq`, which must never have had a queue pair.
     ///
@@ -159,20 +153,20 @@ impl Worker {
         match self.engine.poll() {
             Some(done) => Ok(Some(Event::Done(done))),
             None if self.engine.is_quiet() => Ok(None),
-            None => Ok(self.idle()?.map(|notice| match notice {
-                Notice::Unsolicited(write) => Event::Unsolicited(write),
-                Notice::Messages(ring) => Event::Messages(ring),
-            })),
+            None => match self.engine.next_announcement() {
+                Some(queue) => Ok(Some(Event::Messages(RingId(queue)))),
+                None => Ok(self.idle()?.map(Event::Unsolicited)),
+            },
         }
     }
 
-    /// What a poll does when it has no request to report.
+    /// What a poll does when it has nothing else to report.
     #[inline(never)]
-    fn idle(&mut self) -> Result<Option<Notice>> {
+    fn idle(&mut self) -> Result<Option<Unsolicited>> {
         self.engine.idle()?;
-        let write =
-            |known: &mut Completions| known.unsolicited.pop_front().map(Notice::Unsolicited);
-        Ok(self.engine.next_notice(write, |queue| Notice::Messages(RingId(queue))))
+        let write = self.engine.handler_mut().unsolicited.pop_front();
+        self.engine.review_attention();
+        Ok(write)
     }
 
     /// The `struct ibv_cq *`, valid as long as `self` is. Polling it would lose requests.

@@ -161,6 +161,25 @@ impl Visit<'_> {
             (Place { next, consumed: self.place.consumed + count }, true);
     }
 
+    /// Where the CQEs end that are like the next in their queue pair and last byte, and so are written too.
+    /// There are at most `most`, and they do not wrap. One barrier stands for them all.
+    #[inline(always)]
+    fn end_of_alike(&self, most: usize) -> *const u8 {
+        const COMPARED: u64 = u64::from_ne_bytes([0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0xff]);
+        let (first, stride) = (self.place.next, self.reader.stride);
+        let limit = first.wrapping_add((most * stride).min(self.reader.end.addr() - first.addr()));
+        // SAFETY: each CQE before the limit is within the ring, and is aligned. The device may be writing
+        // the word, but it writes the last byte last, and one load reads all of it.
+        let read =
+            |cqe: *const u8| unsafe { cqe.add(QP_NUMBER).cast::<u64>().read_volatile() } & COMPARED;
+        let (like, mut end) = (read(first), first.wrapping_add(stride));
+        while end != limit && read(end) == like {
+            end = end.wrapping_add(stride);
+        }
+        barrier::from_device();
+        end
+    }
+
     /// Gives `sink` the CQEs that come next and are like the first of them in their queue pair and last
     /// byte, and returns how many there were.
     ///
@@ -174,26 +193,18 @@ impl Visit<'_> {
         sink: &mut impl CompletionSink,
     ) -> usize {
         let (first, reader) = (self.place.next, &*self.reader);
-        let end = first.wrapping_add((most * reader.stride).min(reader.end.addr() - first.addr()));
-        let (mut cqe, number, stride) =
-            (Cqe(first), Cqe(first).bytes::<4>(QP_NUMBER), reader.stride);
-        // SAFETY: the caller's promise, and each CQE before `end` is within the ring. The worker destroys an
-        // SRQ only when no attached queue pair is on it.
+        let (mut cqe, stride) = (Cqe(first), reader.stride);
+        // SAFETY: the caller's promise, and each CQE before `end` is written. The worker destroys an SRQ
+        // only when no attached queue pair is on it.
         unsafe {
-            let mut ring = (*ring.as_ptr()).completer::<SHARED>();
+            let (end, mut ring) = (self.end_of_alike(most), (*ring.as_ptr()).completer::<SHARED>());
             let unusual = loop {
-                let wr_id = ring.complete(cqe.counter());
-                let (wc, next) =
-                    (Completion::<KIND> { reader, cqe, last, wr_id }, cqe.0.wrapping_add(stride));
-                cqe = Cqe(next);
+                let wc =
+                    Completion::<KIND> { reader, cqe, last, wr_id: ring.complete(cqe.counter()) };
+                cqe = Cqe(cqe.0.wrapping_add(stride));
                 if !sink.try_complete(wc) {
                     break Some(wc);
-                }
-                if next == end || next.add(LAST).read_volatile() != last {
-                    break None;
-                }
-                barrier::from_device();
-                if cqe.bytes(QP_NUMBER) != number {
+                } else if cqe.0 == end {
                     break None;
                 }
             };

@@ -118,6 +118,12 @@ unsafe impl DataPath for Path {
     }
 
     #[inline(always)]
+    unsafe fn start(&mut self, queue: QueueHandle) {
+        // SAFETY: the caller's promise.
+        unsafe { as_queue(queue).as_ref() }.send.start();
+    }
+
+    #[inline(always)]
     unsafe fn write<const CONNECTED: bool>(&mut self, queue: QueueHandle, run: &mut impl SendRun) {
         // SAFETY: the caller's promise.
         unsafe {

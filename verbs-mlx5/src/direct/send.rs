@@ -3,7 +3,7 @@
 use std::hint::assert_unchecked;
 use std::{ptr, slice};
 
-use verbs_core::provider::{Opcode, Payload, SendRequest, SendRun};
+use verbs_core::provider::{Opcode, Payload, SendRequest, SendRun, prefetch};
 
 use super::address::Addressing;
 use super::barrier;
@@ -11,6 +11,10 @@ use super::cursor::{Cursor, Place, Stretch};
 use super::register::Register;
 use super::wqe::{self, BLOCK, SEGMENT};
 use crate::QpRings;
+
+/// How far ahead a ring's blocks are prefetched. With many queue pairs they are not in the cache, and the
+/// CPU would wait for one at a time.
+const AHEAD: usize = 8 * BLOCK;
 
 /// A send queue. libmlx5 sized it for the queue pair's depth in WQEs of the largest size, and the
 /// worker keeps to the depth and to the limits on a request, so no WQE in flight is overwritten.
@@ -85,6 +89,14 @@ impl SendRing {
         unsafe { self.ids.byte_add(self.next.id_offset_of(word)).read() }
     }
 
+    /// Starts to fetch what the first WQEs of a doorbell will write.
+    #[inline(always)]
+    pub(super) fn start(&self) {
+        (0..AHEAD).step_by(BLOCK).for_each(|at| prefetch(self.next.block().wrapping_add(at)));
+        prefetch(self.ids.wrapping_byte_add(self.next.id_offset()));
+        prefetch(self.record);
+    }
+
     /// Writes the WQEs of a run.
     ///
     /// # Safety
@@ -102,6 +114,7 @@ impl SendRing {
         unsafe {
             loop {
                 keep_id(at, ids, run);
+                prefetch(at.block().wrapping_add(AHEAD));
                 let blocks = sender.write::<CONNECTED>(at, run).blocks();
                 at = at.after(blocks);
                 if !run.advance() {

@@ -229,7 +229,7 @@ impl<H: Handler> Engine<H> {
         }
     }
 
-    /// Whether neither [`Self::idle`] nor [`Self::next_notice`] has anything to do.
+    /// Whether there are no notices, and [`Self::idle`] has nothing to do.
     #[inline(always)]
     pub(in crate::worker) fn is_quiet(&self) -> bool {
         !self.tracker.table.needs_attention && !self.tracker.table.has_unused_regions()
@@ -243,22 +243,15 @@ impl<H: Handler> Engine<H> {
         self.unreadable.take().map_or(Ok(()), Err)
     }
 
-    /// The next event that is not a report: what `take` gets from the handler, or else the queue of a
-    /// ring that has messages.
-    #[inline]
-    pub(in crate::worker) fn next_notice<T>(
-        &mut self,
-        take: impl FnOnce(&mut H) -> Option<T>,
-        of_ring: impl FnOnce(Id) -> T,
-    ) -> Option<T> {
-        let Tracker { handler, table, .. } = &mut self.tracker;
-        let notice = take(handler).or_else(|| table.next_announcement().map(of_ring));
-        self.review_attention();
-        notice
+    /// The queue of the next ring that has an event.
+    #[inline(never)]
+    pub(in crate::worker) fn next_announcement(&mut self) -> Option<Id> {
+        self.tracker.table.next_announcement().inspect(|_| self.review_attention())
     }
 
+    /// Is called when an event that is not a report has been taken.
     #[inline]
-    pub(super) fn review_attention(&mut self) {
+    pub(in crate::worker) fn review_attention(&mut self) {
         let tracker = &mut self.tracker;
         tracker.table.needs_attention =
             tracker.has_notices() || tracker.table.has_hungry() || self.unreadable.is_some();

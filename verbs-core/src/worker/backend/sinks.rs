@@ -1,7 +1,7 @@
 //! The inner loops of a poll. Each has the usual completions of its kind in line, and leaves any
 //! other to [`Tracker::complete`].
 //!
-//! A poll takes the loop of a ring if the latest completion that had no slot was a ring's.
+//! A poll takes the loop of a ring for as long as that has messages.
 
 use std::mem;
 
@@ -9,7 +9,7 @@ use super::Handler;
 use super::tracker::Tracker;
 use crate::provider::cold;
 use crate::worker::id::Id;
-use crate::worker::requests::{Left, OpenRing, Receipt, RingLayout};
+use crate::worker::requests::{Left, OpenRing, Receipt, RingLayout, is_of_ring};
 use crate::worker::work_completion::WorkCompletion;
 
 /// Where a poll puts completions.
@@ -172,6 +172,9 @@ impl<'t, H: Handler, const ORDERED: bool, const READING: u8> RingSink<'t, H, ORD
         sink.open();
         // SAFETY: the caller's promise.
         let output = unsafe { source.feed(&mut sink) };
+        if !sink.ring.has_delivered() {
+            sink.tracker.table.forget_recent_ring();
+        }
         sink.close();
         output
     }
@@ -225,11 +228,16 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> CompletionSink
 
     #[inline(always)]
     unsafe fn complete_slowly(&mut self, wc: impl WorkCompletion) {
-        self.close();
-        self.tracker.table.choose_ring(0);
+        // A completion that is not a ring's touches no ring.
+        let is_of_ring = is_of_ring(wc.wr_id());
+        if is_of_ring {
+            self.close();
+        }
         // SAFETY: the caller's promise.
         unsafe { self.tracker.complete::<ORDERED>(wc) };
-        self.open();
+        if is_of_ring {
+            self.open();
+        }
     }
 }
 

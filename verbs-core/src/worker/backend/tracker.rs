@@ -86,11 +86,11 @@ impl<H: Handler> Tracker<H> {
     /// # Safety
     /// The device has given the completion.
     unsafe fn complete_unmatched(&mut self, wc: impl WorkCompletion) {
-        self.table.choose_ring(wc.wr_id());
+        let mut ring = self.table.choose_ring(wc.wr_id());
         // SAFETY: the caller's promise, and what the table returns is fresh. A ring that has been delivered
         // nothing needs no closing.
         unsafe {
-            if let Some(mut arrival) = self.table.open_ring().complete(wc.wr_id()) {
+            if let Some(mut arrival) = ring.complete(wc.wr_id()) {
                 match self.handler.received(&mut arrival, wc, &self.aids) {
                     WcStatus::SUCCESS => self.table.deliver(arrival),
                     status => self.arrival_failed(arrival, status, wc.vendor_err()),

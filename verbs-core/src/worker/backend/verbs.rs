@@ -14,10 +14,10 @@ use std::{mem, ptr};
 use super::extended::{CONNECTED, DATAGRAM, Extended, VENDOR};
 use super::queues::{Attached, Object};
 use super::send::Posting;
-use super::sinks::{SlotSink, Source, TrackerSink};
+use super::sinks::{CompletionSink, SlotSink, Source, TrackerSink};
 use super::tracker::Tracker;
 use super::{Engine, Functions, Handler, POLL_BATCH};
-use crate::cq::{CompletionQueue, Cq, Poll, Wc};
+use crate::cq::{CompletionQueue, Cq, Current, Poll, Wc};
 use crate::error::{Error, Result};
 use crate::qp::{PostError, RecvWr, Sge};
 use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests};
@@ -179,12 +179,16 @@ impl<H: Handler> Source<H> for Poll<'_> {
     /// Stops early when no more completions are expected, which saves the cost of finding the CQ empty.
     #[inline(always)]
     unsafe fn feed(mut self, sink: &mut impl TrackerSink<H>) -> Result<()> {
-        let expected = sink.expected();
+        let (expected, next_poll) = (sink.expected(), self.next_function());
         let mut left = (*expected).clamp(1, POLL_BATCH as u64);
         *expected = expected.saturating_sub(left);
         loop {
             // SAFETY: the caller's promise.
-            unsafe { sink.complete(self.current()) };
+            unsafe {
+                if !sink.try_complete(self.current()) {
+                    complete_slowly(sink, self.current());
+                }
+            }
             left -= 1;
             if left == 0 {
                 if sink.has_events() {
@@ -192,7 +196,8 @@ impl<H: Handler> Source<H> for Poll<'_> {
                 }
                 left = 1;
             }
-            match self.next() {
+            // SAFETY: the function is this poll's.
+            match unsafe { self.next_by(next_poll) } {
                 Ok(Some(next)) => self = next,
                 ended => {
                     *sink.expected() += left;
@@ -201,6 +206,18 @@ impl<H: Handler> Source<H> for Poll<'_> {
             }
         }
     }
+}
+
+/// The library's calls leave a loop few registers. This keeps the sink in memory, where it needs none,
+/// which saves 4 instructions for each message of a ring.
+///
+/// # Safety
+/// As for [`CompletionSink::complete_slowly`].
+#[cold]
+#[inline(never)]
+unsafe fn complete_slowly(sink: &mut impl CompletionSink, wc: Current<'_>) {
+    // SAFETY: the caller's promise.
+    unsafe { sink.complete_slowly(wc) }
 }
 
 /// `take` for a classic CQ, by `ROOM` completions at a time.

@@ -9,6 +9,7 @@ use super::lists::{QueueRef, SendPlace, SlotList, WorkQueue};
 use super::slab::SlotRef;
 use crate::arena::Arena;
 use crate::error::Result;
+use crate::provider::prefetch;
 use crate::worker::id::Id;
 use crate::worker::limits::Limits;
 
@@ -83,6 +84,7 @@ impl<A> Queues<A> {
         let mut at = self.recent;
         // SAFETY: the table is borrowed.
         if unsafe { at.get() }.id != id {
+            // With thousands of queues this is not in the cache, and its miss now overlaps the entry's.
             prefetch(self.entries.get(id.index())?.1);
             at = self.find(id)?;
             self.recent = at;
@@ -161,16 +163,5 @@ impl<A> Drop for Queues<A> {
             // SAFETY: the entry is the arena's, and nothing follows a pointer to it from now on.
             drop(unsafe { self.arena.remove(entry) });
         }
-    }
-}
-
-/// With thousands of queues their memory is not in the cache, and a miss that starts early overlaps others.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch(address: *const ()) {
-    // SAFETY: every x86-64 has the instruction, which accesses nothing.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
 }

@@ -147,8 +147,8 @@ pub(super) struct State {
     lent: u32,
     /// The cells that are not retired.
     live: u32,
-    /// It is on its table's list of events.
-    pub(super) is_announced: bool,
+    /// It is among its table's rings whose events wait behind the first.
+    pub(super) is_waiting: bool,
 }
 
 impl State {
@@ -205,7 +205,7 @@ impl Ring {
         let (lent, live) = (layout.depth, layout.depth);
         let ring = Arc::new(Self {
             cells: Cells { first: cells, offset_mask: (count - 1) * size_of::<Cell>() },
-            state: State { first: cells, end, unread: 0, lent, live, is_announced: false }.into(),
+            state: State { first: cells, end, unread: 0, lent, live, is_waiting: false }.into(),
             layout,
             queue,
             table,
@@ -218,7 +218,8 @@ impl Ring {
 }
 
 /// A ring while it takes messages, or none. It keeps the list's end to itself, so that a loop has that in
-/// a register. It is good only for the table that returned it, and must be closed before that is next used.
+/// a register. It is good only for the table that returned it, and must be closed before that
+/// does anything else with a ring.
 #[must_use = "messages are lost unless it is closed"]
 pub(in crate::worker) struct OpenRing {
     pub(super) ring: *const Ring,

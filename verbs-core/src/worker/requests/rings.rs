@@ -27,13 +27,6 @@ pub(super) struct Rings {
     also_announced: VecDeque<Id>,
 }
 
-impl Rings {
-    #[inline(never)]
-    fn announce_too(&mut self, queue: Id) {
-        self.also_announced.push_back(queue);
-    }
-}
-
 /// What came of an exchange with a ring's reader.
 pub(in crate::worker) enum Exchange {
     /// These must be given to the device.
@@ -90,11 +83,17 @@ impl<A> Requests<A> {
         self.rings.recent.map(|ring| &unsafe { ring.as_ref() }.layout)
     }
 
-    /// Makes the ring that `wr_id` is of the recent one, or none if there is no such ring.
     #[inline]
-    pub(in crate::worker) fn choose_ring(&mut self, wr_id: u64) {
-        self.rings.recent =
-            number_of(wr_id).and_then(|number| *self.rings.by_number.get(&number)?);
+    pub(in crate::worker) fn forget_recent_ring(&mut self) {
+        self.rings.recent = None;
+    }
+
+    /// Opens the ring that `wr_id` is of, if there is one, and makes it the recent one.
+    #[inline]
+    pub(in crate::worker) fn choose_ring(&mut self, wr_id: u64) -> OpenRing {
+        let Some(number) = number_of(wr_id) else { return OpenRing::NONE };
+        self.rings.recent = self.rings.by_number.get(&number).copied().flatten();
+        self.open_ring()
     }
 
     /// Opens the recent ring, if there is one.
@@ -151,13 +150,20 @@ impl<A> Requests<A> {
     /// The ring is this table's.
     #[inline]
     unsafe fn announce(&mut self, ring: &Ring) {
+        self.needs_attention = true;
+        if *self.rings.announced.get_or_insert(ring.queue) != ring.queue {
+            // SAFETY: the caller's promise.
+            unsafe { self.announce_later(ring) }
+        }
+    }
+
+    /// # Safety
+    /// The ring is this table's.
+    #[inline(never)]
+    unsafe fn announce_later(&mut self, ring: &Ring) {
         // SAFETY: the caller's promise, and the table is borrowed exclusively.
-        if !unsafe { std::mem::replace(&mut (*ring.state.get()).is_announced, true) } {
-            match self.rings.announced {
-                None => self.rings.announced = Some(ring.queue),
-                Some(_) => self.rings.announce_too(ring.queue),
-            }
-            self.needs_attention = true;
+        if !unsafe { std::mem::replace(&mut (*ring.state.get()).is_waiting, true) } {
+            self.rings.also_announced.push_back(ring.queue);
         }
     }
 
@@ -169,13 +175,20 @@ impl<A> Requests<A> {
     /// The queue of the next ring that has an event.
     #[inline]
     pub(in crate::worker) fn next_announcement(&mut self) -> Option<Id> {
-        let id = self.rings.announced?;
-        self.rings.announced = self.rings.also_announced.pop_front();
-        if let Some(ring) = self.queue(id).and_then(|queue| queue.ring.as_ref()) {
-            // SAFETY: the ring is this table's, which is borrowed exclusively.
-            unsafe { (*ring.state.get()).is_announced = false };
+        let id = self.rings.announced.take()?;
+        if !self.rings.also_announced.is_empty() {
+            self.advance_announcements();
         }
         Some(id)
+    }
+
+    #[inline(never)]
+    fn advance_announcements(&mut self) {
+        self.rings.announced = self.rings.also_announced.pop_front();
+        if let Some(ring) = self.rings.announced.and_then(|id| self.queue(id)?.ring.as_ref()) {
+            // SAFETY: the ring is this table's, which is borrowed exclusively.
+            unsafe { (*ring.state.get()).is_waiting = false };
+        }
     }
 
     /// Takes back what a reader has read, if that is all that it was lent, and lends it more.
@@ -189,9 +202,13 @@ impl<A> Requests<A> {
         }
         // SAFETY: the ring is this table's, which is borrowed exclusively, and the reader is exhausted.
         unsafe {
+            let reposts = reader.exchange();
+            if reposts.is_none() && !reader.is_exhausted() {
+                return Exchange::Nothing;
+            }
             let open =
                 self.queues.find(reader.queue()).filter(|at| !at.get().limits().is_stopped());
-            match (open, reader.exchange()) {
+            match (open, reposts) {
                 (Some(at), Some(reposts)) => Exchange::Post(at, reposts),
                 (Some(_), None) => Exchange::Nothing,
                 (None, reposts) => {
