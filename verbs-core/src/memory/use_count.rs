@@ -92,7 +92,7 @@ pub(crate) struct DeferredDrops {
     unused: Vec<Box<dyn Send>>,
     /// Its counts in objects that another worker used first, with their serial numbers, by the low bits
     /// of those. An entry may outlive its object, whose number no other ever has.
-    recent: [Cell<(u64, usize)>; 256],
+    recent: Box<[Cell<(u64, usize)>; 256]>,
 }
 
 impl DeferredDrops {
@@ -105,7 +105,7 @@ impl DeferredDrops {
             mailbox,
             in_use: HashMap::new(),
             unused: Vec::new(),
-            recent: [const { Cell::new((0, 0)) }; 256],
+            recent: Box::new([const { Cell::new((0, 0)) }; 256]),
         }
     }
 

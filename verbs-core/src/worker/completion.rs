@@ -229,20 +229,19 @@ pub(super) fn fill(
     marker: &Option<RecvMarker>,
 ) -> WcStatus {
     // The flags come first, so that no value has to be kept across the library's call for them.
-    let has_imm = wc.flags().contains(WcFlags::WITH_IMM);
-    let read_len = || wc.byte_len().saturating_sub(skip);
-    let filled = if has_imm {
+    if wc.flags().contains(WcFlags::WITH_IMM) {
         recv.set_imm(wc.imm());
-        let len = read_len();
-        recv.set_len(len);
+        let len = wc.byte_len().saturating_sub(skip);
         let mut shows_write = |marker: RecvMarker| recv.shows_write(marker, wc.wr_id(), len);
-        let is_write = wc.is_write() || skip == 0 && marker.is_some_and(&mut shows_write);
-        is_write.then(|| recv.set_written()).map_or(len, |()| 0)
-    } else {
-        let len = read_len();
-        recv.set_len(len);
-        len
-    };
+        if wc.is_write() || skip == 0 && marker.is_some_and(&mut shows_write) {
+            recv.set_len(len);
+            recv.set_written();
+            recv.fill_to(0);
+            return WcStatus::SUCCESS;
+        }
+    }
+    let filled = wc.byte_len().saturating_sub(skip);
+    recv.set_len(filled);
     let fits = match wc.message().and_then(|all| all.get(skip as usize..)).filter(|_| filled > 0) {
         Some(payload) => recv.fill_with(payload),
         None => recv.fill_to(filled),

@@ -49,7 +49,7 @@ pub use op::{Inline, Op, Sink, Source};
 pub use opcode::Opcode;
 pub use pages::{PageList, Pages};
 pub use refusal::Refused;
-pub use requests::{Payload, PeerAddress, PeerWords, SendRequest, SendRun};
+pub use requests::{Hot, Payload, PeerAddress, PeerWords, SendRequest, SendRun};
 pub use ring::RecvRing;
 #[cfg(feature = "tokio")]
 pub(crate) use wait::Sleep;

@@ -16,7 +16,7 @@ mod wqe;
 use std::ptr::NonNull;
 
 use verbs_core::provider::{
-    ContextExt, CqCursor, DataPath, Destination, Direct, ErrorExt, PeerWords, QueueHandle,
+    ContextExt, CqCursor, DataPath, Destination, Direct, ErrorExt, Hot, PeerWords, QueueHandle,
     SendRequest, SendRun, direct, stamps_of,
 };
 use verbs_core::raw::Sge;
@@ -96,6 +96,12 @@ unsafe impl DataPath for Path {
 
     unsafe fn detach(&mut self, queue: QueueHandle) {
         self.queues.remove(queue.0.cast());
+    }
+
+    unsafe fn hot(&self, queue: QueueHandle) -> Hot {
+        // SAFETY: the caller's promise.
+        let [record, ring] = unsafe { as_queue(queue).as_ref() }.send.hot();
+        [queue.0.as_ptr(), record, ring]
     }
 
     unsafe fn address(&self, peer: &Destination) -> Result<PeerWords> {

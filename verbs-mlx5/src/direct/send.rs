@@ -89,6 +89,11 @@ impl SendRing {
         unsafe { self.ids.byte_add(self.next.id_offset_of(word)).read() }
     }
 
+    /// The doorbell record, and the start of the ring. A short ring is all on that page.
+    pub(super) fn hot(&self) -> [*const (); 2] {
+        [self.record.cast(), self.next.block().cast()]
+    }
+
     /// Starts to fetch what the first WQEs of a doorbell will write.
     #[inline(always)]
     pub(super) fn start(&self) {

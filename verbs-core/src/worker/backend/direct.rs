@@ -21,7 +21,7 @@ use crate::cq::Cq;
 use crate::error::{Error, Result};
 use crate::qp::{Destination, Qp, Sge};
 use crate::srq::Srq;
-use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests, is_of_ring};
+use crate::worker::requests::{Hot, NewRecv, QueueRef, ReadyRef, Reposts, Requests, is_of_ring};
 use crate::worker::requests::{PeerWords, SendRequest, SendRun};
 use crate::worker::work_completion::WorkCompletion;
 
@@ -61,6 +61,11 @@ pub unsafe trait DataPath: Send + 'static {
 
     /// Forgets a queue that is destroyed, and that no attached queue pair is on.
     unsafe fn detach(&mut self, queue: QueueHandle);
+
+    /// What every send of a queue touches.
+    unsafe fn hot(&self, queue: QueueHandle) -> Hot {
+        [queue.0.as_ptr(); 3]
+    }
 
     /// What requests to a new peer will need. Its address handle is a live one of this device.
     unsafe fn address(&self, peer: &Destination) -> Result<PeerWords>;
@@ -280,31 +285,39 @@ unsafe fn refill<P: DataPath, H: Handler, const ORDERED: bool>(
             drop(cq);
             return match tracker.table.complete_send::<ORDERED>(wr_id) {
                 Some(batch) => Some(tracker.table.make_first_ready(batch)),
-                None => refill_fully::<P, H, ORDERED>(engine, wr_id),
+                None => refill_after_page::<P, H, ORDERED>(engine, wr_id),
             };
         }
         if cq.is_empty() && !tracker.table.has_staged() {
             return None;
         }
         drop(cq);
-        refill_fully::<P, H, ORDERED>(engine, 0)
+        refill_fully::<P, H, ORDERED>(engine)
     }
 }
 
 /// # Safety
-/// As for [`refill`]. `sent` is 0, or the id of a successful completion of a send queue.
+/// As for [`refill`], and `wr_id` is that of a successful completion of a send queue.
 #[inline(never)]
-unsafe fn refill_fully<P: DataPath, H: Handler, const ORDERED: bool>(
+unsafe fn refill_after_page<P: DataPath, H: Handler, const ORDERED: bool>(
     engine: &mut Engine<H>,
-    sent: u64,
+    wr_id: u64,
 ) -> Option<ReadyRef> {
     // SAFETY: the caller's promise.
     unsafe {
-        if sent != 0 {
-            engine.tracker.table.complete_sent::<ORDERED>(sent);
-        }
-        engine.refill_with(|engine| take::<P, H, ORDERED>(engine))
+        engine.tracker.table.complete_sent::<ORDERED>(wr_id);
+        engine.tracker.table.ready().or_else(|| refill_fully::<P, H, ORDERED>(engine))
     }
+}
+
+/// # Safety
+/// As for [`refill`].
+#[inline(never)]
+unsafe fn refill_fully<P: DataPath, H: Handler, const ORDERED: bool>(
+    engine: &mut Engine<H>,
+) -> Option<ReadyRef> {
+    // SAFETY: the caller's promise.
+    engine.refill_with(|engine| unsafe { take::<P, H, ORDERED>(engine) })
 }
 
 #[inline(always)]

@@ -201,7 +201,10 @@ impl<H: Handler> Engine<H> {
             users,
             lost,
         };
-        let added = self.tracker.table.add_queue(limits, attached, handle.0.as_ptr());
+        // SAFETY: a data path has just given the handle.
+        let hot = self.direct.as_ref().map(|path| unsafe { path.hot(handle) });
+        let hot = hot.unwrap_or([handle.0.as_ptr(); 3]);
+        let added = self.tracker.table.add_queue(limits, attached, hot);
         if added.is_err() {
             // SAFETY: the table has dropped, and so destroyed, the queue.
             self.direct.iter_mut().for_each(|path| unsafe { path.detach(handle) });

@@ -48,6 +48,7 @@ use std::rc::Rc;
 pub(super) use finish::{Batch, Destroyed, Left, Matched};
 pub(super) use lists::{QueueRef, WorkQueue};
 pub(super) use page_run::PageBatch;
+pub use queues::Hot;
 pub(super) use receipt::Receipt;
 pub(super) use receives::{NewRecv, RecvToPost};
 pub(super) use ring::{Arrival, MAX_RING_DEPTH, OpenRing, Reposts, RingLayout, RingReader};
@@ -156,9 +157,8 @@ impl<A> Requests<A> {
         }
     }
 
-    /// Adds a queue, with all the memory that its requests will need. `hot` is what its back end
-    /// reads first for a request, or any address.
-    pub(super) fn add_queue(&mut self, limits: Limits, attached: A, hot: *const ()) -> Result<Id> {
+    /// Adds a queue, with all the memory that its requests will need.
+    pub(super) fn add_queue(&mut self, limits: Limits, attached: A, hot: Hot) -> Result<Id> {
         let (depth, sges) =
             (limits.send_depth() as usize + limits.recv_depth as usize, sges(&limits));
         let id = self.queues.insert(limits, attached, hot)?;

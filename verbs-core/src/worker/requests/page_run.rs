@@ -124,8 +124,8 @@ pub(in crate::worker) struct PageRun<'t, const READ: bool> {
 impl<const READ: bool> PageRun<'_, READ> {
     #[inline(always)]
     fn addresses(&self) -> (u64, u64) {
-        // SAFETY: a run is not read once its position is 0.
         let address = |(end, part): (*const u32, SidePart<'_>)| {
+            // SAFETY: a run is not read once its position is 0.
             part.page(unsafe { *end.offset(self.position) })
         };
         (address(self.sides[0]), address(self.sides[1]))

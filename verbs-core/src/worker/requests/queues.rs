@@ -3,6 +3,7 @@
 //! **Invariant.** An entry neither moves nor is freed before the table is, so a slot can point to its
 //! queue for ever. The queues that have staged sends, and only they, are on the staged list.
 
+use std::mem::offset_of;
 use std::ptr::{self, NonNull};
 
 use super::lists::{QueueRef, SendPlace, SlotList, WorkQueue};
@@ -21,9 +22,12 @@ struct Entry<A> {
     attached: Option<A>,
 }
 
+/// Addresses that are prefetched when a request turns to a queue, and are never followed.
+pub type Hot = [*const (); 3];
+
 pub(super) struct Queues<A> {
-    /// Each entry, which only `drop` removes from the arena, and what its back end reads first.
-    entries: Vec<(NonNull<Entry<A>>, *const ())>,
+    /// Each entry, which only `drop` removes from the arena, and what its back end will touch.
+    entries: Vec<(NonNull<Entry<A>>, Hot)>,
     arena: Arena<Entry<A>>,
     vacant: Vec<usize>,
     /// The first queue that has staged sends.
@@ -40,12 +44,11 @@ impl<A> Queues<A> {
         Self { entries: vec![first], arena, vacant: vec![0], staged: None, recent }
     }
 
-    fn new_entry(arena: &mut Arena<Entry<A>>) -> (NonNull<Entry<A>>, *const ()) {
-        (arena.insert(Entry { queue: WorkQueue::vacant(), attached: None }), ptr::null())
+    fn new_entry(arena: &mut Arena<Entry<A>>) -> (NonNull<Entry<A>>, Hot) {
+        (arena.insert(Entry { queue: WorkQueue::vacant(), attached: None }), [ptr::null(); 3])
     }
 
-    /// `hot` is prefetched when a request turns to the queue, and is never followed.
-    pub(super) fn insert(&mut self, limits: Limits, attached: A, hot: *const ()) -> Result<Id> {
+    pub(super) fn insert(&mut self, limits: Limits, attached: A, hot: Hot) -> Result<Id> {
         let id = Id::new(self.vacant.pop().unwrap_or(self.entries.len()))?;
         if id.index() == self.entries.len() {
             self.entries.push(Self::new_entry(&mut self.arena));
@@ -84,8 +87,11 @@ impl<A> Queues<A> {
         let mut at = self.recent;
         // SAFETY: the table is borrowed.
         if unsafe { at.get() }.id != id {
-            // With thousands of queues this is not in the cache, and its miss now overlaps the entry's.
-            prefetch(self.entries.get(id.index())?.1);
+            // With thousands of queues none of this is in the cache, and now the misses overlap.
+            let (entry, hot) = *self.entries.get(id.index())?;
+            let lines = [offset_of!(WorkQueue, limits) + 64, offset_of!(Entry<A>, attached)];
+            lines.into_iter().for_each(|offset| prefetch(entry.as_ptr().wrapping_byte_add(offset)));
+            hot.into_iter().for_each(prefetch);
             at = self.find(id)?;
             self.recent = at;
         }

@@ -113,13 +113,14 @@ impl RingLayout {
 struct Cells {
     first: *mut Cell,
     offset_mask: usize,
+    buf_len: u32,
 }
 
 impl Cells {
     /// Two cells that no id matches, since each has the other's offset for its id.
     const NONE: Self = {
         static IDS: [[u64; 16]; 2] = [[size_of::<Cell>() as u64; 16], [0; 16]];
-        Self { first: IDS.as_ptr().cast_mut().cast(), offset_mask: size_of::<Cell>() }
+        Self { first: IDS.as_ptr().cast_mut().cast(), offset_mask: size_of::<Cell>(), buf_len: 0 }
     };
 }
 
@@ -204,7 +205,11 @@ impl Ring {
         let end = Link(cells.wrapping_add(depth - 1));
         let (lent, live) = (layout.depth, layout.depth);
         let ring = Arc::new(Self {
-            cells: Cells { first: cells, offset_mask: (count - 1) * size_of::<Cell>() },
+            cells: Cells {
+                first: cells,
+                offset_mask: (count - 1) * size_of::<Cell>(),
+                buf_len: layout.buf_len,
+            },
             state: State { first: cells, end, unread: 0, lent, live, is_waiting: false }.into(),
             layout,
             queue,
@@ -257,7 +262,11 @@ impl OpenRing {
             // A volatile access is one instruction here, and the compiler's own way is three.
             completions.write_volatile(completions.read_volatile().wrapping_add(1));
             (*cell).notes = Notes::empty();
-            Some(Arrival { ring: NonNull::new_unchecked(self.ring.cast_mut()), cell })
+            Some(Arrival {
+                ring: NonNull::new_unchecked(self.ring.cast_mut()),
+                cell,
+                buf_len: self.cells.buf_len,
+            })
         }
     }
 
@@ -297,6 +306,7 @@ impl OpenRing {
 pub(in crate::worker) struct Arrival {
     ring: NonNull<Ring>,
     cell: *mut Cell,
+    buf_len: u32,
 }
 
 impl Arrival {
@@ -394,7 +404,7 @@ impl Receipt for Arrival {
 
     #[inline(always)]
     fn fill_to(&mut self, len: u32) -> bool {
-        let fits = len <= self.ring().layout.buf_len;
+        let fits = len <= self.buf_len;
         if fits {
             self.cell().filled = len;
         }
