@@ -204,6 +204,7 @@ unsafe fn parts<P, H: Handler>(engine: &mut Engine<H>) -> (&mut P, &mut Tracker<
 }
 
 /// A queue pair of an engine whose data path is a `P`.
+#[repr(C)]
 struct DirectQueue<P, const CONNECTED: bool> {
     path: *mut P,
     handle: QueueHandle,

@@ -188,7 +188,7 @@ impl<'t, H: Handler, const ORDERED: bool, const READING: u8> RingSink<'t, H, ORD
 
     #[inline(always)]
     fn close(&mut self) {
-        // SAFETY: the table has not been used since the ring was opened.
+        // SAFETY: the table has done nothing with a ring since this was opened.
         unsafe { self.tracker.table.close_ring(mem::replace(&mut self.ring, OpenRing::NONE)) }
     }
 }
@@ -201,17 +201,19 @@ impl<H: Handler, const ORDERED: bool, const READING: u8> CompletionSink
         if !wc.status().is_success() {
             return false;
         }
-        // SAFETY: the caller's promise, and the table has not been used since the ring was opened.
+        if READING == SHARED
+            && let qp_num = wc.qp_num()
+            && qp_num != self.owner.0
+        {
+            cold();
+            self.owner = (qp_num, self.tracker.handler.qp_by_number(qp_num));
+        }
+        // SAFETY: the caller's promise, and the ring is still good.
         let Some(mut arrival) = (unsafe { self.ring.complete(wc.wr_id()) }) else { return false };
-        let Tracker { handler, aids, .. } = &mut *self.tracker;
         if READING == SHARED {
-            let qp_num = wc.qp_num();
-            if qp_num != self.owner.0 {
-                cold();
-                self.owner = (qp_num, handler.qp_by_number(qp_num));
-            }
             arrival.set_owner(self.owner.1);
         }
+        let Tracker { handler, aids, .. } = &mut *self.tracker;
         let status = match READING {
             DETAILED => handler.received(&mut arrival, wc, aids),
             _ => H::received_plainly(&mut arrival, wc),
