@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use its own layer too.
 const LAYERS: [&str; 5] = [
-    "event form id limits message op opcode outcome pages queue recv_marker refusal \
+    "event form id limits message op opcode outcome page_list pages queue recv_marker refusal \
      work_completion",
     "requests",
     "backend",
@@ -19,6 +19,15 @@ fn layer(module: &str) -> Option<usize> {
 
 fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(directory).into_iter().flatten().map(|entry| entry.unwrap().path())
+}
+
+/// The file itself, or all that are under a directory.
+fn files(path: &Path) -> Vec<PathBuf> {
+    if path.is_file() {
+        vec![path.into()]
+    } else {
+        entries(path).flat_map(|it| files(&it)).collect()
+    }
 }
 
 /// The modules of `worker/` that the code in `file` reaches by a path that starts with one of `roots`.
@@ -41,10 +50,11 @@ fn no_import_runs_upwards() {
     for module in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/worker")) {
         let name = module.file_stem().unwrap().to_str().unwrap();
         let own = layer(name).unwrap_or_else(|| panic!("{name} is in no layer"));
-        for file in entries(&module).chain(module.is_file().then(|| module.clone())) {
-            let is_top = module.is_file() || file.ends_with("mod.rs");
-            let parent = if is_top { "super::" } else { "super::super::" };
-            let mut found = imports(&file, &["crate::worker::", parent]);
+        for file in files(&module) {
+            let folders = file.strip_prefix(&module).unwrap().components().count();
+            let parent = "super::"
+                .repeat(1 + folders - usize::from(file.ends_with("mod.rs") && folders > 0));
+            let mut found = imports(&file, &["crate::worker::", &parent]);
             found.extend(imports(&file, &["crate::"]).into_iter().filter(|name| name == "Worker"));
             for import in found {
                 checked += 1;

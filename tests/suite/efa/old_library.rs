@@ -66,6 +66,17 @@ fn a_ring_exposes_no_earlier_message_either(env: &Env) -> Result {
     writer.finish()
 }
 
+test!(a_message_that_is_too_long_for_a_ring_does_not_pass_for_a_write, Efa);
+fn a_message_that_is_too_long_for_a_ring_does_not_pass_for_a_write(env: &Env) -> Result {
+    for (buf_len, len) in [(0, 4), (16, 32)] {
+        let Pair { mut worker, pd, a, b } = Pair::new(env)?;
+        let mut ring = worker.create_ring(b, RingOptions::new(buf_len))?;
+        worker.post(a, Op::send(pd.buf_from(&pattern(1, len))?).with_imm(1), 0)?;
+        assert!(!with_message(&mut worker, &mut ring, |_, got| got.is_ok())?);
+    }
+    Ok(())
+}
+
 peer!(write_and_send);
 fn write_and_send(env: &Env, link: &mut Link) -> Result {
     let mut worker = worker(env)?;

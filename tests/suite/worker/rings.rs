@@ -201,6 +201,20 @@ fn a_ring_keeps_its_room_in_the_cq_until_its_queue_is_closed(env: &Env) -> Resul
     Ok(())
 }
 
+test!(a_ring_finds_room_while_a_closed_queues_reports_are_unread, Reliable);
+fn a_ring_finds_room_while_a_closed_queues_reports_are_unread(env: &Env) -> Result {
+    let (mut worker, spec) = (worker(env)?, reliable(env).send_depth(1).recv_depth(16));
+    let old = worker.create_qp(spec.clone())?;
+    for _ in 0..16 {
+        worker.recv(old, worker.pd().alloc_buf(8)?, 0)?;
+    }
+    worker.close_qp(old)?;
+    let new = worker.create_qp(spec)?;
+    worker.create_ring(new, RingOptions::new(8))?;
+    assert_eq!((worker.recvs_outstanding(new), worker.report_list(16)?.len()), (16, 16));
+    Ok(())
+}
+
 test!(a_ring_is_refused_with_the_reason, Reliable);
 fn a_ring_is_refused_with_the_reason(env: &Env) -> Result {
     use ErrorKind::*;
@@ -265,13 +279,19 @@ fn a_stream_of_reports_does_not_hide_a_rings_event(env: &Env) -> Result {
     let Pair { mut worker, pd, a, b } = Pair::within(worker, reliable(env))?;
     let (_ring, region) =
         (worker.create_ring(b, RingOptions::new(8))?, pd.alloc_region(8, READ_WRITE)?);
-    worker.post(a, Op::send_inline(b"x"), 0)?;
-    let mut busy_poll = |_| {
-        worker.post(a, Op::write(&region, region.remote()), 0).unwrap();
-        worker.flush();
-        nic.step();
-        matches!(worker.poll().unwrap(), Some(Event::Messages(_)))
+    let (closed, _) = connect(&mut worker, reliable(env), reliable(env))?;
+    let _ended = worker.create_ring(closed, RingOptions::new(8))?;
+    let hears_of = |worker: &mut Worker, queue: QpId| {
+        (0..10).any(|_| {
+            worker.post(a, Op::write(&region, region.remote()), 0).unwrap();
+            worker.flush();
+            nic.step();
+            matches!(worker.poll().unwrap(), Some(Event::Messages(id)) if id == queue.into())
+        })
     };
-    assert!((0..10).any(&mut busy_poll));
+    worker.close_qp(closed)?;
+    assert!(hears_of(&mut worker, closed));
+    worker.post(a, Op::send_inline(b"x"), 0)?;
+    assert!(hears_of(&mut worker, b));
     Ok(())
 }

@@ -1,153 +1,12 @@
 //! One request for many pages.
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use super::id::PeerId;
 use super::limits::Needs;
 use super::op::Op;
 use super::opcode::Opcode;
+use super::page_list::{PageList, Side};
 use super::refusal::Why;
-use crate::highest::highest;
 use crate::memory::{RegionSlice, RemoteRegion};
-
-/// Which pages of a region a [`Pages`] request means, in order. Page `n` starts `n` strides into the
-/// region.
-///
-/// It is made from a `Range<u32>`, or from indices in a `Vec<u32>` or an `Arc<[u32]>`. The request
-/// owns it, since a long one outlives the call. Share an `Arc` to use a list again without a copy.
-#[derive(Clone, Debug)]
-pub struct PageList {
-    indices: Indices,
-    stride: Option<usize>,
-}
-
-#[derive(Clone, Debug)]
-enum Indices {
-    Counted(Range<u32>),
-    Owned(Vec<u32>),
-    Shared(Arc<[u32]>),
-}
-
-impl From<Range<u32>> for PageList {
-    #[inline]
-    fn from(range: Range<u32>) -> Self {
-        Self { indices: Indices::Counted(range), stride: None }
-    }
-}
-
-impl From<Vec<u32>> for PageList {
-    #[inline]
-    fn from(indices: Vec<u32>) -> Self {
-        Self { indices: Indices::Owned(indices), stride: None }
-    }
-}
-
-impl From<Arc<[u32]>> for PageList {
-    #[inline]
-    fn from(indices: Arc<[u32]>) -> Self {
-        Self { indices: Indices::Shared(indices), stride: None }
-    }
-}
-
-/// Stands in for the indices of a range, a part at a time.
-static COUNTING: [u32; 256] = {
-    let (mut all, mut index) = ([0; 256], 0);
-    while index < all.len() {
-        all[index] = index as u32;
-        index += 1;
-    }
-    all
-};
-
-impl PageList {
-    /// The bytes from the start of one page to the start of the next. By default that is the length
-    /// of a page.
-    #[must_use]
-    pub fn stride(self, bytes: usize) -> Self {
-        Self { stride: Some(bytes), ..self }
-    }
-
-    /// How many pages it names.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.listed().map_or_else(|range| range.len(), <[u32]>::len)
-    }
-
-    /// Whether it names no page.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    #[inline]
-    fn listed(&self) -> Result<&[u32], Range<u32>> {
-        match &self.indices {
-            Indices::Counted(range) => Err(range.clone()),
-            Indices::Owned(all) => Ok(all),
-            Indices::Shared(all) => Ok(all),
-        }
-    }
-}
-
-/// The local or the remote side of a request.
-#[derive(Debug)]
-pub(super) struct Side {
-    list: PageList,
-    address: u64,
-    stride: u64,
-    pub(super) key: u32,
-}
-
-/// Consecutive pages of a side. Each starts at `address + index * stride`.
-#[derive(Clone, Copy)]
-pub(super) struct SidePart<'a> {
-    pub(super) indices: &'a [u32],
-    pub(super) address: u64,
-    pub(super) stride: u64,
-}
-
-impl SidePart<'_> {
-    /// The address of the page that has this index.
-    #[inline(always)]
-    pub(super) fn page(&self, index: u32) -> u64 {
-        self.address + u64::from(index) * self.stride
-    }
-}
-
-impl Side {
-    /// Its pages from `position` on, or at least the first of them. Inlined, its arithmetic would be
-    /// merged into that of each page, which costs those 2 instructions and as many registers.
-    #[inline(never)]
-    pub(super) fn part(&self, position: u32) -> SidePart<'_> {
-        let (indices, skipped) = match self.list.listed() {
-            Ok(all) => (&all[position as usize..], 0),
-            Err(range) => (&COUNTING[..], range.start + position),
-        };
-        let address = self.address + u64::from(skipped) * self.stride;
-        SidePart { indices, address, stride: self.stride }
-    }
-
-    /// The position of a page that does not lie within `size` bytes. The last page has `last_len`
-    /// bytes, which is no more than the `len` of the others. The list is not empty.
-    #[inline]
-    fn stray_page(&self, size: usize, len: usize, last_len: usize) -> Option<usize> {
-        let limit = |len: usize| {
-            let most = (size.checked_sub(len)? as u64).checked_div(self.stride);
-            Some(most.unwrap_or(u64::MAX).min(u32::MAX.into()) as u32)
-        };
-        let (most, last) = (limit(len), self.list.len() - 1);
-        let (stray, last_index) = match self.list.listed() {
-            Ok(all) if Some(highest(all)) <= most => return None,
-            Ok(all) => (all[..last].iter().position(|&index| Some(index) > most), all[last]),
-            Err(range) => {
-                let fitting = most.map_or(0, |most| u64::from(most) + 1);
-                let first = fitting.saturating_sub(range.start.into()) as usize;
-                ((first < last).then_some(first), range.end - 1)
-            }
-        };
-        stray.or((Some(last_index) > limit(last_len)).then_some(last))
-    }
-}
 
 /// A request for [`Worker::post_pages`](crate::Worker::post_pages), which writes or reads any
 /// number of equal pages between a [`Region`](crate::Region) and a [`RemoteRegion`].
@@ -249,16 +108,10 @@ impl<'a> Pages<'a> {
         page_len: usize,
         [near, far]: [PageList; 2],
     ) -> Self {
-        let side = |list: PageList, address, key| Side {
-            stride: list.stride.unwrap_or(page_len) as u64,
-            list,
-            address,
-            key,
-        };
         let plan = Plan {
             opcode,
-            local: side(near, local.address, local.lkey()),
-            remote: side(far, remote.address(), remote.key().raw()),
+            local: Side::new(near, (local.address, local.lkey()), page_len),
+            remote: Side::new(far, (remote.address(), remote.key().raw()), page_len),
             page_len,
             last_len: page_len,
             imm: None,
@@ -268,7 +121,7 @@ impl<'a> Pages<'a> {
 
     /// Adds an immediate value to a write. The peer gets it once, with one receive, and only when
     /// **every page has landed**. On SRD that costs a round trip, since the last page waits for the
-    /// others. The length that the peer sees is that of the last page. A read with one is refused.
+    /// others, and on UC a lost page goes unnoticed. The length that the peer sees is that of the last page. A read with one is refused.
     #[inline]
     pub fn with_imm(mut self, imm: u32) -> Self {
         self.plan.imm = Some(imm);
@@ -330,36 +183,5 @@ impl<'a> Pages<'a> {
             }
         }
         Ok(total)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{PageList, Side};
-
-    #[test]
-    fn the_first_page_that_does_not_fit_is_found() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let edges = [0, 1, 2, 7, 64, 1 << 31, 1 << 32, 1 << 63, u64::MAX];
-        for _ in 0..50_000 {
-            let mut edge = || rng.choice(edges).unwrap().saturating_add(rng.u64(..3));
-            let (size, stride, len) = (edge(), edge(), edge().max(1));
-            let (last_len, start) = (edge().clamp(1, len), edge().min(u64::from(u32::MAX) - 6));
-            let range = start as u32..start as u32 + rng.u32(1..6);
-            let mut shuffled: Vec<_> = range.clone().collect();
-            rng.shuffle(&mut shuffled);
-            for (list, indices) in [
-                (PageList::from(range.clone()), range.collect()),
-                (PageList::from(shuffled.clone()), shuffled),
-            ] {
-                let is_stray = |(position, &index): (usize, &u32)| {
-                    let len = if position + 1 == indices.len() { last_len } else { len };
-                    u128::from(index) * u128::from(stride) + u128::from(len) > size.into()
-                };
-                let side = Side { list, address: 0, stride, key: 0 };
-                let found = side.stray_page(size as usize, len as usize, last_len as usize);
-                assert_eq!(found, indices.iter().enumerate().position(is_stray), "{side:?}");
-            }
-        }
     }
 }

@@ -2,49 +2,16 @@
 
 use std::ptr::NonNull;
 
+use verbs_core::Cq;
 use verbs_core::provider::{CompletionSink, CqCursor, WorkCompletion, cold};
-use verbs_core::raw::WcFlags;
 use verbs_core::sys as verbs;
-use verbs_core::{Cq, WcStatus};
 
 use super::barrier;
-use super::queues::{Key, Queues};
+use super::cqe::*;
+use super::queues::Queues;
 use super::recv::RecvRing;
 use crate::CqRing;
 
-/// The bytes of a CQE that hold its fields: all of it, or the second half of one of 128.
-const FIELDS: usize = 64;
-
-// Where its fields are. All are big-endian.
-const SOURCE_LID: usize = 22;
-const FLAGS_AND_SOURCE_QP: usize = 24;
-const IMMEDIATE: usize = 36;
-const BYTE_COUNT: usize = 44;
-const TIMESTAMP: usize = 48;
-const VENDOR_SYNDROME: usize = 54;
-const SYNDROME: usize = 55;
-const QP_NUMBER: usize = 56;
-const WQE_COUNTER: usize = 60;
-/// The device writes this byte last. It has the opcode in its upper half, and these bits.
-const LAST: usize = 63;
-const OWNER: u8 = 1;
-const SOLICITED: u8 = 2;
-const MESSAGE_IN_FIELDS: u8 = 4;
-const MESSAGE_IN_FIRST_HALF: u8 = 8;
-
-// Its opcodes.
-const SENT: u8 = 0;
-const WRITE_WITH_IMM: u8 = 1;
-const SEND: u8 = 2;
-const SEND_WITH_IMM: u8 = 3;
-const SEND_WITH_INVALIDATE: u8 = 4;
-const SEND_FAILED: u8 = 13;
-const RECEIVE_FAILED: u8 = 14;
-/// What libmlx5 fills a new ring with.
-const UNWRITTEN: u8 = 15;
-
-/// QP numbers and the consumer's counter have 24 bits.
-const LOW_24: u32 = 0xff_ffff;
 /// Where in the CQ's device page it is armed.
 const ARM_REGISTER: usize = 0x20;
 
@@ -54,10 +21,9 @@ pub(super) struct CqReader {
     /// The fields of the first CQE, and of the one that would follow the last.
     first: *const u8,
     end: *const u8,
-    stride: usize,
+    format: Format,
     /// The owner bit that the device writes on this pass round the ring.
     owner: u8,
-    timestamps: bool,
     ring: CqRing,
     raw: *mut verbs::ibv_cq,
 }
@@ -84,8 +50,7 @@ impl CqReader {
             owner: 0,
             first: at(0),
             end: at(entries),
-            stride,
-            timestamps,
+            format: Format { stride, timestamps },
             ring,
             raw: cq.as_raw().cast(),
         }
@@ -146,7 +111,7 @@ impl Visit<'_> {
     fn advance(&mut self) -> Cqe {
         barrier::from_device();
         let cqe = Cqe(self.place.next);
-        self.move_to(cqe.0.wrapping_add(self.reader.stride), 1);
+        self.move_to(cqe.0.wrapping_add(self.reader.format.stride), 1);
         cqe
     }
 
@@ -166,7 +131,7 @@ impl Visit<'_> {
     #[inline(always)]
     fn end_of_alike(&self, most: usize) -> *const u8 {
         const COMPARED: u64 = u64::from_ne_bytes([0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0xff]);
-        let (first, stride) = (self.place.next, self.reader.stride);
+        let (first, stride) = (self.place.next, self.reader.format.stride);
         let limit = first.wrapping_add((most * stride).min(self.reader.end.addr() - first.addr()));
         // SAFETY: each CQE before the limit is within the ring, and is aligned. The device may be writing
         // the word, but it writes the last byte last, and one load reads all of it.
@@ -193,14 +158,18 @@ impl Visit<'_> {
         sink: &mut impl CompletionSink,
     ) -> usize {
         let (first, reader) = (self.place.next, &*self.reader);
-        let (mut cqe, stride) = (Cqe(first), reader.stride);
+        let (mut cqe, stride) = (Cqe(first), reader.format.stride);
         // SAFETY: the caller's promise, and each CQE before `end` is written. The worker destroys an SRQ
         // only when no attached queue pair is on it.
         unsafe {
             let (end, mut ring) = (self.end_of_alike(most), (*ring.as_ptr()).completer::<SHARED>());
             let unusual = loop {
-                let wc =
-                    Completion::<KIND> { reader, cqe, last, wr_id: ring.complete(cqe.counter()) };
+                let wc = Completion::<KIND> {
+                    format: &reader.format,
+                    cqe,
+                    last,
+                    wr_id: ring.complete(cqe.counter()),
+                };
                 cqe = Cqe(cqe.0.wrapping_add(stride));
                 if !sink.try_complete(wc) {
                     break Some(wc);
@@ -232,7 +201,7 @@ impl Visit<'_> {
 
     #[inline(always)]
     fn completion<const KIND: u8>(&self, cqe: Cqe, last: u8, wr_id: u64) -> Completion<'_, KIND> {
-        Completion { reader: self.reader, cqe, last, wr_id }
+        Completion { format: &self.reader.format, cqe, last, wr_id }
     }
 }
 
@@ -312,169 +281,5 @@ impl Drop for Visit<'_> {
             // SAFETY: the record is the live CQ's.
             unsafe { record.write_volatile(count.to_be()) };
         }
-    }
-}
-
-/// The fields of a CQE that the device has finished, and has not been given back.
-#[derive(Clone, Copy)]
-struct Cqe(*const u8);
-
-impl Cqe {
-    #[inline(always)]
-    fn bytes<const N: usize>(self, at: usize) -> [u8; N] {
-        assert!(at + N <= FIELDS);
-        // SAFETY: the bytes are within the CQE, and the device leaves it alone.
-        unsafe { self.0.add(at).cast::<[u8; N]>().read() }
-    }
-
-    #[inline(always)]
-    fn u16(self, at: usize) -> u16 {
-        u16::from_be_bytes(self.bytes(at))
-    }
-
-    #[inline(always)]
-    fn u32(self, at: usize) -> u32 {
-        u32::from_be_bytes(self.bytes(at))
-    }
-
-    /// The WQE's counter, which has 16 bits.
-    #[inline(always)]
-    fn counter(self) -> usize {
-        (self.u32(WQE_COUNTER) >> 16) as usize
-    }
-
-    /// The QP number, in the form that finds its queue.
-    #[inline(always)]
-    fn key(self) -> Key {
-        Key::in_cqe(self.bytes(QP_NUMBER))
-    }
-
-    #[inline(always)]
-    fn qp_num(self) -> u32 {
-        self.u32(QP_NUMBER) & LOW_24
-    }
-}
-
-// What is known of a completion at compile time: nothing, that it is a successful receive's, that its
-// opcode is `SEND`, or also that its message is not in it.
-const ANY: u8 = 0;
-const A_RECEIVE: u8 = 1;
-const A_SEND: u8 = 2;
-const A_SEND_IN_BUFFER: u8 = 3;
-
-/// A CQE of a [`Visit`], which it borrows.
-#[derive(Clone, Copy)]
-struct Completion<'a, const KIND: u8> {
-    reader: &'a CqReader,
-    cqe: Cqe,
-    last: u8,
-    wr_id: u64,
-}
-
-impl<const KIND: u8> Completion<'_, KIND> {
-    #[inline(always)]
-    fn opcode(&self) -> u8 {
-        if KIND >= A_SEND { SEND } else { self.last >> 4 }
-    }
-}
-
-impl<const KIND: u8> WorkCompletion for Completion<'_, KIND> {
-    #[inline(always)]
-    fn wr_id(&self) -> u64 {
-        self.wr_id
-    }
-
-    #[inline(always)]
-    fn status(&self) -> WcStatus {
-        match self.opcode() {
-            _ if KIND != ANY => WcStatus::SUCCESS,
-            SEND_FAILED | RECEIVE_FAILED => status(self.cqe.bytes::<1>(SYNDROME)[0]),
-            // A worker's queue pairs do not ask for the results of reads in their CQEs, because the
-            // CPU may be unable to reach the memory that they are for.
-            SENT if self.last & (MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) != 0 => {
-                WcStatus::GENERAL_ERR
-            }
-            _ => WcStatus::SUCCESS,
-        }
-    }
-
-    fn vendor_err(&self) -> u32 {
-        let failed = matches!(self.opcode(), SEND_FAILED | RECEIVE_FAILED);
-        if failed { self.cqe.bytes::<1>(VENDOR_SYNDROME)[0].into() } else { 0 }
-    }
-
-    #[inline(always)]
-    fn qp_num(&self) -> u32 {
-        self.cqe.qp_num()
-    }
-
-    #[inline(always)]
-    fn byte_len(&self) -> u32 {
-        self.cqe.u32(BYTE_COUNT)
-    }
-
-    #[inline(always)]
-    fn flags(&self) -> WcFlags {
-        let mut flags = WcFlags::empty();
-        flags.set(WcFlags::WITH_IMM, matches!(self.opcode(), WRITE_WITH_IMM | SEND_WITH_IMM));
-        // A message lies over the field.
-        let has_route = self.cqe.u32(FLAGS_AND_SOURCE_QP) >> 28 & 3 != 0;
-        flags.set(WcFlags::GRH, has_route && self.last & MESSAGE_IN_FIELDS == 0);
-        flags
-    }
-
-    #[inline(always)]
-    fn imm(&self) -> u32 {
-        self.cqe.u32(IMMEDIATE)
-    }
-
-    #[inline(always)]
-    fn is_write(&self) -> bool {
-        self.opcode() == WRITE_WITH_IMM
-    }
-
-    #[inline(always)]
-    fn source(&self) -> (u32, u16) {
-        (self.cqe.u32(FLAGS_AND_SOURCE_QP) & LOW_24, self.cqe.u16(SOURCE_LID))
-    }
-
-    #[inline(always)]
-    fn message(&self) -> Option<&[u8]> {
-        if KIND == A_SEND_IN_BUFFER || self.last & (MESSAGE_IN_FIELDS | MESSAGE_IN_FIRST_HALF) == 0
-        {
-            return None;
-        }
-        let (mut start, mut room) = (self.cqe.0, FIELDS / 2);
-        if self.last & MESSAGE_IN_FIELDS == 0 {
-            cold();
-            room = self.reader.stride - FIELDS;
-            start = start.wrapping_sub(room);
-        }
-        // SAFETY: the bytes are within the CQE, which is not given back while its visit is borrowed.
-        Some(unsafe { std::slice::from_raw_parts(start, room.min(self.byte_len() as usize)) })
-    }
-
-    fn stamps(&self) -> (Option<u64>, Option<u64>) {
-        (self.reader.timestamps.then(|| u64::from_be_bytes(self.cqe.bytes(TIMESTAMP))), None)
-    }
-}
-
-#[cold]
-fn status(syndrome: u8) -> WcStatus {
-    match syndrome {
-        0x01 => WcStatus::LOC_LEN_ERR,
-        0x02 => WcStatus::LOC_QP_OP_ERR,
-        0x04 => WcStatus::LOC_PROT_ERR,
-        0x05 => WcStatus::WR_FLUSH_ERR,
-        0x06 => WcStatus::MW_BIND_ERR,
-        0x10 => WcStatus::BAD_RESP_ERR,
-        0x11 => WcStatus::LOC_ACCESS_ERR,
-        0x12 => WcStatus::REM_INV_REQ_ERR,
-        0x13 => WcStatus::REM_ACCESS_ERR,
-        0x14 => WcStatus::REM_OP_ERR,
-        0x15 => WcStatus::RETRY_EXC_ERR,
-        0x16 => WcStatus::RNR_RETRY_EXC_ERR,
-        0x22 => WcStatus::REM_ABORT_ERR,
-        _ => WcStatus::GENERAL_ERR,
     }
 }

@@ -6,6 +6,7 @@
 mod address;
 mod barrier;
 mod cq;
+mod cqe;
 mod cursor;
 mod queues;
 mod recv;

@@ -9,7 +9,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 
-use super::direct::DataPath;
+use super::data_path::DataPath;
 use super::efa_drain::Orphans;
 use super::panics::Panics;
 use super::queues::Attached;
@@ -249,15 +249,14 @@ impl<H: Handler> Engine<H> {
         self.tracker.table.next_announcement().inspect(|_| self.review_attention())
     }
 
-    /// Is called when an event that is not a report has been taken.
+    /// Works out anew whether a poll has more to do than to report requests.
     #[inline]
     pub(in crate::worker) fn review_attention(&mut self) {
         let tracker = &mut self.tracker;
         tracker.table.needs_attention =
             tracker.has_notices() || tracker.table.has_hungry() || self.unreadable.is_some();
-        if !tracker.table.needs_attention {
-            self.functions.refill = self.functions.fast_refill;
-        }
+        self.functions.refill =
+            if tracker.table.needs_attention { Self::refill } else { self.functions.fast_refill };
     }
 
     #[inline(always)]

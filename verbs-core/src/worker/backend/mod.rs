@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod classic;
+mod data_path;
 mod direct;
 mod efa_drain;
 mod engine;
@@ -21,7 +22,8 @@ mod sinks;
 mod tracker;
 mod verbs;
 
-pub use direct::{CqCursor, DataPath, Direct, OpenDataPath, QueueHandle};
+pub use data_path::{CqCursor, DataPath, QueueHandle};
+pub use direct::{Direct, OpenDataPath};
 pub(super) use engine::Engine;
 pub(super) use queues::SrqView;
 pub(super) use recv::NotPosted;

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
-use super::direct::QueueHandle;
+use super::data_path::QueueHandle;
 use super::lost_receives::LostReceives;
 use super::panics::Panics;
 use super::recv::Guard;
@@ -370,6 +370,7 @@ impl<H: Handler> Engine<H> {
         let proof = gone.map(|_| unsafe { Destroyed::new(id) });
         let count = tracker.table.reclaim(id, proof, cause);
         tracker.expected = tracker.expected.saturating_sub(count as u64);
+        self.review_attention();
     }
 
     /// Forgets a queue that is destroyed or leaked, and reports how its destroy went.

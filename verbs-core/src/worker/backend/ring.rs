@@ -78,19 +78,17 @@ impl<H: Handler> Engine<H> {
         let sge_len = (grh_len as u32 + buf_len).max(LONGEST_IN_CQE);
         let offset = grh_len.next_multiple_of(LINE) - grh_len;
         let stride = (offset + sge_len as usize).next_multiple_of(LINE);
-        let is_srq = limits.caps.is_none();
+        let (is_srq, has_marker) = (limits.caps.is_none(), self.tracker.aids.marker.is_some());
         let narrow = context.quirks().narrow_recv_descriptors;
         Ok(RingLayout {
             depth,
             buf_len,
             offset,
-            stride: if buf_len == 0 && grh_len == 0 { 0 } else { stride },
+            stride: if buf_len == 0 && grh_len == 0 && !has_marker { 0 } else { stride },
             sge_len: if narrow { sge_len.min(u16::MAX.into()) } else { sge_len },
             has_grh: limits.has_grh,
             is_srq,
-            has_details: limits.has_grh
-                || limits.has_origin && options.senders
-                || self.tracker.aids.marker.is_some(),
+            has_details: limits.has_grh || limits.has_origin && options.senders || has_marker,
             wants_sender: options.senders,
         })
     }
@@ -108,19 +106,23 @@ impl<H: Handler> Engine<H> {
         // SAFETY: the list is fresh, its queue is alive since it is not stopped, and the function is
         // this engine's.
         let failure = unsafe {
-            if let Some(marker) = self.tracker.aids.marker.filter(|_| reader.layout().stride > 0) {
+            if let Some(marker) = self.tracker.aids.marker {
                 reposts.mark(marker);
             }
             (self.functions.post_ring)(self, at, reposts)
         };
-        failure.map_or(Ok(()), |error| Err(self.ring_failed(reader.queue(), error)))
+        failure.map_or(Ok(()), |error| self.ring_failed(reader, error))
     }
 
-    /// The device may have any of the receives, so they end with their queue.
+    /// The device may have any of the receives, so they end with their queue, which this stops. The reader
+    /// hears of that after the messages that have arrived.
     #[cold]
-    fn ring_failed(&mut self, id: Id, error: Error) -> RingFault {
+    fn ring_failed(&mut self, reader: &mut RingReader, error: Error) -> Result<(), RingFault> {
         self.flush_all();
-        self.post_failed(id, error.clone());
-        error.into()
+        self.post_failed(reader.queue(), error);
+        match self.tracker.table.exchange(reader) {
+            Exchange::Ended => Err(RingFault::Ended),
+            _ => Ok(()),
+        }
     }
 }

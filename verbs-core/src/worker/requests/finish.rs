@@ -1,28 +1,25 @@
 //! From posted to finished: by a completion, or with proof that the queue is gone.
 //!
 //! A completion counts only if its `wr_id` is that of a request that is posted now. Anything else
-//! (unsolicited, stale, repeated or invented) finishes nothing.
+//! (unsolicited, stale, repeated or invented) finishes nothing. The pages of a request share its id
+//! and are counted, so for those the device is trusted to give each completion once.
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 
-use super::lists::{QueueRef, SlotList};
-use super::receipt::Receipt;
+use super::finished::{Finished, fail};
+use super::lists::SlotList;
 use super::report::REGIONS;
 use super::send_request::PeerAddress;
 use super::slab::{Slot, SlotRef, State};
 use super::transfers::Transfer;
+use super::work_queue::QueueRef;
 use super::{ReadyRef, Requests};
 use crate::cq::WcStatus;
-use crate::device::Gid;
-use crate::memory::{Bufs, Region};
-use crate::provider::cold;
+use crate::memory::Bufs;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
-use crate::worker::limits::{GRH_LEN, Limits};
-use crate::worker::outcome::{Awaits, Flags, Notes, Outcome};
-use crate::worker::recv_marker::RecvMarker;
-use crate::worker::work_completion::WorkCompletion;
+use crate::worker::outcome::{Awaits, Flags};
 
 /// Requests that one completion has finished, and that are on no list yet. The last is the one that
 /// the completion names. It is good only for the table that returned it.
@@ -297,152 +294,5 @@ impl<A> Requests<A> {
         slot.head.flags -= REGIONS[0] | REGIONS[1] | Flags::ADDRESSED | Flags::ONE_BUF;
         slot.peer = ManuallyDrop::new(None);
         while self.use_lists.pop(&mut slot.more_regions).is_some() {}
-    }
-}
-
-/// # Safety
-/// The slot is finished, or has no buffers.
-pub(super) unsafe fn fail(slot: &mut Slot, Failure { status, vendor_err, cause }: Failure) {
-    // SAFETY: the caller's promise.
-    unsafe { slot.unmark() };
-    slot.head.flags |= Flags::FAILED;
-    slot.head.notes &= Notes::WRITTEN;
-    slot.set_len(0);
-    slot.outcome = Outcome { status, vendor_err, cause, ..Outcome::default() };
-}
-
-/// A request that the device is done with, while its report is written. It borrows the table.
-pub(in crate::worker) struct Finished<'t>(SlotRef, PhantomData<&'t mut Slot>);
-
-impl Finished<'_> {
-    #[inline]
-    fn slot(&self) -> &Slot {
-        // SAFETY: the table is borrowed.
-        unsafe { self.0.get() }
-    }
-
-    #[inline]
-    fn slot_mut(&mut self) -> &mut Slot {
-        // SAFETY: the table is borrowed exclusively, and so is `self`.
-        unsafe { self.0.get_mut() }
-    }
-
-    /// The limits of the queue that it was posted to.
-    #[inline]
-    fn limits(&self) -> &Limits {
-        // SAFETY: the slot has a request, and the table is borrowed.
-        unsafe { QueueRef::of(self.0).get() }.limits()
-    }
-
-    #[inline]
-    fn bufs(&mut self) -> &mut Bufs {
-        // SAFETY: the request is finished.
-        unsafe { self.slot_mut().bufs() }
-    }
-
-    /// The queue that its report names.
-    #[inline]
-    pub(in crate::worker) fn owner(&self) -> Id {
-        self.slot().owner
-    }
-
-    /// Notes the completion's stamps, unless the request has failed.
-    #[inline(never)]
-    pub(in crate::worker) fn set_stamps(&mut self, wc: impl WorkCompletion) {
-        let slot = self.slot_mut();
-        let failed = slot.head.flags.contains(Flags::FAILED);
-        let (clock, time) = if failed { (None, None) } else { wc.stamps() };
-        slot.head.notes.set(Notes::TIMESTAMP, clock.is_some());
-        slot.head.notes.set(Notes::WALL_CLOCK, time.is_some());
-        (slot.outcome.timestamp, slot.outcome.wall_clock) = (clock.unwrap_or(0), time.unwrap_or(0));
-    }
-
-    pub(in crate::worker) fn fail(&mut self, failure: Failure) {
-        // SAFETY: the request is finished.
-        unsafe { fail(self.slot_mut(), failure) }
-    }
-}
-
-impl Receipt for Finished<'_> {
-    #[inline]
-    fn has_origin(&self) -> bool {
-        self.limits().has_origin
-    }
-
-    #[inline]
-    fn is_of_srq(&self) -> bool {
-        self.limits().caps.is_none()
-    }
-
-    #[inline]
-    fn has_grh(&self) -> bool {
-        self.limits().has_grh
-    }
-
-    #[inline]
-    fn wants_sender(&self) -> bool {
-        true
-    }
-
-    #[inline]
-    fn set_owner(&mut self, owner: Id) {
-        self.slot_mut().owner = owner;
-    }
-
-    #[inline]
-    fn set_len(&mut self, len: u32) {
-        self.slot_mut().set_len(len);
-    }
-
-    #[inline]
-    fn set_imm(&mut self, imm: u32) {
-        let slot = self.slot_mut();
-        (slot.head.notes, slot.outcome.imm) = (slot.head.notes | Notes::IMM, imm);
-    }
-
-    #[inline]
-    fn set_written(&mut self) {
-        let slot = self.slot_mut();
-        // SAFETY: the request is finished.
-        unsafe { slot.unmark() };
-        slot.head.notes |= Notes::WRITTEN;
-    }
-
-    #[inline]
-    fn set_sender(&mut self, source: (u32, u16)) {
-        let Slot { head, outcome, .. } = self.slot_mut();
-        (head.notes, (outcome.src_qp, outcome.slid)) = (head.notes | Notes::SENDER, source);
-    }
-
-    #[inline]
-    fn set_sender_gid(&mut self, sgid: Gid) {
-        let Slot { head, outcome, .. } = self.slot_mut();
-        (head.notes, outcome.sgid) = (head.notes | Notes::SENDER_GID, sgid);
-    }
-
-    #[inline]
-    fn fill_to(&mut self, len: u32) -> bool {
-        if !self.slot().head.flags.contains(Flags::ONE_BUF) {
-            cold();
-            return self.bufs().fill_to(len);
-        }
-        // SAFETY: the flag says that there is a buffer.
-        unsafe { self.bufs().first_mut().unwrap_unchecked() }.try_fill_to(len)
-    }
-
-    #[inline]
-    fn fill_with(&mut self, payload: &[u8]) -> bool {
-        self.bufs().fill_with(payload)
-    }
-
-    fn shows_write(&mut self, marker: RecvMarker, wr_id: u64, len: u32) -> bool {
-        let capacity = self.bufs().iter().map(|buf| buf.capacity()).sum();
-        let start = self.bufs().capacities_mut().flatten().map(|byte| *byte);
-        marker.shows_write(wr_id, (start, capacity), len)
-    }
-
-    fn grh(&mut self, grhs: Option<&Region>) -> Option<[u8; GRH_LEN]> {
-        let mut grh = [0; GRH_LEN];
-        grhs?.read(self.slot().index() * GRH_LEN, &mut grh).ok().map(|()| grh)
     }
 }

@@ -24,39 +24,43 @@
 #![allow(unsafe_code)]
 
 mod finish;
+mod finished;
 mod lists;
 #[cfg(test)]
 mod model;
 mod page_run;
+#[cfg(test)]
+mod pages_model;
 mod queues;
 mod receipt;
 mod receives;
 mod report;
 mod ring;
-mod rings;
 mod send_request;
 mod slab;
 mod stage;
 mod staged;
 mod transfers;
 mod uses;
+mod work_queue;
 
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 pub(super) use finish::{Batch, Destroyed, Left, Matched};
-pub(super) use lists::{QueueRef, WorkQueue};
 pub(super) use page_run::PageBatch;
 pub use queues::Hot;
 pub(super) use receipt::Receipt;
 pub(super) use receives::{NewRecv, RecvToPost};
-pub(super) use ring::{Arrival, MAX_RING_DEPTH, OpenRing, Reposts, RingLayout, RingReader};
-pub(super) use rings::Exchange;
+pub(super) use ring::{
+    Arrival, Exchange, MAX_RING_DEPTH, OpenRing, Reposts, RingLayout, RingReader,
+};
 pub use send_request::{Payload, PeerAddress, PeerWords, SendRequest, SendRun};
 pub(super) use slab::is_of_ring;
 pub(super) use staged::{Committed, Doorbell, Staged};
 pub(super) use transfers::Transfer;
+pub(super) use work_queue::{QueueRef, WorkQueue};
 
 use super::id::{Id, IdMap};
 use super::limits::{Limits, MAX_SGES};
@@ -67,7 +71,7 @@ use crate::memory::DeferredDrops;
 use crate::qp::SendOps;
 use lists::Ready;
 use queues::Queues;
-use rings::Rings;
+use ring::Rings;
 use slab::{Slab, SlotRef};
 use staged::Staging;
 use uses::{Peers, UseLists};

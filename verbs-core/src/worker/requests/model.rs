@@ -22,7 +22,7 @@ use crate::worker::op::Op;
 use crate::worker::op::sealed::Local;
 use crate::worker::refusal::Why;
 
-const KEYS: ObjectId = ObjectId(1);
+pub(super) const KEYS: ObjectId = ObjectId(1);
 const CAPACITY: usize = 12;
 const REGION_AT: u64 = 0x1000;
 
@@ -74,6 +74,23 @@ struct World<const ORDERED: bool> {
     reported: usize,
 }
 
+pub(super) fn caps(send_depth: u32, recv_depth: u32) -> QpCaps {
+    QpCaps {
+        transport: Transport::Dci,
+        ops: SendOps::all(),
+        send_depth,
+        recv_depth,
+        send_sge: 2,
+        write_sge: 2,
+        read_sge: 2,
+        recv_sge: 2,
+        max_inline: 16 << 10,
+        inline_write: true,
+        max_send_len: 1 << 20,
+        max_rdma_len: 1 << 20,
+    }
+}
+
 fn address(buf: &Buf) -> u64 {
     buf.sge().address()
 }
@@ -118,23 +135,9 @@ impl<const ORDERED: bool> World<ORDERED> {
     fn add_queue(&mut self) {
         let (send_depth, recv_depth) = (self.rng.u32(1..6), self.rng.u32(1..6));
         let quirks = Quirks::new(Family::Other, None, false);
-        let caps = QpCaps {
-            transport: Transport::Dci,
-            ops: SendOps::all(),
-            send_depth,
-            recv_depth,
-            send_sge: 2,
-            write_sge: 2,
-            read_sge: 2,
-            recv_sge: 2,
-            max_inline: 16 << 10,
-            inline_write: true,
-            max_send_len: 1 << 20,
-            max_rdma_len: 1 << 20,
-        };
         let limits = match self.rng.u8(..4) {
             0 => Limits::of_srq(&SrqOptions::new(recv_depth).sge(2), &quirks),
-            _ => Limits::of_qp(caps, &quirks),
+            _ => Limits::of_qp(caps(send_depth, recv_depth), &quirks),
         };
         let (send_depth, recv_depth) = (limits.send_depth() as usize, recv_depth as usize);
         let id = self.table.add_queue(limits, (), [std::ptr::null(); 3]).unwrap();

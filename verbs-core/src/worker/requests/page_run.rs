@@ -6,7 +6,8 @@ use super::send_request::{Payload, PeerAddress, SendRequest, SendRun};
 use super::slab::{Slot, UNSIGNALLED_PAGE};
 use crate::qp::Sge;
 use crate::worker::opcode::Opcode;
-use crate::worker::pages::{Plan, SidePart};
+use crate::worker::page_list::SidePart;
+use crate::worker::pages::Plan;
 
 /// The pages of one request for one doorbell: one or more. It borrows the table.
 pub(in crate::worker) struct PageBatch<'t> {

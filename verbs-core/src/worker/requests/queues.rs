@@ -6,8 +6,9 @@
 use std::mem::offset_of;
 use std::ptr::{self, NonNull};
 
-use super::lists::{QueueRef, SendPlace, SlotList, WorkQueue};
+use super::lists::SlotList;
 use super::slab::SlotRef;
+use super::work_queue::{QueueRef, SendPlace, WorkQueue};
 use crate::arena::Arena;
 use crate::error::Result;
 use crate::provider::prefetch;

@@ -3,8 +3,9 @@
 use std::mem::ManuallyDrop;
 
 use super::Requests;
-use super::lists::{QueueRef, SlotList, WorkQueue};
+use super::lists::SlotList;
 use super::slab::{SlotRef, State};
+use super::work_queue::{QueueRef, WorkQueue};
 use crate::memory::Bufs;
 use crate::qp::Sge;
 use crate::sys::ibv_recv_wr;

@@ -270,6 +270,10 @@ impl Slab {
         self.limit
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.all.len() - 1
+    }
+
     /// Makes sure that there are `count` slots, or the limit.
     pub(super) fn grow_to(&mut self, count: usize) {
         for index in self.all.len()..=count.min(self.limit) {

@@ -4,8 +4,8 @@ use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use super::Requests;
-use super::lists::{QueueRef, SendPlace};
 use super::slab::{SlotRef, State};
+use super::work_queue::{QueueRef, SendPlace};
 use crate::handle::ObjectId;
 use crate::memory::{Access, DeferredDrops, UseCount};
 use crate::provider::cold;

@@ -6,9 +6,10 @@
 use std::mem::MaybeUninit;
 use std::{ptr, slice};
 
-use super::lists::{QueueRef, SlotList};
+use super::lists::SlotList;
 use super::send_request::{Payload, PeerAddress, SendRequest, SendRun};
 use super::slab::{Slot, SlotRef};
+use super::work_queue::QueueRef;
 use crate::qp::Sge;
 use crate::worker::form::{Form, Layout};
 use crate::worker::limits::{LEAST_SIGNAL_INTERVAL, MAX_INLINE, MAX_SGES};

@@ -12,10 +12,11 @@ use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use super::Requests;
-use super::finish::{Batch, fail};
-use super::lists::QueueRef;
+use super::finish::Batch;
+use super::finished::fail;
 use super::page_run::PageBatch;
 use super::slab::{SlotRef, State, UNSIGNALLED_PAGE};
+use super::work_queue::QueueRef;
 use crate::cq::WcStatus;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;

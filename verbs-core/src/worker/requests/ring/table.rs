@@ -8,15 +8,15 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::Requests;
-use super::lists::QueueRef;
-use super::ring::{Arrival, NUMBERS, OpenRing, Reposts, Ring, RingLayout, RingReader, number_of};
+use super::{Arrival, NUMBERS, OpenRing, Reposts, Ring, RingLayout, RingReader, number_of};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::memory::Region;
 use crate::worker::id::{Id, IdMap, unknown};
+use crate::worker::requests::Requests;
+use crate::worker::requests::work_queue::QueueRef;
 
 #[derive(Default)]
-pub(super) struct Rings {
+pub(in crate::worker::requests) struct Rings {
     /// The ring that had the latest completion, as it often has the next.
     recent: Option<NonNull<Ring>>,
     /// The rings that their queues hold. A leaked one keeps its number, with `None`.
@@ -57,7 +57,11 @@ impl<A> Requests<A> {
             numbers.find(|number| !by_number.contains_key(number)).ok_or_else(no_number)?;
         // SAFETY: the caller's promise.
         let (ring, reader) = unsafe { Ring::with_reader(memory, layout, (self.id, id, number)) }?;
-        let (depth, granted) = (layout.depth as usize, self.slab.reserve(layout.depth as usize));
+        let (depth, mut granted) =
+            (layout.depth as usize, self.slab.reserve(layout.depth as usize));
+        // The unreported requests of closed queues may have the slots that were made for this one.
+        self.slab.grow_to(self.slab.len() + depth - granted);
+        granted += self.slab.reserve(depth - granted);
         if granted < depth {
             self.slab.unreserve(granted);
             let cause =
@@ -214,7 +218,9 @@ impl<A> Requests<A> {
                 (None, reposts) => {
                     let state = &mut *reader.ring.state.get();
                     state.retire(reposts.map_or(0, Reposts::count));
-                    let is_over = reader.is_exhausted() && state.posted() == 0;
+                    // Nothing flushes an SRQ.
+                    let is_over =
+                        reader.is_exhausted() && (state.posted() == 0 || reader.ring.layout.is_srq);
                     if is_over { Exchange::Ended } else { Exchange::Nothing }
                 }
             }
@@ -226,7 +232,11 @@ impl<A> Requests<A> {
     ///
     /// # Safety
     /// The queue is this table's. If `is_destroyed`, the device is done with its receives.
-    pub(super) unsafe fn end_ring(&mut self, at: QueueRef, is_destroyed: bool) -> usize {
+    pub(in crate::worker::requests) unsafe fn end_ring(
+        &mut self,
+        at: QueueRef,
+        is_destroyed: bool,
+    ) -> usize {
         // SAFETY: the caller's promise, and the table is borrowed exclusively.
         unsafe {
             let Some(ring) = at.get_mut().ring.take() else { return 0 };
