@@ -164,12 +164,12 @@ impl<H: Handler> Tracker<H> {
 
 impl<'t, H: Handler, const ORDERED: bool, const READING: u8> RingSink<'t, H, ORDERED, READING> {
     /// # Safety
-    /// As for [`Tracker::with_ring_sink`].
+    /// As for [`Tracker::with_ring_sink`], and the recent ring, if any, is read in this way.
     #[inline(never)]
     unsafe fn run<S: Source<H>>(tracker: &'t mut Tracker<H>, source: S) -> S::Output {
         // No queue pair has that number.
-        let mut sink = Self { tracker, ring: OpenRing::NONE, owner: (u32::MAX, Id::NONE) };
-        sink.open();
+        let mut sink =
+            Self { ring: tracker.table.open_ring(), tracker, owner: (u32::MAX, Id::NONE) };
         // SAFETY: the caller's promise.
         let output = unsafe { source.feed(&mut sink) };
         if !sink.ring.has_delivered() {
