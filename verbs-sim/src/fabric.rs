@@ -11,16 +11,18 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use crate::fork::keep_from_children;
-use crate::sys::{Map, nonce, user_id};
+use crate::sys::{Map, lock, nonce, user_id};
 
 /// Addresses that each node has, one for each possible port.
 pub(crate) const PORTS_PER_NODE: u16 = 4;
 /// Node numbers stay below this, so that addresses are unicast LIDs.
-const NODES: u16 = 0xc000 / PORTS_PER_NODE;
+pub(crate) const NODES: u16 = 0xc000 / PORTS_PER_NODE;
+/// From one node of a process to its next. It shares no factor with [`NODES`].
+const STRIDE: u16 = 7591;
 /// How the name of every socket starts.
 pub(crate) const PREFIX: &str = "verbs-sim/";
 /// Raised when the packets change, so that different releases never meet.
-const PROTOCOL: u32 = 1;
+pub(crate) const PROTOCOL: u32 = 1;
 /// Unsent bytes beyond which a link takes no new requests.
 const BACKLOG: usize = 512 << 10;
 const READ_SIZE: usize = 256 << 10;
@@ -50,8 +52,13 @@ fn address(name: &str, node: u16) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("{PREFIX}{PROTOCOL}/{}/{name}/{node}", user_id()))
 }
 
+/// Whether any device has this node of the fabric.
+pub(crate) fn has_node(name: &str, node: u16) -> bool {
+    address(name, node).and_then(|address| UnixStream::connect_addr(&address)).is_ok()
+}
+
 /// Abstract sockets have no permissions, and a peer can write registered memory.
-fn same_user(socket: &UnixStream) -> bool {
+pub(crate) fn same_user(socket: &UnixStream) -> bool {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
     let (fd, mut len) = (socket.as_raw_fd(), size_of::<libc::ucred>() as libc::socklen_t);
     // SAFETY: `peer` is `len` writable bytes.
@@ -75,11 +82,16 @@ pub(crate) fn wait(fds: &mut [libc::pollfd], timeout: Duration) {
 
 impl Wires {
     /// Claims a free node, from a random start so that a dead peer's address is not soon reused.
+    /// The devices of a process get different nodes even on different fabrics: librdmacm tells them
+    /// apart by their GUIDs.
     pub fn join(name: &str) -> io::Result<Self> {
-        let first = (nonce() % u64::from(NODES)) as u16;
+        let mut latest = lock(crate::interpose::latest_node());
+        let first = latest
+            .map_or_else(|| (nonce() % u64::from(NODES)) as u16, |node| (node + STRIDE) % NODES);
         for node in (first..NODES).chain(0..first).filter(|&node| node != 0) {
             match UnixListener::bind_addr(&address(name, node)?) {
                 Ok(listener) => {
+                    *latest = Some(node);
                     keep_from_children(&listener);
                     listener.set_nonblocking(true)?;
                     return Ok(Self {

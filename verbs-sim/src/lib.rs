@@ -3,6 +3,8 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("verbs-sim runs on 64-bit Linux only");
 
+mod abi;
+mod cm;
 mod control;
 mod devices;
 mod dma;
@@ -10,6 +12,7 @@ mod fabric;
 mod fork;
 mod interpose;
 mod nic;
+mod pci;
 mod sys;
 mod transport;
 mod uverbs;
@@ -17,5 +20,8 @@ mod uverbs;
 pub use control::builder::{Builder, Fabric, Link, Model};
 pub use control::device::Device;
 pub use control::error::Error;
+pub use control::pci::{PciBuilder, PciDevice};
 pub use control::process::{Devices, start, start_from_env, start_on_first_use};
 pub use control::values::{FailedCommand, Gid, GidKind, LiveObject, ObjectKind, Status, Trace};
+#[doc(hidden)]
+pub use interpose::paths::{restore as restore_path, translate as translate_path};

@@ -38,6 +38,11 @@ pub(crate) fn user_id() -> u32 {
     unsafe { libc::geteuid() }
 }
 
+pub(crate) fn thread_id() -> libc::pid_t {
+    // SAFETY: gettid has no preconditions. glibc has a function for it only since 2.30.
+    unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t }
+}
+
 pub(crate) fn page_size() -> usize {
     // SAFETY: sysconf has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

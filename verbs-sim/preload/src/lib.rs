@@ -4,6 +4,8 @@
 //! LD_PRELOAD=libverbs_sim_preload.so VERBS_SIM=mlx5 ibv_devinfo
 //! ```
 
+mod paths;
+
 extern "C" fn on_load() {
     if let Err(error) = verbs_sim::start_on_first_use() {
         eprintln!("verbs-sim: {error}");

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::fabric::PORTS_PER_NODE;
+use crate::pci::{self, hexadecimal};
 use crate::sys::nonce;
 use crate::{Device, Error};
 
@@ -13,7 +14,8 @@ use crate::{Device, Error};
 #[non_exhaustive]
 pub enum Model {
     /// NVIDIA ConnectX, under libmlx5. Its profiles are `connectx-7` (the default); `connectx-4`,
-    /// which neither pads nor compresses 128-byte CQEs; and `connect-ib`, which compresses none.
+    /// which neither pads nor compresses 128-byte CQEs; `connect-ib`, which compresses none; and
+    /// `no-blueflame`, a ConnectX-7 in a machine without write combining.
     Mlx5,
     /// AWS EFA, under libefa. Its profiles are `newest` (the default), and for ever older devices
     /// `no-counters`, `no-write` and `no-rdma`.
@@ -41,6 +43,9 @@ impl FromStr for Model {
         })
     }
 }
+
+/// Linux sends a message of the connection manager 16 times, 4.3 s apart.
+const CM_TIMEOUT: Duration = Duration::from_nanos(16 * (4096 << 20));
 
 /// The link layer of an mlx5 device's ports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -90,9 +95,11 @@ impl Fabric {
 /// The description of a device.
 ///
 /// As text it is a model followed by options: `mlx5:link=roce:ports=2:mtu=1024`. The options are
-/// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`) and
-/// `late-flush` (microseconds); for mlx5 `small-receives` (`checked` or `unchecked`); and for EFA
-/// `counter-max`, `max-rdma` (bytes) and `doorbells` (`polled` or `trapped`).
+/// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`),
+/// `late-flush` (microseconds), `checks` (`usual` or `strict`), `pci` and `numa`; for mlx5
+/// `small-receives` (`checked` or `unchecked`), `pkeys` (as in `7fff+ffff`), `interface` and
+/// `cm-timeout` (milliseconds); and for EFA `counter-max`, `max-rdma` (bytes) and `doorbells`
+/// (`polled` or `trapped`).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
@@ -102,6 +109,14 @@ pub struct Builder {
     pub(crate) mtu: u32,
     pub(crate) profile: Option<String>,
     pub(crate) seed: u64,
+    /// Whether the seed was given, and so decides the memory keys.
+    pub(crate) seeded: bool,
+    pub(crate) strict: bool,
+    pub(crate) cm_timeout: Duration,
+    pci: Option<String>,
+    pub(crate) numa_node: u32,
+    pub(crate) pkeys: Option<Vec<u16>>,
+    pub(crate) interface: Option<String>,
     pub(crate) stepped: bool,
     pub(crate) memlock_limit: Option<u64>,
     pub(crate) late_flush: Duration,
@@ -121,6 +136,13 @@ impl Builder {
             mtu: 4096,
             profile: None,
             seed: 0,
+            seeded: false,
+            strict: false,
+            cm_timeout: CM_TIMEOUT,
+            pci: None,
+            numa_node: 0,
+            pkeys: None,
+            interface: None,
             stepped: false,
             memlock_limit: None,
             late_flush: Duration::ZERO,
@@ -152,9 +174,43 @@ impl Builder {
         Self { profile: Some(profile.into()), ..self }
     }
 
-    /// Decides the memory keys, and the order in which unordered requests complete.
+    /// Decides the memory keys, and the order in which unordered requests complete. Without a seed no
+    /// two devices of a fabric issue the same keys, so give each device a seed of its own.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed, seeded: true, ..self }
+    }
+
+    /// Adds the checks that hardware probably makes, and that programs may not have met. mlx5 counts
+    /// its rings against the [locked-memory limit](Self::memlock_limit). EFA fails a read or write
+    /// of no bytes unless it has one SGE with a valid lkey, and a valid remote address.
+    pub fn strict(self) -> Self {
+        Self { strict: true, ..self }
+    }
+
+    /// The device's place in the PCI hierarchy: the addresses of its bridges from the root port
+    /// down, then its own, as in `0000:10:01.0/0000:11:00.0`. The domain may be left out, and among
+    /// options a hyphen stands for each colon. A process has one hierarchy, so give each test that
+    /// runs beside others a domain of its own. The default is a free slot of a root bus.
+    pub fn pci(self, path: &str) -> Self {
+        Self { pci: Some(path.into()), ..self }
+    }
+
+    /// The NUMA node that sysfs gives for the device and its new bridges. The default is 0.
+    pub fn numa_node(self, node: u32) -> Self {
+        Self { numa_node: node, ..self }
+    }
+
+    /// The P_Key table of each InfiniBand port, of 1 to 128 entries. Two QPs reach each other if their
+    /// keys are of one partition and either has the top bit, which makes a full member. The default
+    /// is `0xffff` alone.
+    pub fn pkeys(self, pkeys: &[u16]) -> Self {
+        Self { pkeys: Some(pkeys.into()), ..self }
+    }
+
+    /// The network interface that sysfs names for an mlx5 device and its RoCE GIDs. No traffic takes
+    /// it. The default is `lo` under the preloaded library, and otherwise none.
+    pub fn interface(self, name: &str) -> Self {
+        Self { interface: Some(name.into()), ..self }
     }
 
     /// Gives the device no thread, so that it works only in [`Device::step`].
@@ -201,6 +257,12 @@ impl Builder {
         Self { max_rdma_size: Some(bytes), ..self }
     }
 
+    /// How long the connection manager waits for the answer to a request, an acceptance or a disconnect
+    /// of an mlx5 device, up to an hour. The default is Linux's, 69 s.
+    pub fn cm_timeout(self, timeout: Duration) -> Self {
+        Self { cm_timeout: timeout, ..self }
+    }
+
     /// The fabric to join. The default is a private one.
     pub fn fabric(self, fabric: &Fabric) -> Self {
         Self { fabric: Some(fabric.clone()), ..self }
@@ -210,6 +272,11 @@ impl Builder {
     pub fn build(&self) -> Result<Device, Error> {
         self.check()?;
         Device::plug_in(self)
+    }
+
+    /// Empty if the device may be anywhere.
+    pub(crate) fn pci_path(&self) -> Result<Vec<pci::Address>, Error> {
+        self.pci.as_deref().map_or(Ok(Vec::new()), pci::parse_path)
     }
 
     fn check(&self) -> Result<(), Error> {
@@ -229,6 +296,23 @@ impl Builder {
         }
         if self.model != Model::Mlx5 && self.unchecked_small_receives {
             return Err(Error::Options("small-receives is an option of mlx5 alone".into()));
+        }
+        if self.model != Model::Mlx5 && self.interface.is_some() {
+            return Err(Error::Options("interface is an option of mlx5 alone".into()));
+        }
+        self.interface.iter().try_for_each(|name| check_name("interface", name, 15))?;
+        if self.pkeys.is_some() && (self.model, self.link) != (Model::Mlx5, Link::InfiniBand) {
+            return Err(Error::Options("pkeys is an option of mlx5 on InfiniBand alone".into()));
+        }
+        if let Some(count) = self.pkeys.as_ref().map(Vec::len).filter(|n| !(1..=128).contains(n)) {
+            return Err(Error::Options(format!("a port has 1 to 128 P_Keys, not {count}")));
+        }
+        self.pci_path()?;
+        if self.model != Model::Mlx5 && self.cm_timeout != CM_TIMEOUT {
+            return Err(Error::Options("cm-timeout is an option of mlx5 alone".into()));
+        }
+        if self.cm_timeout > Duration::from_secs(3600) {
+            return Err(Error::Options("cm-timeout must be at most an hour".into()));
         }
         if self.late_flush > Duration::from_secs(60) {
             return Err(Error::Options("late-flush must be at most a minute".into()));
@@ -269,9 +353,29 @@ impl Builder {
             ("late-flush", micros) => self.late_flush(Duration::from_micros(micros.parse().ok()?)),
             ("small-receives", "checked") => Self { unchecked_small_receives: false, ..self },
             ("small-receives", "unchecked") => self.unchecked_small_receives(),
+            ("checks", "usual") => Self { strict: false, ..self },
+            ("checks", "strict") => self.strict(),
+            ("pci", path) => self.pci(path),
+            ("numa", node) => self.numa_node(node.parse().ok()?),
+            ("pkeys", list) => {
+                self.pkeys(&list.split('+').map(hexadecimal).collect::<Option<Vec<_>>>()?)
+            }
+            ("cm-timeout", millis) => self.cm_timeout(Duration::from_millis(millis.parse().ok()?)),
+            ("interface", name) => self.interface(name),
             _ => return None,
         })
     }
+}
+
+/// Refuses a name that could not be that of a file in sysfs.
+pub(super) fn check_name(what: &str, name: &str, most: usize) -> Result<(), Error> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if (1..=most).contains(&name.len()) && name.chars().all(is_plain) && !name.starts_with('.') {
+        return Ok(());
+    }
+    Err(Error::Options(format!(
+        "the {what} name {name:?} must be 1 to {most} letters, digits, `_`, `-` or inner dots"
+    )))
 }
 
 fn memlock_rlimit() -> u64 {
@@ -292,6 +396,8 @@ impl FromStr for Builder {
                 Error::Options(format!(
                     "bad device option `{option}`; the options are link=ib|roce, ports=N, mtu=BYTES, \
                      profile=NAME, seed=N, memlock=BYTES|rlimit, late-flush=MICROSECONDS, \
+                     checks=usual|strict, pci=PATH (with hyphens for colons), numa=N, \
+                     pkeys=HEX+HEX, interface=NAME, cm-timeout=MILLISECONDS, \
                      small-receives=checked|unchecked, doorbells=polled|trapped, \
                      counter-max=N and max-rdma=BYTES"
                 ))

@@ -1,6 +1,7 @@
 //! The handle of a simulated device.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -39,11 +40,14 @@ impl Device {
         let fabric = options.fabric.clone().unwrap_or_else(Fabric::private);
         let shared = Shared::new(Nic::new(options, fabric.name())?)
             .map_err(Error::system("create a socket"))?;
-        let entry = interpose::publish(&shared)?;
+        let entry = interpose::publish(&shared, options)?;
         let mut device = Self { shared, entry, model: options.model, fabric, thread: None };
         // The program itself loads hbl's provider, perhaps later.
         if options.model != Model::Hbl && interpose::is_left_out(device.name()) {
             return Err(Error::Library(format!("it has no provider for {}", options.model)));
+        }
+        if device.with(|core| core.spec.has_cm) {
+            interpose::manager().add_nic(&device.shared, &device.fabric, options.cm_timeout);
         }
         if !options.stepped {
             device.thread = Some(device.shared.spawn().map_err(Error::system("start a thread"))?);
@@ -57,7 +61,7 @@ impl Device {
 
     /// The name to open, such as `mlx5_3`. No other device of the process ever has it.
     pub fn name(&self) -> &str {
-        &self.entry.name
+        &self.entry.place.name
     }
 
     /// The kind of NIC.
@@ -136,7 +140,8 @@ impl Device {
     /// # Panics
     /// If no command has the name, or `errno` is not positive.
     pub fn fail_next(&self, name: &str, errno: i32) {
-        assert!(crate::uverbs::is_command_name(name), "no command is called `{name}`");
+        let is_known = crate::uverbs::is_command_name(name) || crate::cm::is_command_name(name);
+        assert!(is_known, "no command is called `{name}`");
         self.arm_command_fault(CommandFault { remaining: 1, name: Some(name.into()), errno });
     }
 
@@ -162,9 +167,12 @@ impl Device {
         self.with(|core| core.faults.request = Some((n, status)));
     }
 
-    /// Calls off the command and request faults that have not struck yet.
+    /// Calls off the command, request and connect faults that have not struck yet.
     pub fn cancel_failures(&self) {
-        self.with(|core| (core.faults.command, core.faults.request) = (None, None));
+        self.with(|core| {
+            (core.faults.command, core.faults.request, core.faults.lose_connect) =
+                (None, None, false)
+        });
     }
 
     /// Keeps completions back while data goes on moving: flushes too, and the asynchronous events
@@ -229,11 +237,11 @@ impl Device {
     /// Takes a port down or up, with `IBV_EVENT_PORT_ERR` or `IBV_EVENT_PORT_ACTIVE`. A port that
     /// is down carries no requests, not even between its own QPs.
     pub fn set_port_up(&self, port: u8, up: bool) {
-        self.with(|core| {
-            if std::mem::replace(&mut port_of(core, port).up, up) != up {
-                core.broadcast(if up { events::PORT_ACTIVE } else { events::PORT_ERROR }, port);
-            }
-        });
+        if self.with(|core| std::mem::replace(&mut port_of(core, port).up, up)) != up {
+            self.entry.show(port, |tree, place, now| tree.write_state(place, port, now));
+            let event = if up { events::PORT_ACTIVE } else { events::PORT_ERROR };
+            self.with(|core| core.broadcast(event, port));
+        }
     }
 
     /// An entry of a port's GID table.
@@ -247,18 +255,59 @@ impl Device {
     /// # Panics
     /// If the index is beyond the table.
     pub fn set_gid(&self, port: u8, index: usize, gid: Option<Gid>) {
-        self.with(|core| {
-            port_of(core, port).gids[index] = gid;
-            core.broadcast(events::GID_CHANGE, port);
-        });
+        self.with(|core| port_of(core, port).gids[index] = gid);
+        self.entry.show(port, |tree, place, now| tree.write_gid(place, port, now, index));
+        self.with(|core| core.broadcast(events::GID_CHANGE, port));
+    }
+
+    /// Sets an entry of a port's [P_Key table](Builder::pkeys), with `IBV_EVENT_PKEY_CHANGE`. QPs
+    /// name a slot, so they are in the new partition at once. 0 empties the slot.
+    ///
+    /// # Panics
+    /// If the index is beyond the table.
+    pub fn set_pkey(&self, port: u8, index: usize, pkey: u16) {
+        self.with(|core| port_of(core, port).pkeys[index] = pkey);
+        self.entry.show(port, |tree, place, now| tree.write_pkey(place, port, now, index));
+        self.with(|core| core.broadcast(events::PKEY_CHANGE, port));
     }
 
     /// Unplugs the device. It leaves the list, contexts get `IBV_EVENT_DEVICE_FATAL`, nothing more
-    /// completes or touches memory, and every command fails with `EIO`, destroys included.
+    /// completes or touches memory, and every command fails with `EIO`, destroys included. The
+    /// connection manager's ids on it get `RDMA_CM_EVENT_DEVICE_REMOVAL`, and can only be destroyed.
     pub fn remove(&self) {
+        interpose::manager().remove_nic(&self.shared);
         self.entry.withdraw();
         self.shared.lock().remove();
         self.shared.wake();
+    }
+}
+
+/// The connection manager, which serves mlx5 devices.
+impl Device {
+    /// The addresses that lead to a port, IPv4 first. At first they are one of 198.18.0.0/16 and a
+    /// link-local one. On RoCE they are the port's RoCE v2 GIDs, and so follow
+    /// [`set_gid`](Self::set_gid). Other models than mlx5 have none.
+    pub fn ip_addresses(&self, port: u8) -> Vec<IpAddr> {
+        let mut addresses = self.with(|core| port_of(core, port).ip_addresses());
+        addresses.retain(|_| self.model == Model::Mlx5);
+        addresses
+    }
+
+    /// How many of the connection manager's ids are bound to this device and not destroyed.
+    pub fn cm_ids(&self) -> usize {
+        interpose::manager().count_ids(&self.shared)
+    }
+
+    /// Loses the next connection request that this device sends, and its retries. The id gets
+    /// `RDMA_CM_EVENT_UNREACHABLE` after the [timeout](Builder::cm_timeout).
+    pub fn lose_next_connect(&self) {
+        self.with(|core| core.faults.lose_connect = true);
+    }
+
+    /// Gives each id that is bound to the port `RDMA_CM_EVENT_ADDR_CHANGE`, as a bond's failover does.
+    pub fn announce_address_change(&self, port: u8) {
+        self.with(|core| _ = port_of(core, port));
+        interpose::manager().announce_address_change(&self.shared, port);
     }
 }
 

@@ -3,5 +3,6 @@
 pub(crate) mod builder;
 pub(crate) mod device;
 pub(crate) mod error;
+pub(crate) mod pci;
 pub(crate) mod process;
 pub(crate) mod values;

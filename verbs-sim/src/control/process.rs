@@ -2,11 +2,11 @@
 
 use std::ops::Deref;
 
-use crate::{Builder, Device, Error, Fabric, interpose};
+use crate::{Builder, Device, Error, Fabric, PciBuilder, PciDevice, interpose};
 
 const DEVICES: &str = "VERBS_SIM";
 
-/// The devices that [`start`] plugged in, in the order of its list. They stay until this is dropped,
+/// The NICs that [`start`] plugged in, in the order of its list. They stay until this is dropped,
 /// so leaving it unused is a mistake:
 ///
 /// ```compile_fail
@@ -15,19 +15,28 @@ const DEVICES: &str = "VERBS_SIM";
 /// ```
 #[derive(Debug)]
 #[must_use = "dropping the devices unplugs them"]
-pub struct Devices(Vec<Device>);
+pub struct Devices {
+    nics: Vec<Device>,
+    _others: Vec<PciDevice>,
+}
 
 impl Deref for Devices {
     type Target = [Device];
 
     fn deref(&self) -> &[Device] {
-        &self.0
+        &self.nics
     }
 }
 
-fn parse(devices: &str) -> Result<Vec<Builder>, Error> {
-    let fabric = Fabric::from_env()?;
-    devices.split(',').map(|text| Ok(text.trim().parse::<Builder>()?.fabric(&fabric))).collect()
+fn parse(devices: &str) -> Result<(Vec<Builder>, Vec<PciBuilder>), Error> {
+    let (fabric, mut nics, mut others) = (Fabric::from_env()?, Vec::new(), Vec::new());
+    for text in devices.split(',').map(str::trim) {
+        match PciBuilder::parse(text) {
+            Some(other) => others.push(other?),
+            None => nics.push(text.parse::<Builder>()?.fabric(&fabric)),
+        }
+    }
+    Ok((nics, others))
 }
 
 fn asked_for() -> Option<String> {
@@ -36,18 +45,20 @@ fn asked_for() -> Option<String> {
 }
 
 /// Plugs in the devices of a comma-separated list, such as `mlx5` or `mlx5:link=roce,efa`, and
-/// hides the real ones from libibverbs.
+/// hides the real ones from libibverbs. An entry describes a [NIC](Builder) or [another PCI device](PciBuilder).
 ///
 /// They join [`Fabric::from_env`], so two processes that call this find each other.
 pub fn start(devices: &str) -> Result<Devices, Error> {
-    let builders = parse(devices)?;
+    let (nics, others) = parse(devices)?;
     interpose::hide_other_devices()?;
-    builders.iter().map(Builder::build).collect::<Result<_, _>>().map(Devices)
+    let _others = others.iter().map(PciBuilder::build).collect::<Result<_, _>>()?;
+    Ok(Devices { nics: nics.iter().map(Builder::build).collect::<Result<_, _>>()?, _others })
 }
 
 /// Calls [`start`] with the list in `VERBS_SIM`. Without that variable it does nothing.
 pub fn start_from_env() -> Result<Devices, Error> {
-    asked_for().map_or(Ok(Devices(Vec::new())), |devices| start(&devices))
+    asked_for()
+        .map_or(Ok(Devices { nics: Vec::new(), _others: Vec::new() }), |devices| start(&devices))
 }
 
 /// As [`start_from_env`], but only once the process lists its devices. For the preloaded library.

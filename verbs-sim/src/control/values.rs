@@ -86,6 +86,10 @@ pub struct FailedCommand {
     /// | CQs | `create_comp_channel`, `create_cq`, `resize_cq`, `destroy_cq` |
     /// | QPs | `create_qp`, `modify_qp`, `query_qp`, `destroy_qp` |
     /// | SRQs | `create_srq`, `modify_srq`, `query_srq`, `destroy_srq` |
+    /// | the connection manager's ids | `cm_create_id`, `cm_set_option`, `cm_migrate_id`, `cm_destroy_id` |
+    /// | its addresses | `cm_bind_addr`, `cm_resolve_addr`, `cm_resolve_route`, `cm_query_route` |
+    /// | its connections | `cm_listen`, `cm_connect`, `cm_accept`, `cm_reject`, `cm_establish`, `cm_notify`, `cm_init_qp_attr`, `cm_disconnect` |
+    /// | its events | `cm_get_event`, which counts only when there is one |
     /// | any other, such as a vendor's own | `other` |
     pub name: &'static str,
     /// What it failed with.

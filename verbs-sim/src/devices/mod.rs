@@ -11,6 +11,7 @@ mod mlx5;
 use std::ops::Range;
 
 use crate::nic::Core;
+use crate::nic::locked::Locked;
 use crate::nic::port::{Address, Layer};
 use crate::nic::qp::{Capacity, Qp, QpAttr, Service};
 use crate::sys::Reply;
@@ -81,6 +82,8 @@ pub(crate) struct Spec {
     pub max_srq_wr: u32,
     pub max_srq_sge: u32,
     pub atomics: bool,
+    /// Whether the connection manager serves the device.
+    pub has_cm: bool,
     /// The bits that a memory key may use.
     pub key_mask: u32,
     /// The `ibv_access_flags` that a region may have.
@@ -158,6 +161,7 @@ pub(crate) trait Driver: Send {
 
     fn create_srq(
         &mut self,
+        _core: &mut Core,
         _call: &Call,
         _handle: u32,
         _max_wr: u32,
@@ -208,7 +212,7 @@ pub(crate) trait CqRing: Send {
     }
 
     /// Moves to the ring that `call` names, and returns the depth to report.
-    fn resize(&mut self, _call: &Call, _entries: u32) -> Reply<u32> {
+    fn resize(&mut self, _locked: &mut Locked, _call: &Call, _entries: u32) -> Reply<u32> {
         Err(libc::EOPNOTSUPP)
     }
 }

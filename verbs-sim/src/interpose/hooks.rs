@@ -12,16 +12,16 @@ use crate::sys::Reply;
 const RDMA_VERBS_IOCTL: c_uint = 0xc018_1b01;
 
 /// What the library called before us: libc, a tracing tool, or another copy of the simulator.
-struct Previous(AtomicUsize);
+pub(super) struct Previous(AtomicUsize);
 
 impl Previous {
-    const fn new() -> Self {
+    pub const fn new() -> Self {
         Self(AtomicUsize::new(0))
     }
 
     /// # Safety
     /// `F` is the function pointer type of the symbol.
-    unsafe fn get<F: Copy>(&self) -> Option<F> {
+    pub unsafe fn get<F: Copy>(&self) -> Option<F> {
         let address = self.0.load(Ordering::Acquire);
         // SAFETY: the address came from an import of this symbol, whose type the caller names.
         (address != 0).then(|| unsafe { std::mem::transmute_copy(&address) })
@@ -38,7 +38,7 @@ static XSTAT: Previous = Previous::new();
 static FXSTAT: Previous = Previous::new();
 static NETLINK: Previous = Previous::new();
 
-type Hook = (*const (), &'static Previous);
+pub(super) type Hook = (*const (), &'static Previous);
 
 fn hook_for(symbol: &CStr) -> Option<Hook> {
     Some(match symbol.to_bytes() {
@@ -68,7 +68,7 @@ pub(super) fn attach_program(program: &Library) -> io::Result<()> {
     })
 }
 
-fn redirect(library: &Library, hook_for: fn(&CStr) -> Option<Hook>) -> io::Result<()> {
+pub(super) fn redirect(library: &Library, hook_for: fn(&CStr) -> Option<Hook>) -> io::Result<()> {
     for (symbol, slot) in library.imports() {
         let Some((hook, previous)) = hook_for(symbol) else { continue };
         let (hook, current) = (hook.expose_provenance(), slot.load(Ordering::Acquire));
@@ -104,7 +104,7 @@ unsafe extern "C" {
 
 /// A system call that succeeds leaves errno alone, and libibverbs relies on that when it cleans up
 /// after a failure. Our work may not: waiting for a lock is enough to set it.
-fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+pub(super) fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: the location is this thread's errno.
     let before = unsafe { *libc::__errno_location() };
     let outcome = work();
@@ -123,7 +123,7 @@ fn context_of(fd: c_int) -> Option<super::Descriptor> {
 
 /// Does the kernel's work. Neither a panic nor a `pthread_cancel` may unwind out of that, and the
 /// work is full of calls at which a thread could be cancelled.
-fn uninterrupted<T>(work: impl FnOnce() -> T) -> Option<T> {
+pub(super) fn uninterrupted<T>(work: impl FnOnce() -> T) -> Option<T> {
     const DISABLE: c_int = 1;
     let mut state = 0;
     // SAFETY: the pointer is to a local.
@@ -135,7 +135,7 @@ fn uninterrupted<T>(work: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Runs a command and reports it the way of libc.
-fn finish(command: impl FnOnce() -> Reply<c_int>) -> c_int {
+pub(super) fn finish(command: impl FnOnce() -> Reply<c_int>) -> c_int {
     uninterrupted(command).unwrap_or(Err(libc::EIO)).unwrap_or_else(|errno| {
         // SAFETY: the location is this thread's errno.
         unsafe { *libc::__errno_location() = errno };
@@ -144,7 +144,7 @@ fn finish(command: impl FnOnce() -> Reply<c_int>) -> c_int {
 }
 
 /// Describes a character device, which is all that libibverbs asks of a device file.
-unsafe fn describe_device_file(status: *mut libc::stat) -> c_int {
+pub(super) unsafe fn describe_device_file(status: *mut libc::stat) -> c_int {
     // SAFETY: the caller's buffer is a `struct stat`.
     unsafe { libc::stat(c"/dev/null".as_ptr(), status) }
 }

@@ -5,8 +5,10 @@
 //! never meets the simulator (but for the program's own `open`, once there is an hbl device).
 //! This works however the library was loaded and the program linked.
 
+mod cm_hooks;
 mod hooks;
 mod imports;
+pub(crate) mod paths;
 mod sysfs;
 
 use std::collections::HashMap;
@@ -14,15 +16,18 @@ use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::mem::transmute;
 use std::os::fd::{IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
+use crate::cm::Manager;
 use crate::nic::Shared;
+use crate::nic::port::{Layer, Port};
+use crate::pci::{Address, Function};
 use crate::sys::{Reply, errno_of, lock};
-use crate::{Devices, Error};
+use crate::{Builder, Devices, Error};
 use imports::Library;
-use sysfs::Tree;
+use sysfs::{Place, Tree};
 
 const LIBRARY: &CStr = c"libibverbs.so.1";
 
@@ -43,11 +48,14 @@ struct Process {
     /// Devices by the path of their device files.
     files: Mutex<HashMap<String, DeviceFile>>,
     descriptors: Mutex<HashMap<RawFd, Descriptor>>,
+    latest_node: Mutex<Option<u16>>,
+    manager: Mutex<Manager>,
 }
 
 struct Sysfs {
     tree: Tree,
     root: &'static CStr,
+    nics: Vec<(Place, Arc<Shared>)>,
     next_file: u32,
     next_name: HashMap<&'static str, u32>,
 }
@@ -70,8 +78,7 @@ struct Descriptor {
 /// Where a device shows.
 #[derive(Debug)]
 pub(crate) struct Entry {
-    pub name: String,
-    file: String,
+    pub place: Place,
     paths: Vec<String>,
     process: u32,
 }
@@ -90,9 +97,26 @@ fn process() -> &'static Process {
             sysfs: Mutex::default(),
             files: Mutex::default(),
             descriptors: Mutex::default(),
+            latest_node: Mutex::default(),
+            manager: Mutex::default(),
         }));
         let _ = PROCESS.compare_exchange(current, fresh, Ordering::AcqRel, Ordering::Acquire);
     }
+}
+
+/// Whether this copy of the simulator is the preloaded library, and has been asked for devices.
+pub(crate) fn is_preloaded() -> bool {
+    START_ON_FIRST_USE.load(Ordering::Acquire)
+}
+
+/// The node that this process's newest device has on its fabric.
+pub(crate) fn latest_node() -> &'static Mutex<Option<u16>> {
+    &process().latest_node
+}
+
+/// This process's connection manager. Its lock comes before any device's.
+pub(crate) fn manager() -> MutexGuard<'static, Manager> {
+    lock(&process().manager)
 }
 
 static ATTACHING: Mutex<()> = Mutex::new(());
@@ -100,6 +124,18 @@ static ATTACHING: Mutex<()> = Mutex::new(());
 fn attach(prefix: &str) -> std::io::Result<()> {
     let _one_at_a_time = lock(&ATTACHING);
     Library::loaded(prefix).iter().try_for_each(hooks::attach)
+}
+
+/// Hooks librdmacm, if it has been loaded. It lists the devices before it opens its own file.
+fn attach_librdmacm() -> std::io::Result<()> {
+    if Library::loaded("librdmacm.so").is_empty() {
+        return Ok(());
+    }
+    // This waits for a thread that is still loading the library, and keeps that from being unloaded.
+    // SAFETY: the name is a C string, and nothing new is loaded.
+    unsafe { libc::dlopen(c"librdmacm.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    let _one_at_a_time = lock(&ATTACHING);
+    Library::loaded("librdmacm.so").iter().try_for_each(cm_hooks::attach)
 }
 
 fn attach_program() -> std::io::Result<()> {
@@ -168,25 +204,42 @@ fn with_sysfs<T>(action: impl FnOnce(&mut Sysfs) -> Result<T, Error>) -> Result<
         unsafe { libc::atexit(at_exit) };
         current_root(sysfs_path)
     });
-    let tree = Tree::create().map_err(Error::system("create a directory under TMPDIR"))?;
+    let tree =
+        Tree::create(is_preloaded()).map_err(Error::system("create a directory under TMPDIR"))?;
     tree.link_devices_of(Path::new(OsStr::from_bytes(first.to_bytes())));
     let root = CString::new(tree.root.as_os_str().as_bytes()).unwrap_or_default();
     let root = Box::leak(root.into_boxed_c_str());
     move_root(sysfs_path, root)?;
-    action(sysfs.insert(Sysfs { tree, root, next_file: 1000, next_name: HashMap::new() }))
+    action(sysfs.insert(Sysfs {
+        tree,
+        root,
+        nics: Vec::new(),
+        next_file: 1000,
+        next_name: HashMap::new(),
+    }))
 }
 
 /// Gives a device a name, and shows it to libibverbs.
-pub(crate) fn publish(device: &Arc<Shared>) -> Result<Entry, Error> {
-    let (spec, ports, guid) = {
-        let core = &device.lock().core;
-        (core.spec.clone(), core.ports.clone(), core.guid())
+pub(crate) fn publish(device: &Arc<Shared>, options: &Builder) -> Result<Entry, Error> {
+    const ETHERNET: u32 = 0x02_0000;
+    const INFINIBAND: u32 = 0x02_0700;
+    let (spec, path) = (device.lock().core.spec.clone(), options.pci_path()?);
+    let function = Function {
+        vendor: spec.pci_vendor as u16,
+        device: spec.pci_device as u16,
+        class: if spec.layer == Layer::InfiniBand { INFINIBAND } else { ETHERNET },
+        driver: Some(spec.kernel_driver.into()),
+        numa_node: options.numa_node,
     };
     if spec.companion.is_some() {
         attach_program().map_err(Error::system("hook the program's open"))?;
     }
+    if spec.has_cm {
+        attach_librdmacm().map_err(Error::system("hook librdmacm"))?;
+    }
     with_sysfs(|sysfs| {
-        let Sysfs { tree, next_file, next_name, .. } = sysfs;
+        let Sysfs { tree, nics, next_file, next_name, .. } = sysfs;
+        let (address, function) = tree.plug(&path, &function)?;
         let index = next_name.entry(spec.name_prefix).or_default();
         while tree.has_device(&format!("{}{index}", spec.name_prefix)) {
             *index += 1;
@@ -200,12 +253,29 @@ pub(crate) fn publish(device: &Arc<Shared>) -> Result<Entry, Error> {
         files.extend(spec.companion.map(|c| (format!("{}{index}", c.path), DeviceFile::Companion)));
         *index += 1;
         *next_file += 1;
-        tree.add(&name, &file, &spec, &ports, guid)
-            .map_err(Error::system("write the device's files"))?;
+        let place = Place { name, file, address, function };
+        if let Err(cause) = tree.add(&place, &device.lock().core) {
+            tree.remove(&place);
+            return Err(Error::system("write the device's files")(cause));
+        }
+        nics.push((place.clone(), device.clone()));
         let paths = files.iter().map(|(path, _)| path.clone()).collect();
         lock(&process().files).extend(files);
-        Ok(Entry { name, file, paths, process: process().id })
+        Ok(Entry { place, paths, process: process().id })
     })
+}
+
+/// Shows a PCI function that is no NIC, and returns its address and its directory.
+pub(crate) fn plug(path: &[Address], function: &Function) -> Result<(Address, PathBuf), Error> {
+    with_sysfs(|Sysfs { tree, .. }| {
+        tree.plug(path, function).map(|(address, directory)| (address, tree.root.join(directory)))
+    })
+}
+
+pub(crate) fn unplug(address: Address) {
+    if let Some(sysfs) = &mut *lock(&process().sysfs) {
+        sysfs.tree.unplug(address);
+    }
 }
 
 impl Entry {
@@ -216,8 +286,30 @@ impl Entry {
 
     pub fn withdraw(&self) {
         lock(&process().files).retain(|path, _| !self.paths.contains(path));
-        if let Some(sysfs) = &*lock(&process().sysfs) {
-            sysfs.tree.remove(&self.name, &self.file);
+        if let Some(sysfs) = &mut *lock(&process().sysfs)
+            && let Some(index) = self.index_in(sysfs)
+        {
+            sysfs.nics.remove(index);
+            sysfs.tree.remove(&self.place);
+        }
+    }
+
+    fn index_in(&self, sysfs: &Sysfs) -> Option<usize> {
+        sysfs.nics.iter().position(|(place, _)| place.file == self.place.file)
+    }
+
+    /// Rewrites some files of a port that has changed, unless the device has been withdrawn.
+    pub fn show(
+        &self,
+        number: u8,
+        write: impl FnOnce(&Tree, &Place, &Port) -> std::io::Result<()>,
+    ) {
+        if let Some(sysfs) = &*lock(&process().sysfs)
+            && let Some(index) = self.index_in(sysfs)
+            && let Ok(port) = sysfs.nics[index].1.lock().core.port(number)
+            && let Err(error) = write(&sysfs.tree, &self.place, port)
+        {
+            eprintln!("verbs-sim: cannot update the files of {}: {error}", self.place.name);
         }
     }
 }
@@ -228,7 +320,7 @@ pub(crate) fn is_left_out(name: &str) -> bool {
     type Name = unsafe extern "C" fn(*mut c_void) -> *const c_char;
     type Free = unsafe extern "C" fn(*mut *mut c_void);
     // The preloaded library makes its devices in the middle of a listing.
-    if START_ON_FIRST_USE.load(Ordering::Acquire) {
+    if is_preloaded() {
         return false;
     }
     // SAFETY: the library is loaded, and these are the functions' types in verbs.h. The list has
@@ -271,12 +363,12 @@ pub(crate) fn start_on_first_use() -> Result<(), Error> {
 }
 
 fn start_if_asked() {
-    if START_ON_FIRST_USE.load(Ordering::Acquire) {
+    if is_preloaded() {
         process().preloaded.get_or_init(|| {
-            crate::start_from_env().map(Some).unwrap_or_else(|error| {
+            paths::on_the_host(crate::start_from_env).map(Some).unwrap_or_else(|error| {
                 eprintln!("verbs-sim: {error}");
                 // A mistyped option must not send the program to real hardware.
-                let _ = hide_other_devices();
+                let _ = paths::on_the_host(hide_other_devices);
                 None
             })
         });
@@ -285,6 +377,9 @@ fn start_if_asked() {
 
 fn before_listing() {
     start_if_asked();
+    if let Err(error) = attach_librdmacm() {
+        eprintln!("verbs-sim: cannot hook librdmacm: {error}");
+    }
     // A thread that first used libibverbs just as the root moved may have moved it back.
     let root = lock(&process().sysfs).as_ref().map(|sysfs| sysfs.root);
     if let (Some(root), Some(Ok(sysfs_path))) = (root, LIBIBVERBS.get()) {

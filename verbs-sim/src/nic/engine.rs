@@ -23,7 +23,7 @@ const FAILED_PER_ROUND: usize = 64;
 /// only yields starves behind programs that spin on their CQs.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(4);
-const THREAD_NAME: &str = "verbs-sim";
+pub(crate) const THREAD_NAME: &str = "verbs-sim";
 
 /// A device, shared by its thread, its handle and the library's descriptors.
 pub(crate) struct Shared {
@@ -60,15 +60,9 @@ impl Shared {
     }
 
     fn run(&self) {
-        // SAFETY: the set is filled before use, and both calls affect this thread alone.
-        unsafe {
-            let mut signals = std::mem::zeroed();
-            libc::sigfillset(&mut signals);
-            libc::sigdelset(&mut signals, libc::SIGSEGV);
-            libc::sigdelset(&mut signals, libc::SIGBUS);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
-            libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong);
-        }
+        block_signals();
+        // SAFETY: the call affects this thread alone.
+        unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong) };
         let (mut last_work, mut last_check) = (Instant::now(), Instant::now());
         loop {
             if last_check.elapsed() >= Duration::from_secs(1) {
@@ -105,9 +99,21 @@ impl Shared {
     }
 }
 
+/// Leaves the program's signals to its own threads.
+pub(crate) fn block_signals() {
+    // SAFETY: the set is filled before use, and the mask is this thread's alone.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigfillset(&mut signals);
+        libc::sigdelset(&mut signals, libc::SIGSEGV);
+        libc::sigdelset(&mut signals, libc::SIGBUS);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+    }
+}
+
 /// Whether only devices' threads are left. A program whose main thread calls `pthread_exit` ends
 /// with its last thread, and these must not keep it alive.
-fn has_outlived_the_program() -> bool {
+pub(crate) fn has_outlived_the_program() -> bool {
     let says = |task: &Path, text: &str| {
         let status = std::fs::read(task.join("status")).unwrap_or_default();
         String::from_utf8_lossy(&status).lines().any(|line| line == text)

@@ -22,6 +22,7 @@ pub(crate) const SQ_DRAINED: u32 = 5;
 pub(crate) const DEVICE_FATAL: u32 = 8;
 pub(crate) const PORT_ACTIVE: u32 = 9;
 pub(crate) const PORT_ERROR: u32 = 10;
+pub(crate) const PKEY_CHANGE: u32 = 12;
 pub(crate) const SRQ_LIMIT_REACHED: u32 = 15;
 pub(crate) const LAST_WQE_REACHED: u32 = 16;
 pub(crate) const GID_CHANGE: u32 = 18;

@@ -21,6 +21,7 @@ pub(crate) struct Faults {
     pub lost_nodes: Vec<u16>,
     pub lost_qps: Vec<u32>,
     pub link_local_unreachable: bool,
+    pub lose_connect: bool,
 }
 
 pub(crate) struct CommandFault {

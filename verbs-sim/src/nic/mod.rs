@@ -3,6 +3,7 @@
 pub(crate) mod engine;
 pub(crate) mod events;
 pub(crate) mod faults;
+pub(crate) mod locked;
 pub(crate) mod objects;
 pub(crate) mod port;
 pub(crate) mod qp;
@@ -23,6 +24,7 @@ use crate::sys::{Map, Random, Reply, errno_of, own, page_size, require};
 use crate::{Builder, Error, Trace};
 use events::{Cq, EventPipe, Report};
 use faults::Faults;
+use locked::Locked;
 use objects::Objects;
 use port::Port;
 use qp::Qp;
@@ -83,6 +85,7 @@ pub(crate) struct Core {
     pub contexts: Map<Context>,
     pub channels: Map<EventPipe>,
     pub regions: Regions,
+    pub locked: Locked,
     pub cqs: Map<Cq>,
     pub srqs: Map<Srq>,
     /// By number. A slot is empty while [`with_qp`](Self::with_qp) has its QP.
@@ -114,17 +117,17 @@ impl Nic {
         let wires = Wires::join(fabric).map_err(Error::system("join the fabric"))?;
         let first = wires.node * PORTS_PER_NODE;
         let ports = (0..spec.ports.unwrap_or(options.ports).into())
-            .map(|i| Port::new(spec.layer, first + i, options.mtu));
+            .map(|i| Port::new(&spec, first + i, options));
         let mut random = Random(options.seed);
+        let drawn = random.below(1 << 32) as u32;
+        let first_key =
+            if options.seeded { drawn } else { regions::first_key(spec.key_mask, wires.node) };
         let core = Core {
             ports: ports.collect(),
             next_qp: spec.qp_numbers.start
                 + u32::from(wires.node) % spec.qp_numbers.len().max(1) as u32,
-            regions: Regions::new(
-                spec.key_mask,
-                random.below(1 << 32) as u32,
-                options.memlock_limit,
-            ),
+            regions: Regions::new(spec.key_mask, first_key),
+            locked: Locked::new(options.memlock_limit, options.strict),
             spec,
             wires,
             faults: Faults {

@@ -129,6 +129,7 @@ impl Core {
     pub fn discard(&mut self, handle: u32) -> EventsRead {
         let mut read = EventsRead::default();
         let Some(object) = self.objects.remove(handle) else { return read };
+        self.locked.release(handle);
         match object.kind {
             Kind::Context => drop(self.contexts.remove(&handle)),
             Kind::CompletionChannel => drop(self.channels.remove(&handle)),

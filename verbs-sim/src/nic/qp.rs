@@ -61,6 +61,7 @@ pub(crate) struct Capacity {
 pub(crate) struct QpAttr {
     pub state: State,
     pub port: u8,
+    pub pkey_index: u16,
     pub path: Address,
     /// In bytes.
     pub mtu: u32,

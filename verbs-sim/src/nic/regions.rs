@@ -1,7 +1,8 @@
 //! Registered memory, and the checks of keys, domains, rights and bounds.
 
 use crate::dma::Dma;
-use crate::sys::{Map, Reply, page_size, require};
+use crate::fabric::NODES;
+use crate::sys::Map;
 use crate::transport::Sge;
 
 pub(crate) const LOCAL_READ: u32 = 0;
@@ -16,41 +17,35 @@ pub(crate) struct Region {
     pub iova: u64,
     pub pd: u32,
     pub access: u32,
-    /// Bytes counted against the locked-memory limit.
-    pub locked: u64,
 }
 
 pub(crate) struct Regions {
     by_key: Map<Region>,
     key_mask: u32,
     last_key: u32,
-    locked: u64,
-    lock_limit: Option<u64>,
+}
+
+/// From one key to the next. It is odd, so the walk visits every key.
+const KEY_STEP: u32 = 0x9e37_79b1;
+
+/// Gives each node a stretch of that walk to start with, so that a key of one device names nothing
+/// on another.
+pub(crate) fn first_key(key_mask: u32, node: u16) -> u32 {
+    (key_mask / u32::from(NODES) * u32::from(node)).wrapping_mul(KEY_STEP)
 }
 
 impl Regions {
-    pub fn new(key_mask: u32, seed: u32, lock_limit: Option<u64>) -> Self {
-        Self { by_key: Map::default(), key_mask, last_key: seed, locked: 0, lock_limit }
-    }
-
-    /// The bytes that pinning this range would lock, if the limit allows them.
-    pub fn cost(&self, address: u64, len: u64) -> Reply<u64> {
-        let page = page_size() as u64;
-        let end = address.checked_add(len).and_then(|end| end.checked_next_multiple_of(page));
-        let cost = end.ok_or(libc::EINVAL)? - address / page * page;
-        require(self.lock_limit != Some(0), libc::EPERM)?;
-        require(self.lock_limit.is_none_or(|limit| cost <= limit - self.locked), libc::ENOMEM)?;
-        Ok(cost)
+    pub fn new(key_mask: u32, first_key: u32) -> Self {
+        Self { by_key: Map::default(), key_mask, last_key: first_key }
     }
 
     /// Registers the region and returns its key. Keys lie far apart, and return only after all the
     /// others, so that a stale or slightly wrong one names nothing.
     pub fn add(&mut self, region: Region) -> u32 {
         loop {
-            self.last_key = self.last_key.wrapping_add(0x9e37_79b1) & self.key_mask;
+            self.last_key = self.last_key.wrapping_add(KEY_STEP) & self.key_mask;
             // 0x100 ends an mlx5 scatter list.
             if self.last_key > 0x100 && !self.by_key.contains_key(&self.last_key) {
-                self.locked += region.locked;
                 self.by_key.insert(self.last_key, region);
                 return self.last_key;
             }
@@ -58,7 +53,7 @@ impl Regions {
     }
 
     pub fn remove(&mut self, key: u32) {
-        self.locked -= self.by_key.remove(&key).map_or(0, |region| region.locked);
+        self.by_key.remove(&key);
     }
 
     pub fn get(&self, key: u32) -> Option<&Region> {

@@ -101,6 +101,16 @@ pub(crate) struct Source {
     pub service_level: u8,
     /// Present if the message had a global route header.
     pub gid: Option<[u8; 16]>,
+    /// Present if the message came over Ethernet to an unconnected QP.
+    pub datagram_network: Option<Network>,
+}
+
+/// The header that routes a packet. RoCE v2 has UDP inside either kind of IP.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Network {
+    Grh,
+    Ipv6,
+    Ipv4,
 }
 
 /// The end of a request.

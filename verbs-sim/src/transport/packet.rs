@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use super::Op;
+use super::{Network, Op};
 use crate::sys::Record;
 use crate::{GidKind, Status};
 
@@ -55,7 +55,9 @@ pub(super) struct Header {
     pub traffic_class: u8,
     pub hop_limit: u8,
     /// Zero in a request.
-    pub answer: [u8; 4],
+    pub answer: [u8; 2],
+    /// The sender's P_Key, inverted so that the default one is zero.
+    pub inverted_pkey: u16,
 }
 
 /// The sum of the fields' sizes, which shows that there is no padding.
@@ -111,12 +113,17 @@ impl Header {
         ((self.start + u64::from(self.offset)) % u64::from(self.total.max(1))) as u32
     }
 
+    /// How many packets hardware would make of the payload.
+    pub fn packets(&self) -> u32 {
+        packets(self.payload, self.mtu)
+    }
+
     pub fn is_last(&self) -> bool {
         self.offset + self.len == self.total
     }
 
     pub fn answer(&self) -> Option<Answer> {
-        let [kind, detail, ..] = self.answer;
+        let [kind, detail] = self.answer;
         Some(match kind {
             0 => return None,
             1 => Answer::Done,
@@ -137,17 +144,25 @@ impl Header {
             }
             Answer::Silence => (5, 0),
         };
-        Self { answer: [kind, detail, 0, 0], payload, ..*self }
+        Self { answer: [kind, detail], payload, ..*self }
+    }
+
+    pub fn network(&self) -> Network {
+        match Ipv6Addr::from(self.dest_gid).to_ipv4_mapped() {
+            _ if self.gid_kind != GidKind::RoceV2 as u8 => Network::Grh,
+            Some(_) => Network::Ipv4,
+            None => Network::Ipv6,
+        }
     }
 
     /// The 40 bytes in front of a datagram: a GRH or an IPv6 header, or an IPv4 header at the end.
     pub fn route_header(&self) -> [u8; 40] {
-        let udp = self.gid_kind == GidKind::RoceV2 as u8;
+        let udp = self.network() != Network::Grh;
         let protocol = if udp { 17 } else { 0x1b };
         // The transport and datagram headers, the padded data, and the checksum.
         let len = (12 + 8 + self.total.next_multiple_of(4) + 4) as u16 + if udp { 8 } else { 0 };
         let mut header = Record::new();
-        if udp && Ipv6Addr::from(self.dest_gid).to_ipv4_mapped().is_some() {
+        if self.network() == Network::Ipv4 {
             header.u8(20, 0x45).u8(21, self.traffic_class).be16(22, len + 20).be16(26, 0x4000);
             header.u8(28, self.hop_limit).u8(29, protocol);
             header.bytes(32, &self.source_gid[12..]).bytes(36, &self.dest_gid[12..]);

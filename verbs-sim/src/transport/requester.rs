@@ -207,6 +207,7 @@ impl Core {
             layer: port.layer as u8,
             service: qp.service as u8,
             service_level: address.service_level,
+            inverted_pkey: !port.pkey(qp.attr.pkey_index),
             ..Header::default()
         };
         if address.global || port.layer != Layer::InfiniBand {
@@ -301,6 +302,7 @@ impl Core {
             request.result = Some(Err(Status::LocalProtection));
             return None;
         }
+        self.count(header.source, |port| port.sent.add(header.payload, header.packets()));
         (request.sent, request.all_sent, request.link) = (offset + len, header.is_last(), link);
         if qp.service.is_reliable() {
             request.unanswered += 1;
@@ -340,6 +342,9 @@ impl Core {
     }
 
     pub(super) fn answered(&mut self, header: &Header, answer: Answer, payload: &[u8]) {
+        if header.payload > 0 {
+            self.count(header.source, |port| port.received.add(header.payload, header.packets()));
+        }
         self.with_qp(header.source_qp, |core, qp| {
             let Ok(index) = qp.requests.binary_search_by_key(&header.request, |r| r.number) else {
                 return;

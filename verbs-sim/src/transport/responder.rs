@@ -1,7 +1,5 @@
 //! The receive side: checks each segment as hardware would, places it, and answers.
 
-use std::sync::atomic::Ordering;
-
 use super::packet::{Answer, GLOBAL, Header, IMMEDIATE, PSN_MASK, SOLICITED, UNSOLICITED, packets};
 use super::{Completion, Op, RecvWork, Sge, Source, total_len};
 use crate::Status;
@@ -10,7 +8,7 @@ use crate::nic::Core;
 use crate::nic::events::{
     COMMUNICATION_ESTABLISHED, QP_ACCESS_ERROR, QP_REQUEST_ERROR, SRQ_LIMIT_REACHED,
 };
-use crate::nic::port::Layer;
+use crate::nic::port::{Layer, pkeys_match};
 use crate::nic::qp::{Qp, Service, State};
 use crate::nic::regions::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 
@@ -31,11 +29,20 @@ type Outcome = Result<(), Answer>;
 impl Core {
     pub(super) fn respond(&mut self, link: LinkId, header: &Header, payload: &[u8]) {
         let outcome = if self.reaches_port(header) {
+            self.count(header.dest, |port| port.received.add(header.payload, header.packets()));
             let serve = |core: &mut Self, qp: &mut Qp| core.serve(qp, link, header, payload);
             self.with_qp(header.dest_qp, serve).unwrap_or(Err(Answer::NoSuchQp))
         } else {
             Err(Answer::Silence)
         };
+        match outcome {
+            Ok(()) if header.op().fetches() => {
+                let packets = packets(header.len, header.mtu);
+                self.count(header.dest, |port| port.sent.add(header.len, packets));
+            }
+            Err(Answer::NotReady(_)) => self.count(header.dest, |port| port.out_of_buffer += 1),
+            _ => {}
+        }
         let unreliable = [Service::Uc as u8, Service::Ud as u8].contains(&header.service);
         if !(unreliable || outcome.is_ok() && header.op().fetches()) {
             header
@@ -74,6 +81,7 @@ impl Core {
         (State::Rtr..State::Error).contains(&attr.state)
             && port.address == header.dest
             && header.service == sender as u8
+            && pkeys_match(port.pkey(attr.pkey_index), !header.inverted_pkey)
             && expected
     }
 
@@ -241,13 +249,10 @@ impl Core {
                 Op::Write => memory.write(at, payload),
                 Op::Read => memory.append_to(at, header.len as usize, out),
                 _ => {
-                    let (word, order) = (memory.atomic_u64(at), Ordering::SeqCst);
-                    let before = match op {
-                        Op::FetchAdd => word.fetch_add(header.operand, order),
-                        _ => word
-                            .compare_exchange(header.compare, header.operand, order, order)
-                            .unwrap_or_else(|seen| seen),
-                    };
+                    let before = memory.update(at, |seen| match op {
+                        Op::FetchAdd => Some(seen.wrapping_add(header.operand)),
+                        _ => (seen == header.compare).then_some(header.operand),
+                    });
                     out.extend_from_slice(&before.to_ne_bytes());
                 }
             }
@@ -266,6 +271,8 @@ fn arrival(qp: &Qp, work: &RecvWork, header: &Header) -> Completion {
         lid: if header.layer == Layer::InfiniBand as u8 { header.source } else { 0 },
         service_level: header.service_level,
         gid: header.has(GLOBAL).then_some(header.source_gid),
+        datagram_network: (header.layer == Layer::Ethernet as u8 && !qp.service.is_connected())
+            .then(|| header.network()),
     };
     Completion {
         op: header.op(),

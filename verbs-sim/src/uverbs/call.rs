@@ -140,7 +140,7 @@ impl Call {
     }
 }
 
-fn copy_in(address: u64, len: usize) -> Reply<Vec<u8>> {
+pub(crate) fn copy_in(address: u64, len: usize) -> Reply<Vec<u8>> {
     let mut bytes = Vec::new();
     Dma::pin(address, len as u64, Rights::Read)?.append_to(0, len, &mut bytes);
     Ok(bytes)

@@ -64,7 +64,11 @@ pub(super) fn resize(nic: &mut Nic, call: &Call) -> Reply {
     let (handle, entries) = (request.u32(8), request.u32(12));
     nic.core.objects.get(call.context, Kind::CompletionQueue, handle)?;
     require((1..=nic.core.spec.max_cqe).contains(&entries), libc::EINVAL)?;
-    let granted = nic.core.cqs.get_mut(&handle).ok_or(libc::EINVAL)?.ring.resize(call, entries)?;
+    let granted = nic.core.cqs.get_mut(&handle).ok_or(libc::EINVAL)?.ring.resize(
+        &mut nic.core.locked,
+        call,
+        entries,
+    )?;
     call.output(RESPONSE, &granted.to_ne_bytes())
 }
 

@@ -6,7 +6,7 @@ use super::{Call, RESPONSE};
 use crate::Gid;
 use crate::nic::Nic;
 use crate::nic::events::EventPipe;
-use crate::nic::port::Layer;
+use crate::nic::port::{Layer, Port};
 use crate::sys::{Record, Reply, errno_of, require};
 
 const GID_ENTRY: usize = 32;
@@ -62,14 +62,17 @@ pub(super) fn query(nic: &mut Nic, call: &Call) -> Reply {
         response.u32(at, value);
     }
     // P_Keys, the acknowledgement delay, and ports.
-    response.u16(168, 1).u8(170, 16).u8(171, nic.core.ports.len() as u8);
+    response
+        .u16(168, nic.core.ports[0].pkeys.len() as u16)
+        .u8(170, 16)
+        .u8(171, nic.core.ports.len() as u8);
     let timestamp_mask = if spec.clock_khz == 0 { 0 } else { u64::MAX >> 1 };
     response.u64(208, timestamp_mask).u64(216, spec.clock_khz).u64(224, spec.cap_flags);
     call.output(RESPONSE, &response.0)
 }
 
 /// The `ibv_mtu` for a size in bytes.
-pub(super) fn mtu_code(bytes: u32) -> u8 {
+pub(crate) fn mtu_code(bytes: u32) -> u8 {
     (bytes / 128).checked_ilog2().unwrap_or(0) as u8
 }
 
@@ -84,7 +87,10 @@ pub(super) fn query_port(nic: &mut Nic, call: &Call) -> Reply {
     // ACTIVE and LinkUp, or DOWN and Disabled.
     let (state, physical) = if port.up { (4, 5) } else { (1, 3) };
     let mut response = Record::<48>::new();
-    response.u32(4, spec.max_message).u32(16, port.gids.len() as u32).u16(20, 1);
+    response
+        .u32(4, spec.max_message)
+        .u32(16, port.gids.len() as u32)
+        .u16(20, port.pkeys.len() as u16);
     response.u8(26, state).u8(27, mtu_code(4096)).u8(28, mtu_code(port.mtu)).u8(30, 1);
     response.u8(34, spec.width_and_speed.0).u8(35, spec.width_and_speed.1);
     response.u8(36, physical).u8(37, port.layer as u8);
@@ -97,11 +103,15 @@ pub(super) fn query_port(nic: &mut Nic, call: &Call) -> Reply {
     call.output(1, &response.0)
 }
 
-fn gid_entry(gid: Gid, index: u32, port: u32, layer: Layer) -> [u8; GID_ENTRY] {
+fn gid_entry(gid: Gid, index: u32, number: u32, port: &Port) -> [u8; GID_ENTRY] {
     // A RoCE GID names a network interface. Only the loopback one is sure to exist.
-    let interface = (layer == Layer::Ethernet).into();
+    const LOOPBACK: u32 = 1;
+    let name = port.interface.as_deref().and_then(|name| std::ffi::CString::new(name).ok());
+    // SAFETY: the name is a C string.
+    let named = name.map_or(0, |name| unsafe { libc::if_nametoindex(name.as_ptr()) });
+    let interface = if port.layer == Layer::Ethernet { named.max(LOOPBACK) } else { 0 };
     let mut entry = Record::new();
-    entry.bytes(0, &gid.address.octets()).u32(16, index).u32(20, port);
+    entry.bytes(0, &gid.address.octets()).u32(16, index).u32(20, number);
     entry.u32(24, gid.kind as u32).u32(28, interface).0
 }
 
@@ -110,7 +120,7 @@ pub(super) fn query_gid(nic: &mut Nic, call: &Call) -> Reply {
     require(call.flags(2)? == 0, libc::EINVAL)?;
     let port = nic.core.port(number)?;
     let gid = port.gids.get(index as usize).ok_or(libc::EINVAL)?.ok_or(libc::ENODATA)?;
-    call.output(3, &gid_entry(gid, index, number.into(), port.layer))
+    call.output(3, &gid_entry(gid, index, number.into(), port))
 }
 
 pub(super) fn query_gid_table(nic: &mut Nic, call: &Call) -> Reply {
@@ -121,7 +131,7 @@ pub(super) fn query_gid_table(nic: &mut Nic, call: &Call) -> Reply {
         for (index, gid) in (0..).zip(&port.gids) {
             let Some(gid) = *gid else { continue };
             let end = table.len() + size;
-            table.extend(gid_entry(gid, index, number, port.layer));
+            table.extend(gid_entry(gid, index, number, port));
             table.resize(end, 0);
         }
     }

@@ -57,11 +57,12 @@ pub(super) fn register(nic: &mut Nic, call: &Call) -> Reply {
     let (start, len, iova) = (request.u64(8), request.u64(16), request.u64(24));
     let (pd, access) = (request.u32(32), request.u32(36));
     check_region(nic, start, len, iova, access)?;
-    let locked = nic.core.regions.cost(start, len)?;
+    let locked = nic.core.locked.cost(start, len)?;
     let rights =
         if access & (LOCAL_WRITE | WINDOW_BIND) == 0 { Rights::Read } else { Rights::Write };
-    let memory = Dma::pin(start, len, rights)?;
-    let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access, locked })?;
+    let memory = Dma::pin(start, len, rights)?.guarded();
+    let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access })?;
+    nic.core.locked.charge(handle, locked);
     call.output(RESPONSE, &Record::<12>::new().u32(0, handle).u32(4, key).u32(8, key).0)
 }
 
@@ -73,7 +74,7 @@ pub(super) fn register_dmabuf(nic: &mut Nic, call: &Call) -> Reply {
     let access = call.flags(6)?;
     check_region(nic, offset, len, iova, access)?;
     let memory = Dma::map(call.number32(5)? as i32, offset, len)?;
-    let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access, locked: 0 })?;
+    let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access })?;
     call.set_handle(0, handle)?;
     call.output(7, &key.to_ne_bytes())?;
     call.output(8, &key.to_ne_bytes())

@@ -13,7 +13,8 @@ pub(crate) mod transitions;
 
 use std::os::fd::{IntoRawFd, RawFd};
 
-pub(crate) use call::Call;
+pub(crate) use call::{Call, copy_in};
+pub(crate) use device::mtu_code;
 
 use crate::ObjectKind as Kind;
 use crate::nic::Nic;

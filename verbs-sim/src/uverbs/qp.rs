@@ -129,7 +129,10 @@ fn apply(core: &Core, qp: &Qp, request: &[u8]) -> Reply<QpAttr> {
     }
     require(is_allowed(qp.service, qp.attr.state, next.state, given), libc::EINVAL)?;
     require(!has(mask::CURRENT_STATE) || request.u8(97) == qp.attr.state as u8, libc::EINVAL)?;
-    require(!has(mask::PKEY_INDEX) || request.u16(92) == 0, libc::EINVAL)?;
+    if has(mask::PKEY_INDEX) {
+        next.pkey_index = request.u16(92);
+        require(usize::from(next.pkey_index) < core.ports[0].pkeys.len(), libc::EINVAL)?;
+    }
 
     for (bit, at, bits, field) in [
         (mask::QKEY, 72, u32::MAX, &mut next.qkey),
@@ -202,7 +205,7 @@ pub(super) fn query(nic: &mut Nic, call: &Call) -> Reply {
     response.u8(30, path.global.into()).u8(31, path.port);
     response.bytes(64, &encode_capacity(qp.capacity));
     response.u32(84, attr.qkey).u32(88, attr.rq_psn).u32(92, attr.sq_psn);
-    response.u32(96, attr.dest_qp).u32(100, attr.access);
+    response.u32(96, attr.dest_qp).u32(100, attr.access).u16(104, attr.pkey_index);
     response.u8(108, attr.state as u8).u8(109, attr.state as u8).u8(110, mtu_code(attr.mtu));
     response.u8(112, (attr.state == State::Draining && !qp.requests.is_empty()).into());
     response

@@ -28,7 +28,7 @@ pub(super) fn create(nic: &mut Nic, call: &Call) -> Reply {
         core.objects.add(call.context, Kind::SharedReceiveQueue, core.spec.max_srq, &[pd])?;
     core.objects.get(call.context, Kind::SharedReceiveQueue, handle)?.user_handle =
         call.number(USER_HANDLE)?;
-    let ring = nic.driver.create_srq(call, handle, max_wr, max_sge)?;
+    let ring = nic.driver.create_srq(core, call, handle, max_wr, max_sge)?;
     core.srqs.insert(handle, Srq { ring, pd, max_wr, max_sge, limit: 0 });
     call.set_handle(HANDLE, handle)?;
     call.output(GRANTED_WR, &max_wr.to_ne_bytes())?;

@@ -24,7 +24,7 @@ pub(crate) const MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
 pub(crate) const CAPACITY: u32 = 1 << 19;
 pub(crate) const DEST_QP: u32 = 1 << 20;
 
-const RETRIES: u32 = TIMEOUT | RETRY_COUNT | RNR_RETRY | MAX_RD_ATOMIC;
+pub(crate) const RETRIES: u32 = TIMEOUT | RETRY_COUNT | RNR_RETRY | MAX_RD_ATOMIC;
 
 /// The required and the optional attributes, or `None` if there is no such transition.
 fn attributes(service: Service, from: State, to: State) -> Option<(u32, u32)> {

@@ -22,39 +22,36 @@ pub(super) struct Profile {
     pub compression: u8,
     /// Whether 128-byte CQEs can be padded and compressed.
     pub wide_entries: bool,
+    /// False where the kernel's test of write combining has failed.
+    pub blueflame: bool,
 }
 
+const CONNECTX_7: Profile = Profile {
+    part: 0x1021,
+    firmware: [28, 39, 1002],
+    speed: 128,
+    compression: 7,
+    wide_entries: true,
+    blueflame: true,
+};
+
+const CONNECTX_4: Profile = Profile {
+    part: 0x1013,
+    firmware: [12, 28, 2006],
+    speed: 32,
+    compression: 3,
+    wide_entries: false,
+    blueflame: true,
+};
+
+const CONNECT_IB: Profile =
+    Profile { part: 0x1011, firmware: [10, 16, 1200], speed: 16, compression: 0, ..CONNECTX_4 };
+
 pub(super) const PROFILES: &[(&str, Profile)] = &[
-    (
-        "connectx-7",
-        Profile {
-            part: 0x1021,
-            firmware: [28, 39, 1002],
-            speed: 128,
-            compression: 7,
-            wide_entries: true,
-        },
-    ),
-    (
-        "connectx-4",
-        Profile {
-            part: 0x1013,
-            firmware: [12, 28, 2006],
-            speed: 32,
-            compression: 3,
-            wide_entries: false,
-        },
-    ),
-    (
-        "connect-ib",
-        Profile {
-            part: 0x1011,
-            firmware: [10, 16, 1200],
-            speed: 16,
-            compression: 0,
-            wide_entries: false,
-        },
-    ),
+    ("connectx-7", CONNECTX_7),
+    ("connectx-4", CONNECTX_4),
+    ("connect-ib", CONNECT_IB),
+    ("no-blueflame", Profile { blueflame: false, ..CONNECTX_7 }),
 ];
 
 impl Profile {
@@ -95,6 +92,7 @@ impl Profile {
             max_srq_wr: MAX_QUEUE - 1,
             max_srq_sge: 31,
             atomics: true,
+            has_cm: true,
             key_mask: u32::MAX,
             // Everything up to huge pages, less on-demand paging.
             access_flags: 0b1011_1111,
@@ -117,20 +115,20 @@ impl Profile {
             .u32(36, self.compression.into())
             .0
     }
-}
 
-/// An `mlx5_ib_alloc_ucontext_resp`. Its zero count of static registers selects dynamic UARs.
-pub(super) fn context(core: &Core, room: usize) -> [u8; 72] {
-    const CORE_CLOCK: u32 = 1;
-    const QUERY_DEVICE_AND_CREATE_AH: u8 = 3;
-    let mut response = Record::new();
-    // The size of a BlueFlame register, and of a cache line.
-    response.u32(0, MAX_QP).u32(4, 512).u32(12, 64);
-    response.u16(16, MAX_SEND_WQE).u16(18, MAX_RECV_WQE);
-    response.u32(20, MAX_QUEUE).u32(24, MAX_QUEUE).u32(28, MAX_QUEUE);
-    response.u16(32, core.ports.len() as u16).u32(36, CORE_CLOCK).u32(40, room.min(72) as u32);
-    // CQE version 1, which names a QP by its user index; version 1 of the clock's conversion page.
-    response.u8(44, 1).u8(45, QUERY_DEVICE_AND_CREATE_AH).u8(47, 1);
-    // One UAR of 4 KiB in each page.
-    response.u32(56, 12).u32(60, 1).0
+    /// An `mlx5_ib_alloc_ucontext_resp`. Its zero count of static registers selects dynamic UARs.
+    pub fn context(self, core: &Core, room: usize) -> [u8; 72] {
+        const CORE_CLOCK: u32 = 1;
+        const QUERY_DEVICE_AND_CREATE_AH: u8 = 3;
+        let mut response = Record::new();
+        // The size of a BlueFlame register, and of a cache line.
+        response.u32(0, MAX_QP).u32(4, if self.blueflame { 512 } else { 0 }).u32(12, 64);
+        response.u16(16, MAX_SEND_WQE).u16(18, MAX_RECV_WQE);
+        response.u32(20, MAX_QUEUE).u32(24, MAX_QUEUE).u32(28, MAX_QUEUE);
+        response.u16(32, core.ports.len() as u16).u32(36, CORE_CLOCK).u32(40, room.min(72) as u32);
+        // CQE version 1, which names a QP by its user index; version 1 of the clock's conversion page.
+        response.u8(44, 1).u8(45, QUERY_DEVICE_AND_CREATE_AH).u8(47, 1);
+        // One UAR of 4 KiB in each page.
+        response.u32(56, 12).u32(60, 1).0
+    }
 }

@@ -8,13 +8,17 @@ use super::{DoorbellRecord, Mlx5, pin_ring, wqe};
 use crate::Status;
 use crate::devices::{CqRing, NewCq, Overrun};
 use crate::dma::Dma;
+use crate::nic::locked::Locked;
 use crate::sys::{Fields, Record, Reply, require};
-use crate::transport::{Completion, Op};
+use crate::transport::{Completion, Network, Op};
 use crate::uverbs::Call;
 
 // The flags of `mlx5_ib_create_cq`.
 const PAD: u16 = 1;
 const UAR_PAGE_INDEX: u16 = 2;
+
+/// `MLX5_IB_CQE_RES_FORMAT_CSUM_STRIDX`.
+const LAST_FORMAT: u8 = 4;
 
 // The opcodes of entries.
 const REQUESTER: u8 = 0;
@@ -33,6 +37,7 @@ const COUNTER: u32 = 0xff_ffff;
 const ARM_SOLICITED_ONLY: u32 = 1 << 24;
 
 struct Ring {
+    handle: u32,
     memory: Dma,
     record: Arc<DoorbellRecord>,
     entries: u32,
@@ -49,7 +54,12 @@ struct Ring {
 }
 
 impl Mlx5 {
-    pub(super) fn new_cq(&mut self, call: &Call, cq: &mut NewCq) -> Reply<Box<dyn CqRing>> {
+    pub(super) fn new_cq(
+        &mut self,
+        locked: &mut Locked,
+        call: &Call,
+        cq: &mut NewCq,
+    ) -> Reply<Box<dyn CqRing>> {
         call.understood_up_to(7)?;
         let request = call.driver_input(26)?;
         let (entry_size, compressed, format, flags) =
@@ -58,13 +68,23 @@ impl Mlx5 {
         require([64, 128].contains(&entry_size) && flags & !PAD == UAR_PAGE_INDEX, libc::EINVAL)?;
         require(flags & PAD == 0 || wide, libc::EOPNOTSUPP)?;
         // Compression is granted but never used, which a device is free to do.
-        let format_known = format.is_power_of_two() && format & self.profile.compression != 0;
-        require(!compressed || (format_known && (entry_size == 64 || wide)), libc::EOPNOTSUPP)?;
+        if compressed {
+            let formats = self.profile.compression;
+            require(formats != 0 && (entry_size == 64 || wide), libc::EOPNOTSUPP)?;
+            require(format.is_power_of_two() && format <= LAST_FORMAT, libc::EINVAL)?;
+            require(format & formats != 0, libc::EOPNOTSUPP)?;
+        }
 
         let entries = (cq.entries + 1).next_power_of_two();
         let ring = Ring {
-            memory: pin_ring(request.u64(0), entries as usize * entry_size as usize)?,
-            record: Arc::new(DoorbellRecord::pin(request.u64(8))?),
+            handle: cq.handle,
+            memory: pin_ring(
+                locked,
+                cq.handle,
+                request.u64(0),
+                entries as usize * entry_size as usize,
+            )?,
+            record: Arc::new(DoorbellRecord::pin(locked, call, cq.handle, request.u64(8))?),
             entries,
             entry_size: entry_size as usize,
             padded: flags & PAD != 0,
@@ -118,8 +138,15 @@ fn encode(completion: &Completion, clock: u64) -> [u8; 64] {
         }
         Ok(()) if send_queue => REQUESTER,
         Ok(()) => {
-            let flags =
-                u32::from(source.gid.is_some()) << 28 | u32::from(source.service_level & 0xf) << 24;
+            // On Ethernet the service level's bits describe a datagram's headers.
+            const UDP: u8 = 8;
+            let level = match source.datagram_network {
+                None => source.service_level & 0xf,
+                Some(Network::Grh) => 0,
+                Some(Network::Ipv6) => UDP | 1,
+                Some(Network::Ipv4) => UDP | 2,
+            };
+            let flags = u32::from(source.gid.is_some()) << 28 | u32::from(level) << 24;
             entry
                 .be16(22, source.lid)
                 .be32(24, flags | source.qp)
@@ -193,11 +220,12 @@ impl CqRing for Ring {
     }
 
     /// A last entry in the old ring tells the library where to stop copying.
-    fn resize(&mut self, call: &Call, entries: u32) -> Reply<u32> {
+    fn resize(&mut self, locked: &mut Locked, call: &Call, entries: u32) -> Reply<u32> {
         let (request, entries) = (call.driver_input(16)?, (entries + 1).next_power_of_two());
         require(usize::from(request.u16(8)) == self.entry_size, libc::EINVAL)?;
         require(self.unread() < entries.min(self.entries), libc::EINVAL)?;
-        let memory = pin_ring(request.u64(0), entries as usize * self.entry_size)?;
+        let memory =
+            pin_ring(locked, self.handle, request.u64(0), entries as usize * self.entry_size)?;
         self.write(Record::new().u8(63, RESIZED << 4).0, &[]);
         (self.memory, self.entries) = (memory, entries);
         Ok(entries - 1)

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering;
 use super::{CqRing, Driver, NewCq, NewQp, QpRings, Spec, SrqRing, choose_profile};
 use crate::dma::{Dma, Rights};
 use crate::nic::Core;
+use crate::nic::locked::Locked;
 use crate::nic::port::{Address, Layer};
 use crate::nic::qp::{Qp, QpAttr, Service, State};
 use crate::sys::{Fields, Map, Record, Reply, page_size, require};
@@ -51,8 +52,9 @@ pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error
 struct DoorbellRecord(Dma);
 
 impl DoorbellRecord {
-    fn pin(address: u64) -> Reply<Self> {
+    fn pin(locked: &mut Locked, call: &Call, handle: u32, address: u64) -> Reply<Self> {
         require(address.is_multiple_of(8), libc::EINVAL)?;
+        locked.charge_record(call.context, handle, address)?;
         Dma::pin(address, 8, Rights::Write).map(Self)
     }
 
@@ -62,9 +64,10 @@ impl DoorbellRecord {
 }
 
 /// The device addresses rings in units of 64 bytes.
-fn pin_ring(address: u64, len: usize) -> Reply<Dma> {
+fn pin_ring(locked: &mut Locked, handle: u32, address: u64, len: usize) -> Reply<Dma> {
     require(len == 0 || address.is_multiple_of(64), libc::EINVAL)?;
-    Dma::pin(address, len as u64, Rights::Write)
+    let ring = Dma::pin(address, len as u64, Rights::Write)?;
+    locked.charge_ring(handle, address, len as u64).map(|()| ring)
 }
 
 impl Driver for Mlx5 {
@@ -73,7 +76,7 @@ impl Driver for Mlx5 {
         let request = call.driver_input(16)?;
         // libmlx5 asks for DEVX, the only flag, and then goes on without it.
         require(request.u32(8) == 0 && request.u64(24) & DYNAMIC_UARS != 0, libc::EOPNOTSUPP)?;
-        call.driver_output(&capabilities::context(core, call.driver_room()))?;
+        call.driver_output(&self.profile.context(core, call.driver_room()))?;
 
         // The library maps these two pages at offsets that spell mmap commands 5 and 7.
         let (page, born) = (page_size() as u64, std::time::SystemTime::now() - core.born.elapsed());
@@ -102,18 +105,24 @@ impl Driver for Mlx5 {
         call.driver_output(&Record::<16>::new().u32(0, 10).bytes(4, &mac).0)
     }
 
-    fn create_cq(&mut self, _: &mut Core, call: &Call, cq: &mut NewCq) -> Reply<Box<dyn CqRing>> {
-        self.new_cq(call, cq)
+    fn create_cq(
+        &mut self,
+        core: &mut Core,
+        call: &Call,
+        cq: &mut NewCq,
+    ) -> Reply<Box<dyn CqRing>> {
+        self.new_cq(&mut core.locked, call, cq)
     }
 
     fn create_srq(
         &mut self,
+        core: &mut Core,
         call: &Call,
         handle: u32,
         max_wr: u32,
         max_sge: u32,
     ) -> Reply<Box<dyn SrqRing>> {
-        srq::create(call, handle, max_wr, max_sge)
+        srq::create(&mut core.locked, call, handle, max_wr, max_sge)
     }
 
     fn create_qp(
@@ -122,7 +131,7 @@ impl Driver for Mlx5 {
         call: &Call,
         qp: &mut NewQp,
     ) -> Reply<(Service, Box<dyn QpRings>)> {
-        self.new_qp(call, qp, core.spec.layer == Layer::Ethernet)
+        self.new_qp(&mut core.locked, call, qp, core.spec.layer == Layer::Ethernet)
     }
 
     fn modify_qp(&mut self, _: &mut Core, call: &Call, qp: &mut Qp, next: &mut QpAttr) -> Reply {
@@ -139,7 +148,8 @@ impl Driver for Mlx5 {
         match (call.object, call.method) {
             (UAR_OBJECT, 0x1000) => {
                 // BlueFlame or not cached.
-                require(call.number(0x1001)? <= 1, libc::EOPNOTSUPP)?;
+                let kind = call.number(0x1001)?;
+                require(kind == 1 || (kind == 0 && self.profile.blueflame), libc::EOPNOTSUPP)?;
                 let handle = core.objects.add(call.context, UAR, 2048, &[])?;
                 let (offset, page) = core.context(call.context)?.share(page_size() as u64)?;
                 let id = self.doorbells.add_page(call.context, handle, page);

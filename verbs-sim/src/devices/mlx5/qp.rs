@@ -8,6 +8,7 @@ use super::{DoorbellRecord, Mlx5, pin_ring};
 use crate::Trace;
 use crate::devices::{NewQp, QpRings};
 use crate::dma::Dma;
+use crate::nic::locked::Locked;
 use crate::nic::qp::Service;
 use crate::sys::{Fields, Reply, require};
 use crate::transport::{RecvWork, SendWork};
@@ -59,6 +60,7 @@ fn service(qp_type: u32, flags: u32) -> Reply<Service> {
 impl Mlx5 {
     pub(super) fn new_qp(
         &mut self,
+        locked: &mut Locked,
         call: &Call,
         qp: &mut NewQp,
         roce: bool,
@@ -101,8 +103,13 @@ impl Mlx5 {
         let rings = Rings {
             entries,
             owner: Owner { number: qp.number, service, roce },
-            memory: pin_ring(request.u64(0), receives * receive_stride + blocks * BLOCK)?,
-            record: Arc::new(DoorbellRecord::pin(request.u64(8))?),
+            memory: pin_ring(
+                locked,
+                qp.handle,
+                request.u64(0),
+                receives * receive_stride + blocks * BLOCK,
+            )?,
+            record: Arc::new(DoorbellRecord::pin(locked, call, qp.handle, request.u64(8))?),
             receives,
             receive_stride,
             received: 0,

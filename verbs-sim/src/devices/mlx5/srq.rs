@@ -3,6 +3,7 @@
 use super::{DoorbellRecord, pin_ring, wqe};
 use crate::devices::SrqRing;
 use crate::dma::Dma;
+use crate::nic::locked::Locked;
 use crate::sys::{Fields, Reply, require};
 use crate::transport::RecvWork;
 use crate::uverbs::Call;
@@ -19,6 +20,7 @@ struct Ring {
 }
 
 pub(super) fn create(
+    locked: &mut Locked,
     call: &Call,
     handle: u32,
     max_wr: u32,
@@ -28,8 +30,13 @@ pub(super) fn create(
     // The only flag asks for WQE signatures.
     require(request.u32(16) == 0, libc::EOPNOTSUPP)?;
     let stride = (LINK + max_sge.max(1) as usize * 16).next_power_of_two();
-    let memory = pin_ring(request.u64(0), (max_wr as usize + 1).next_power_of_two() * stride)?;
-    let record = DoorbellRecord::pin(request.u64(8))?;
+    let memory = pin_ring(
+        locked,
+        handle,
+        request.u64(0),
+        (max_wr as usize + 1).next_power_of_two() * stride,
+    )?;
+    let record = DoorbellRecord::pin(locked, call, handle, request.u64(8))?;
     call.driver_output(&(handle & 0xff_ffff).to_ne_bytes())?;
     Ok(Box::new(Ring { memory, record, stride, head: 0, taken: 0 }))
 }

@@ -3,22 +3,33 @@
 //! The process keeps a lock on its directory and removes it on exit. One that was killed cannot,
 //! so each process removes its user's directories that nobody has locked, first and last.
 
+mod nic;
+mod pci;
+mod port;
+
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use crate::devices::Spec;
-use crate::nic::port::{Layer, Port};
+pub(crate) use nic::Place;
+
 use crate::sys::{nonce, user_id};
 
-const PREFIX: &str = "verbs-sim-sysfs-";
-const DEVICES: &str = "class/infiniband";
-const FILES: &str = "class/infiniband_verbs";
+pub(super) const PREFIX: &str = "verbs-sim-sysfs-";
+pub(super) const DEVICES: &str = "class/infiniband";
+pub(super) const FILES: &str = "class/infiniband_verbs";
+pub(super) const CM: &str = "class/misc/rdma_cm";
+/// Stands in for `/dev/infiniband`.
+const NODES: &str = "nodes";
 
-pub(super) struct Tree {
+pub(crate) struct Tree {
     pub root: PathBuf,
+    /// Whether the preloaded library shows the tree to the whole process. Only then does it have
+    /// counters, and a file for each empty GID.
+    is_complete: bool,
+    functions: pci::Functions,
     _lock: File,
 }
 
@@ -28,10 +39,24 @@ fn try_lock(directory: &Path) -> Option<File> {
     (unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } == 0).then_some(file)
 }
 
+/// Creates a file, and its directory if that turns out to be missing.
+fn in_directory(path: &Path, create: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+    create(path).or_else(|error| match path.parent() {
+        Some(parent) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(parent).and_then(|()| create(path))
+        }
+        _ => Err(error),
+    })
+}
+
 fn write(directory: &Path, name: &str, text: &str) -> io::Result<()> {
-    let path = directory.join(name);
-    fs::create_dir_all(path.parent().unwrap_or(directory))?;
-    fs::write(path, format!("{text}\n"))
+    in_directory(&directory.join(name), |path| fs::write(path, format!("{text}\n")))
+}
+
+/// A GUID or a GID, as sysfs shows it.
+fn groups(bytes: &[u8]) -> String {
+    let groups = bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));
+    groups.collect::<Vec<_>>().join(":")
 }
 
 fn entries(directory: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
@@ -49,8 +74,8 @@ fn sweep(parent: &Path) {
 }
 
 impl Tree {
-    pub fn create() -> io::Result<Self> {
-        let parent = std::path::absolute(std::env::temp_dir())?;
+    pub fn create(is_complete: bool) -> io::Result<Self> {
+        let parent = std::env::temp_dir().canonicalize()?;
         if parent.as_os_str().len() > 150 {
             return Err(io::Error::other("TMPDIR is too long for libibverbs' 256-byte paths"));
         }
@@ -62,7 +87,8 @@ impl Tree {
             if let Some(lock) = try_lock(&root).filter(|_| root.exists()) {
                 fs::create_dir_all(root.join(DEVICES))?;
                 write(&root.join(FILES), "abi_version", "6")?;
-                return Ok(Self { root, _lock: lock });
+                fs::create_dir(root.join(NODES))?;
+                return Ok(Self { root, is_complete, functions: Default::default(), _lock: lock });
             }
         }
         Err(io::Error::other(format!("directories in {} cannot be locked", parent.display())))
@@ -83,9 +109,11 @@ impl Tree {
         }
     }
 
+    /// The tree's own links are relative, and those to another tree are not.
     pub fn unlink_foreign_devices(&self) {
         let all = [FILES, DEVICES].into_iter().flat_map(|class| entries(&self.root.join(class)));
-        for link in all.filter(|entry| entry.path().is_symlink()) {
+        for link in all.filter(|entry| fs::read_link(entry.path()).is_ok_and(|to| to.is_absolute()))
+        {
             let _ = fs::remove_file(link.path());
         }
     }
@@ -98,57 +126,24 @@ impl Tree {
         self.root.join(FILES).join(file).symlink_metadata().is_ok()
     }
 
-    /// Shows a device. It appears whole, as another thread may be listing.
-    pub fn add(
-        &self,
-        name: &str,
-        file: &str,
-        spec: &Spec,
-        ports: &[Port],
-        guid: u64,
-    ) -> io::Result<()> {
-        let device = self.root.join(DEVICES).join(name);
-        let words =
-            [48, 32, 16, 0].map(|shift| format!("{:04x}", (guid >> shift) as u16)).join(":");
-        let (vendor, part) = (spec.pci_vendor, spec.pci_device);
-        let alias = format!("pci:v{vendor:08X}d{part:08X}sv{vendor:08X}sd00000000bc02sc07i00");
-        let slot = format!("0000:{:02x}:{:02x}.0", (guid >> 7) as u8, (guid >> 2) & 0x1f);
-        let uevent = format!(
-            "DRIVER={}\nPCI_ID={vendor:04X}:{part:04X}\nPCI_SLOT_NAME={slot}\nMODALIAS={alias}",
-            spec.kernel_driver
-        );
-        for (name, text) in [
-            ("board_id", "verbs-sim"),
-            ("node_type", &spec.node_type.to_string()),
-            ("node_guid", &words),
-            ("sys_image_guid", &words),
-            ("device/modalias", &alias),
-            ("device/uevent", &uevent),
-            ("device/vendor", &format!("{vendor:#06x}")),
-            ("device/device", &format!("{part:#06x}")),
-            ("device/numa_node", "0"),
-        ] {
-            write(&device, name, text)?;
-        }
-        for (number, port) in (1..).zip(ports) {
-            let layer = match port.layer {
-                Layer::Unspecified => "Unknown",
-                Layer::InfiniBand => "InfiniBand",
-                Layer::Ethernet => "Ethernet",
-            };
-            write(&device, &format!("ports/{number}/link_layer"), layer)?;
-            write(&device, &format!("ports/{number}/pkeys/0"), "0xffff")?;
-        }
-        let hidden = self.root.join(FILES).join(format!(".{file}"));
-        write(&hidden, "ibdev", name)?;
-        write(&hidden, "abi_version", "1")?;
-        // With these numbers libibverbs accepts any character device.
-        write(&hidden, "dev", "0:0")?;
-        fs::rename(hidden, self.root.join(FILES).join(file))
+    /// What stands in for a file of `/dev/infiniband`.
+    pub fn node(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.root.join(NODES).join(name)
     }
 
-    pub fn remove(&self, name: &str, file: &str) {
-        let _ = fs::remove_dir_all(self.root.join(FILES).join(file));
-        let _ = fs::remove_dir_all(self.root.join(DEVICES).join(name));
+    /// A library that has escaped the hooks gets an error from this device for each command.
+    fn add_node(&self, name: &str) -> io::Result<()> {
+        let node = self.node(name);
+        if node.is_symlink() { Ok(()) } else { symlink("/dev/full", node) }
+    }
+
+    /// Makes a relative link, as the kernel's are. Both paths start at the root of the tree.
+    fn link(&self, link: &Path, target: &Path) -> io::Result<()> {
+        let directory = link.parent().unwrap_or(link);
+        let shared = directory.iter().zip(target.parent().unwrap_or(target));
+        let shared = shared.take_while(|(ours, theirs)| ours == theirs).count();
+        let up = directory.iter().skip(shared).map(|_| "..".as_ref());
+        let relative: PathBuf = up.chain(target.iter().skip(shared)).collect();
+        in_directory(&self.root.join(link), |link| symlink(&relative, link))
     }
 }

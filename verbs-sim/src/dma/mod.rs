@@ -1,8 +1,11 @@
-//! The device's window on the program's memory. Every access to that memory is in this file.
+//! The device's window on the program's memory. Every access to that memory is in this module.
 //!
-//! A [`Dma`] is a range that was mapped when a command named it. The program keeps it mapped
-//! until it destroys the object that holds it, and destroying the object drops the `Dma` under
-//! the device's lock. Accesses are plain loads and stores, so memcheck sees them.
+//! A [`Dma`] is a range that was mapped when a command named it. Destroying the object that holds
+//! it drops the `Dma` under the device's lock. The libraries keep their rings mapped until then, so
+//! accesses to those are plain loads and stores. A program may unmap a memory region at any time,
+//! so that is [guarded](Dma::guarded).
+
+mod guard;
 
 use std::os::fd::RawFd;
 use std::ptr;
@@ -21,6 +24,7 @@ pub(crate) enum Rights {
 pub(crate) struct Dma {
     start: *mut u8,
     len: usize,
+    is_guarded: bool,
     _mapping: Option<Mapping>,
 }
 
@@ -47,7 +51,7 @@ impl Dma {
         let end = address.checked_add(len).ok_or(libc::EINVAL)?;
         require(len == 0 || is_mapped(address as usize, end as usize, rights), libc::EFAULT)?;
         let start = ptr::with_exposed_provenance_mut(address as usize);
-        Ok(Self { start, len: len as usize, _mapping: None })
+        Ok(Self { start, len: len as usize, is_guarded: false, _mapping: None })
     }
 
     /// The device's own mapping of part of a file: a dma-buf, or pages shared with the library.
@@ -74,8 +78,15 @@ impl Dma {
         Ok(Self {
             start: start.cast::<u8>().wrapping_add(skip),
             len: len as usize,
+            is_guarded: false,
             _mapping: mapping,
         })
+    }
+
+    /// Lets the program unmap the range. Hardware would go on using the old pages, which the program
+    /// can no longer see. Here what is written to them vanishes, and they read as zeroes.
+    pub fn guarded(self) -> Self {
+        Self { is_guarded: true, ..self }
     }
 
     pub fn len(&self) -> usize {
@@ -105,9 +116,15 @@ impl Dma {
         }
         let from = self.at(offset, len);
         out.reserve(len);
-        // SAFETY: the source is in range and mapped, and `len` bytes were reserved and are filled.
+        // SAFETY: the source is in range, and mapped unless it is guarded. `len` bytes were reserved
+        // and are filled.
         unsafe {
-            ptr::copy(from, out.as_mut_ptr().add(out.len()), len);
+            let to = out.as_mut_ptr().add(out.len());
+            if self.is_guarded {
+                guard::read(from, to, len)
+            } else {
+                ptr::copy(from, to, len)
+            }
             out.set_len(out.len() + len);
         }
     }
@@ -118,18 +135,18 @@ impl Dma {
             return;
         }
         let to = self.at(offset, bytes.len());
-        let (body, tail) = bytes.split_at(bytes.len() - if bytes.len() < 8 { 1 } else { 8 });
-        // SAFETY: the target is in range, and mapped for writing.
-        unsafe {
-            ptr::copy(body.as_ptr(), to, body.len());
-            fence(Ordering::Release);
-            match <[u8; 8]>::try_from(tail) {
-                Ok(word) => {
-                    to.add(body.len()).cast::<u64>().write_unaligned(u64::from_ne_bytes(word))
-                }
-                Err(_) => to.add(body.len()).write(tail[0]),
-            }
+        // SAFETY: the target is in range, and mapped for writing unless it is guarded.
+        unsafe { if self.is_guarded { guard::write(bytes, to) } else { store(bytes, to) } }
+    }
+
+    /// Changes a word atomically, unless `change` gives `None`, and returns what it held.
+    pub fn update(&self, offset: usize, change: impl FnMut(u64) -> Option<u64>) -> u64 {
+        if self.is_guarded && !guard::is_writable(self.word::<u64>(offset).cast(), 8) {
+            return 0;
         }
+        let before =
+            self.atomic_u64(offset).fetch_update(Ordering::SeqCst, Ordering::SeqCst, change);
+        before.unwrap_or_else(|seen| seen)
     }
 
     pub fn atomic_u8(&self, offset: usize) -> &AtomicU8 {
@@ -145,6 +162,26 @@ impl Dma {
     pub fn atomic_u64(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: in range, aligned, and mapped while `self` lives.
         unsafe { AtomicU64::from_ptr(self.word(offset)) }
+    }
+}
+
+/// Divides a write into its body, and the word or byte that lands last.
+fn split_tail(bytes: &[u8]) -> (&[u8], &[u8]) {
+    bytes.split_at(bytes.len() - if bytes.len() < 8 { 1 } else { 8 })
+}
+
+/// # Safety
+/// `bytes` is not empty, and as many at `to` are mapped for writing.
+unsafe fn store(bytes: &[u8], to: *mut u8) {
+    let (body, tail) = split_tail(bytes);
+    // SAFETY: the caller's promise.
+    unsafe {
+        ptr::copy(body.as_ptr(), to, body.len());
+        fence(Ordering::Release);
+        match <[u8; 8]>::try_from(tail) {
+            Ok(word) => to.add(body.len()).cast::<u64>().write_unaligned(u64::from_ne_bytes(word)),
+            Err(_) => to.add(body.len()).write(tail[0]),
+        }
     }
 }
 
