@@ -12,7 +12,8 @@ jobs:
     # .ci/run starts from Debian with Rust and a conda client. The client is the runner's.
     container:
       image: rust:1.95-bookworm
-      options: --init
+      # The clients step makes a network namespace.
+      options: --init --cap-add SYS_ADMIN --cap-add NET_ADMIN
       volumes:
         - /usr/share/miniconda:/usr/share/miniconda
       env:

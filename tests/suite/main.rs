@@ -32,6 +32,7 @@ mod memory;
 mod mlx5;
 mod qp;
 mod raw;
+mod simulator;
 mod stock;
 #[cfg(feature = "tokio")]
 mod tokio;

@@ -9,13 +9,14 @@ mod nic;
 mod output;
 mod pattern;
 mod pingpong;
+mod run;
 mod tcp;
 mod wait;
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Inspect, test and benchmark RDMA devices
 #[derive(Parser)]
@@ -40,20 +41,30 @@ enum Command {
     Pingpong(pingpong::Args),
     /// Measure latency percentiles, bandwidth and message rate over a sweep of sizes
     Bench(bench::Args),
+    /// Run any program on the devices of --sim
+    Run(run::Args),
 }
 
-fn run(cli: &Cli) -> Result<()> {
-    let _devices = cli.sim.as_deref().map(verbs_sim::start).transpose().context("--sim")?;
-    match &cli.command {
-        Command::Info(args) => info::run(args),
-        Command::Pingpong(args) => pingpong::run(args),
-        Command::Bench(args) => bench::run(args),
+fn run(cli: &Cli) -> Result<ExitCode> {
+    let on_the_devices = |command: &dyn Fn() -> Result<()>| {
+        let _devices = cli.sim.as_deref().map(verbs_sim::start).transpose().context("--sim")?;
+        command().map(|()| ExitCode::SUCCESS)
+    };
+    match (&cli.command, &cli.sim) {
+        (Command::Info(args), _) => on_the_devices(&|| info::run(args)),
+        (Command::Pingpong(args), _) => on_the_devices(&|| pingpong::run(args)),
+        (Command::Bench(args), _) => on_the_devices(&|| bench::run(args)),
+        (Command::Run(args), Some(devices)) => run::run(args, devices),
+        (Command::Run(_), None) => {
+            let missing = clap::error::ErrorKind::MissingRequiredArgument;
+            Cli::command().error(missing, "`run` needs --sim, as in --sim mlx5").exit()
+        }
     }
 }
 
 fn main() -> ExitCode {
     match run(&Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
@@ -63,5 +74,5 @@ fn main() -> ExitCode {
 
 #[test]
 fn the_flags_are_consistent() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
+    Cli::command().debug_assert();
 }

@@ -9,6 +9,7 @@ mod bulk_write;
 mod flags;
 mod info;
 mod pingpong;
+mod run;
 
 use crate::capability::Capability;
 use crate::harness::{Env, Launch, Process, free_port};

@@ -4,10 +4,12 @@
 mod awaiting;
 mod connections;
 mod failures;
+mod faults;
 mod races;
 mod stock;
+mod sweep;
 
-use crate::fixture::{PATIENCE, Reports, pattern, worker};
+use crate::fixture::{PATIENCE, Reports, pattern, worker, worker_on};
 use crate::harness::{Env, Result};
 use rdma_verbs::cm::{Connection, ConnectionEvent, Connector, Listener};
 use rdma_verbs::prelude::*;
@@ -23,6 +25,11 @@ impl Side {
     fn new(env: &Env) -> Result<Self> {
         let mut worker = worker(env)?;
         Ok(Self { qp: worker.create_qp(Rc::new())?, worker })
+    }
+
+    fn on(env: &Env, device: &str) -> Result<Self> {
+        let mut worker = worker_on(env, &Context::open(device)?.alloc_pd()?, 64)?;
+        Ok(Self { qp: worker.create_qp(Rc::new().send_depth(4).recv_depth(4))?, worker })
     }
 
     fn target(&mut self) -> (&mut Worker, QpId) {

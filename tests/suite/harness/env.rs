@@ -33,7 +33,9 @@ pub struct Env {
 impl Env {
     pub(super) fn enter() -> Result<Self> {
         let found = serde_json::from_str(&std::env::var(FOUND).unwrap_or("[]".into()))?;
-        let plan = plan()?;
+        let mut plan = plan()?;
+        // Here and not in the rows, which also serve a release's own suite.
+        plan.simulate = plan.simulate.map(|device| format!("{device}:checks=strict"));
         let mut sim = plan.simulate.as_deref().map(str::parse::<Builder>).transpose()?;
         if std::env::var_os(Fabric::ENV).is_some() {
             // This is a peer, and joins its test.

@@ -6,7 +6,6 @@
 
 #![allow(non_camel_case_types, reason = "the names are those of the headers")]
 #![allow(dead_code, reason = "a structure needs all its fields, and the test reads none")]
-#![allow(unexpected_cfgs, reason = "inventory's macros name systems that older compilers lack")]
 
 /// A structure of integers without padding, so that any bytes are one and all of its bytes are set.
 ///

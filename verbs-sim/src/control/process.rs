@@ -61,6 +61,12 @@ pub fn start_from_env() -> Result<Devices, Error> {
         .map_or(Ok(Devices { nics: Vec::new(), _others: Vec::new() }), |devices| start(&devices))
 }
 
+/// Says what [`start`] would find wrong with a list, as far as that shows without plugging it in.
+#[doc(hidden)]
+pub fn check(devices: &str) -> Result<(), Error> {
+    parse(devices).and_then(|_| interpose::load_libibverbs())
+}
+
 /// As [`start_from_env`], but only once the process lists its devices. For the preloaded library.
 #[doc(hidden)]
 pub fn start_on_first_use() -> Result<(), Error> {

@@ -359,6 +359,10 @@ pub(crate) fn hide_other_devices() -> Result<(), Error> {
 /// Puts the hooks in place, and leaves the devices until libibverbs looks for them.
 pub(crate) fn start_on_first_use() -> Result<(), Error> {
     START_ON_FIRST_USE.store(true, Ordering::Release);
+    load_libibverbs()
+}
+
+pub(crate) fn load_libibverbs() -> Result<(), Error> {
     libibverbs().map(drop)
 }
 

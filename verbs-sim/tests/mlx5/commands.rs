@@ -119,3 +119,12 @@ fn unknown_and_malformed_commands_get_the_kernels_errno() {
     );
     assert_eq!(host.device.live_objects(), before, "a domain that could not be returned is freed");
 }
+
+test!(several_compression_formats_at_once_are_invalid);
+fn several_compression_formats_at_once_are_invalid() {
+    let host = Host::new(stepped());
+    // An `ibv_cq_init_attr_ex` of 8 entries, and an `mlx5dv_cq_init_attr` for hash and checksum.
+    let (common, own) = ([8_u64, 0, 0, 0, 0, 0, 0, 0], [1_u64, 3]);
+    assert!(c!(mlx5dv_create_cq(host.context, common.as_ptr(), own.as_ptr()) -> Object).is_null());
+    assert_eq!(errno(), libc::EINVAL);
+}

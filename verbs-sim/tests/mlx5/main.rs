@@ -13,6 +13,7 @@ macro_rules! test {
     };
 }
 
+mod cm;
 mod commands;
 mod doorbells;
 mod events;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
             run();
             Ok(())
         };
+        let missing = missing || (path.contains("::cm::") && cm::library().is_null());
         Trial::test(path.trim_start_matches("mlx5::"), run).with_ignored_flag(missing)
     });
     libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()

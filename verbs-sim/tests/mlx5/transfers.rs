@@ -267,3 +267,52 @@ fn the_error_state_flushes_everything_and_reset_starts_afresh() {
     (0..2).for_each(|id| host.ping(a, id));
     assert_eq!(host.statuses(), [SUCCESS; 2]);
 }
+
+test!(a_datagrams_completion_names_its_headers_on_ethernet_and_its_level_elsewhere);
+fn a_datagrams_completion_names_its_headers_on_ethernet_and_its_level_elsewhere() {
+    // By GID: link-local v1 and v2, then IPv4 v1 and v2.
+    let roce = [(0, 0), (1, 9), (2, 0), (3, 10)].map(|(index, bits)| (Link::Roce, index, bits));
+    for (link, gid_index, expected) in roce.into_iter().chain([(Link::InfiniBand, 0, 5)]) {
+        let host = Host::new(stepped().link(link));
+        let (a, b) = host.pair(UD, |_, _| {});
+        let gid = host.device.gid(1, gid_index.into()).unwrap().address.octets();
+        let path = AhAttr { gid, gid_index, level_bits_rate: [5, 0, 0], ..host.path() };
+        let ah = c!(ibv_create_ah(host.pd, &raw const path) -> Object);
+        let operands = [ah as u64, u64::from(QKEY) << 32 | u64::from(number(b)), 0, 0];
+        host.receive(b, 1, host.range(FAR, 48));
+        host.post(a, Wr { opcode: SEND, operands, ..Wr::default() }, &[host.range(0, 8)]);
+        assert_eq!(host.settle()[0].rest.to_ne_bytes()[0], expected, "{link:?} {gid_index}");
+    }
+}
+
+test!(memory_can_be_unmapped_under_a_stream_of_requests);
+fn memory_can_be_unmapped_under_a_stream_of_requests() {
+    const LEN: usize = 1 << 16;
+    let host = Host::new(verbs_sim::Device::builder(verbs_sim::Model::Mlx5));
+    let (a, _) = host.pair(RC, |_, _| {});
+    let map = |at: Object, rights, flags| {
+        // SAFETY: this makes a new mapping, or replaces the test's own. Unlike a hole, one without
+        // rights cannot be given to another test.
+        unsafe {
+            libc::mmap(at, LEN, rights, flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+        }
+    };
+    for _ in 0..50 {
+        let start = map(std::ptr::null_mut(), libc::PROT_READ | libc::PROT_WRITE, 0);
+        let mr = c!(ibv_reg_mr(host.pd, start, LEN, 15) -> Object);
+        let far = Sge { address: start as u64, len: LEN as u32, key: field(mr, 40) };
+        (0..40).for_each(|id| {
+            host.rdma(a, id, [WRITE, READ][id as usize % 2], host.range(0, LEN), far)
+        });
+        let mut completions = host.wait();
+        map(start, libc::PROT_NONE, libc::MAP_FIXED);
+        let operands = [far.address, 1, 0, far.key.into()];
+        let add = Wr { opcode: FETCH_ADD, flags: SIGNALED, operands, ..Wr::default() };
+        host.post(a, add, &[host.range(0, 8)]);
+        while completions.len() < 41 {
+            completions.extend(host.wait());
+        }
+        assert!(completions.iter().all(|wc| wc.status == SUCCESS));
+        assert_eq!(host.read(0, 8), [0; 8]);
+    }
+}

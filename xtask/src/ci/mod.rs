@@ -1,5 +1,6 @@
 //! `cargo xtask ci`: every check, in one run that goes on after a failure.
 
+mod clients;
 mod features;
 mod msrv;
 mod release;
@@ -48,6 +49,8 @@ enum Step {
     Demo,
     /// rdma-core's and perftest's programs on the simulator, also without root
     Stock,
+    /// UCX, libfabric, Open MPI and librdmacm's programs on the simulator
+    Clients,
     /// A hosts file, through an sshd on loopback
     Ssh,
     /// Each feature alone, none and all, and no provider that was not asked for
@@ -79,6 +82,7 @@ impl Step {
             Self::Bench => crate::bench::check(),
             Self::Demo => xtask("demo")?.run(),
             Self::Stock => stock::run(totals),
+            Self::Clients => clients::run(totals),
             Self::Ssh => ssh::run(totals),
             Self::Features => features::run(totals),
             Self::Release => release::run(totals),

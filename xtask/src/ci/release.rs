@@ -22,7 +22,9 @@ const CONSUMER: &str = r#"fn main() {
 "#;
 
 pub fn run(totals: &mut Totals) -> Result<()> {
-    packages::ensure(&[packages::RDMA, packages::GIT, packages::BINUTILS].concat())?;
+    packages::ensure(
+        &[packages::RDMA, packages::STOCK, packages::GIT, packages::BINUTILS].concat(),
+    )?;
     let work = tempfile::Builder::new().prefix("verbs-release").tempdir()?;
     let user = User { work: work.path(), url: format!("file://{}", root().display()) };
     tally(totals, "a new crate depends on the git URL", user.depend());
@@ -132,12 +134,16 @@ impl User<'_> {
     fn install_and_run(&self, install: &mut Command, prefix: &str) -> Result<()> {
         let prefix = self.work.join(prefix);
         install.arg("--root").arg(&prefix).run()?;
-        // `cargo run` put the checkout's target directory on the library path.
-        command("timeout 300")
-            .arg(prefix.join("bin/verbs"))
-            .args(["--sim", "mlx5", "pingpong", "--loopback"])
-            .current_dir(&prefix)
-            .env_remove("LD_LIBRARY_PATH")
-            .run()
+        let verbs = |words: &str| {
+            let mut verbs = command("timeout 300");
+            verbs.arg(prefix.join("bin/verbs")).args(words.split(' ')).current_dir(&prefix);
+            // `cargo run` put the checkout's target directory on the library path.
+            verbs.env_remove("LD_LIBRARY_PATH").env("XDG_CACHE_HOME", prefix.join("cache"));
+            verbs
+        };
+        verbs("--sim mlx5 pingpong --loopback").run()?;
+        let devices = verbs("--sim mlx5 run -- ibv_devinfo").read()?;
+        ensure!(devices.contains("mlx5_0") && devices.contains("PORT_ACTIVE"), "{devices}");
+        Ok(())
     }
 }

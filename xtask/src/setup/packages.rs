@@ -23,6 +23,16 @@ pub const STOCK: &[Package] = &[
     ("rdmacm-utils", "rdma_server"),
 ];
 
+/// Other people's RDMA software, and what makes a network namespace for it.
+pub const CLIENTS: &[Package] = &[
+    ("iproute2", "ip"),
+    ("libfabric-bin", "fi_pingpong"),
+    ("openmpi-bin", "mpirun"),
+    ("python3-mpi4py", "/usr/bin/python3"),
+    ("ucx-utils", "ucx_perftest"),
+    ("util-linux", "nsenter"),
+];
+
 /// For C that is compiled against the system's rdma-core.
 pub const HEADERS: &[Package] = &[
     ("gcc", "cc"),
