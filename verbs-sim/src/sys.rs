@@ -109,15 +109,6 @@ pub(crate) trait Fields {
     fn u64(&self, at: usize) -> u64 {
         u64::from_ne_bytes(self.array(at))
     }
-    fn be16(&self, at: usize) -> u16 {
-        u16::from_be_bytes(self.array(at))
-    }
-    fn be32(&self, at: usize) -> u32 {
-        u32::from_be_bytes(self.array(at))
-    }
-    fn be64(&self, at: usize) -> u64 {
-        u64::from_be_bytes(self.array(at))
-    }
 }
 
 impl Fields for [u8] {
@@ -153,14 +144,5 @@ impl<const N: usize> Record<N> {
     }
     pub fn u64(&mut self, at: usize, value: u64) -> &mut Self {
         self.bytes(at, &value.to_ne_bytes())
-    }
-    pub fn be16(&mut self, at: usize, value: u16) -> &mut Self {
-        self.bytes(at, &value.to_be_bytes())
-    }
-    pub fn be32(&mut self, at: usize, value: u32) -> &mut Self {
-        self.bytes(at, &value.to_be_bytes())
-    }
-    pub fn be64(&mut self, at: usize, value: u64) -> &mut Self {
-        self.bytes(at, &value.to_be_bytes())
     }
 }

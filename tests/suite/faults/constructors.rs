@@ -96,8 +96,12 @@ fn address_handles_and_peers_fail_cleanly(env: &Env) -> Result {
 test!(a_thread_domain_without_a_doorbell_page_is_an_error, Sim, Mlx5);
 fn a_thread_domain_without_a_doorbell_page_is_an_error(env: &Env) -> Result {
     let ctx = env.open()?;
-    env.sim().fail_next("other", libc::ENOMEM);
-    refused(ctx.alloc_td(), ErrorKind::OutOfMemory, &["ibv_alloc_td", ctx.name()]);
+    for name in ["other", "alloc_uar"] {
+        env.sim().fail_next(name, libc::ENOMEM);
+        refused(ctx.alloc_td(), ErrorKind::OutOfMemory, &["ibv_alloc_td", ctx.name()]);
+        let struck = env.sim().failed_command().map(|command| (command.name, command.own_name));
+        assert_eq!(struck, Some((name, "alloc_uar")));
+    }
     Ok(ctx.alloc_td()?.close()?)
 }
 

@@ -102,12 +102,9 @@ pub fn fail_next(env: &Env, verb: &str, errno: i32) {
         return standin::fail_next(&verb.replacen("ibv_", "hlibv_", 1), errno);
     }
     let (_, name) = verb.split_once('_').expect("a verb has a prefix");
-    let own = ["set_port_ex", "usr_fifo", "encap"].iter().any(|end| name.ends_with(end));
     match name {
         "open_device" => env.sim().fail_next("get_context", errno),
-        // Setting a port up starts with a query, which has no name of its own either.
-        "set_port_ex" => env.sim().fail_command(2, errno),
-        _ if own || verb == "hbldv_query_port" => env.sim().fail_next("other", errno),
+        _ if verb == "hbldv_query_port" => env.sim().fail_next("query_port_ex", errno),
         _ => env.sim().fail_next(name, errno),
     }
 }

@@ -135,12 +135,13 @@ impl Device {
     }
 
     /// As [`fail_command`](Self::fail_command), for the next command with this
-    /// [name](FailedCommand::name).
+    /// [name](FailedCommand::name), or this [name of its own](FailedCommand::own_name).
     ///
     /// # Panics
     /// If no command has the name, or `errno` is not positive.
     pub fn fail_next(&self, name: &str, errno: i32) {
-        let is_known = crate::uverbs::is_command_name(name) || crate::cm::is_command_name(name);
+        let is_known = crate::uverbs::is_command_name(name, &*self.shared.lock().driver)
+            || crate::cm::is_command_name(name);
         assert!(is_known, "no command is called `{name}`");
         self.arm_command_fault(CommandFault { remaining: 1, name: Some(name.into()), errno });
     }

@@ -91,7 +91,19 @@ pub struct FailedCommand {
     /// | its connections | `cm_listen`, `cm_connect`, `cm_accept`, `cm_reject`, `cm_establish`, `cm_notify`, `cm_init_qp_attr`, `cm_disconnect` |
     /// | its events | `cm_get_event`, which counts only when there is one |
     /// | any other, such as a vendor's own | `other` |
+    ///
+    /// A vendor's command has its [own name](Self::own_name) here if the fault was aimed at that.
     pub name: &'static str,
+    /// As `name`, but it tells the vendors' commands apart:
+    ///
+    /// | Model | Names |
+    /// |---|---|
+    /// | mlx5 | `alloc_uar`, `destroy_uar` |
+    /// | EFA | `query_mr`, `query_comp_cntr_caps`, `create_comp_cntr`, `modify_comp_cntr`, `attach_comp_cntr`, `destroy_comp_cntr` |
+    /// | hbl | `query_port_ex`, `set_port_ex`, `create_usr_fifo`, `destroy_usr_fifo`, `create_encap`, `destroy_encap` |
+    ///
+    /// A command that the device does not know is `other` here too.
+    pub own_name: &'static str,
     /// What it failed with.
     pub errno: i32,
 }

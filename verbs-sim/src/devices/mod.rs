@@ -188,6 +188,11 @@ pub(crate) trait Driver: Send {
         Ok(())
     }
 
+    /// The object, the method and the name for faults of each that [`method`](Self::method) serves.
+    fn methods(&self) -> &'static [(u16, u16, &'static str)] {
+        &[]
+    }
+
     /// An ioctl method that the common code does not know.
     fn method(&mut self, _core: &mut Core, _call: &Call) -> Reply {
         Err(libc::EPROTONOSUPPORT)

@@ -56,6 +56,8 @@ struct Sysfs {
     tree: Tree,
     root: &'static CStr,
     nics: Vec<(Place, Arc<Shared>)>,
+    /// Whether a program has looked at the tree, which has since had counters and empty GIDs.
+    is_complete: bool,
     next_file: u32,
     next_name: HashMap<&'static str, u32>,
 }
@@ -204,8 +206,7 @@ fn with_sysfs<T>(action: impl FnOnce(&mut Sysfs) -> Result<T, Error>) -> Result<
         unsafe { libc::atexit(at_exit) };
         current_root(sysfs_path)
     });
-    let tree =
-        Tree::create(is_preloaded()).map_err(Error::system("create a directory under TMPDIR"))?;
+    let tree = Tree::create().map_err(Error::system("create a directory under TMPDIR"))?;
     tree.link_devices_of(Path::new(OsStr::from_bytes(first.to_bytes())));
     let root = CString::new(tree.root.as_os_str().as_bytes()).unwrap_or_default();
     let root = Box::leak(root.into_boxed_c_str());
@@ -214,6 +215,7 @@ fn with_sysfs<T>(action: impl FnOnce(&mut Sysfs) -> Result<T, Error>) -> Result<
         tree,
         root,
         nics: Vec::new(),
+        is_complete: false,
         next_file: 1000,
         next_name: HashMap::new(),
     }))

@@ -75,16 +75,22 @@ pub fn translate(path: &CStr) -> Option<CString> {
         return None;
     }
     let is_kernels = may_be_ours(path);
-    let is_counter = contains(path, "counters") && (is_kernels || contains(path, PREFIX));
-    if !(is_kernels || is_counter) || SEES_THE_HOST.get() {
+    let is_in_tree = !is_kernels && contains(path, PREFIX);
+    let is_counter = (is_kernels || is_in_tree) && contains(path, "counters");
+    let is_gid = is_in_tree && contains(path, "/gids");
+    if !(is_kernels || is_counter || is_gid) || SEES_THE_HOST.get() {
         return None;
     }
     let look_up = || {
         start_if_asked();
-        let sysfs = lock(&process().sysfs);
-        let sysfs = sysfs.as_ref()?;
-        for (place, device) in sysfs.nics.iter().filter(|_| is_counter) {
-            let _ = sysfs.tree.write_counters(place, &device.lock().core);
+        let mut sysfs = lock(&process().sysfs);
+        let sysfs = sysfs.as_mut()?;
+        let is_first = !path.starts_with(NODES) && !std::mem::replace(&mut sysfs.is_complete, true);
+        let write = if is_first { Tree::complete } else { Tree::write_counters };
+        for (place, device) in sysfs.nics.iter().filter(|_| is_first || is_counter) {
+            if let Err(error) = write(&sysfs.tree, place, &device.lock().core) {
+                eprintln!("verbs-sim: cannot update the files of {}: {error}", place.name);
+            }
         }
         CString::new(find(&sysfs.tree, path)?.into_os_string().into_vec()).ok()
     };

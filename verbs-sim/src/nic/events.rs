@@ -8,26 +8,23 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use super::Core;
 use super::qp::State;
+use crate::abi::Plain;
+use crate::abi::verbs::ib_uverbs_async_event_desc;
 use crate::devices::CqRing;
-use crate::sys::{Fields, Record};
 use crate::transport::Completion;
 
-// `ibv_event_type`.
-pub(crate) const CQ_ERROR: u32 = 0;
-pub(crate) const QP_FATAL: u32 = 1;
-pub(crate) const QP_REQUEST_ERROR: u32 = 2;
-pub(crate) const QP_ACCESS_ERROR: u32 = 3;
-pub(crate) const COMMUNICATION_ESTABLISHED: u32 = 4;
-pub(crate) const SQ_DRAINED: u32 = 5;
-pub(crate) const DEVICE_FATAL: u32 = 8;
-pub(crate) const PORT_ACTIVE: u32 = 9;
-pub(crate) const PORT_ERROR: u32 = 10;
-pub(crate) const PKEY_CHANGE: u32 = 12;
-pub(crate) const SRQ_LIMIT_REACHED: u32 = 15;
-pub(crate) const LAST_WQE_REACHED: u32 = 16;
-pub(crate) const GID_CHANGE: u32 = 18;
+pub(crate) use crate::abi::verbs::{
+    IBV_EVENT_COMM_EST as COMMUNICATION_ESTABLISHED, IBV_EVENT_CQ_ERR as CQ_ERROR,
+    IBV_EVENT_DEVICE_FATAL as DEVICE_FATAL, IBV_EVENT_GID_CHANGE as GID_CHANGE,
+    IBV_EVENT_PKEY_CHANGE as PKEY_CHANGE, IBV_EVENT_PORT_ACTIVE as PORT_ACTIVE,
+    IBV_EVENT_PORT_ERR as PORT_ERROR, IBV_EVENT_QP_ACCESS_ERR as QP_ACCESS_ERROR,
+    IBV_EVENT_QP_FATAL as QP_FATAL, IBV_EVENT_QP_LAST_WQE_REACHED as LAST_WQE_REACHED,
+    IBV_EVENT_QP_REQ_ERR as QP_REQUEST_ERROR, IBV_EVENT_SQ_DRAINED as SQ_DRAINED,
+    IBV_EVENT_SRQ_LIMIT_REACHED as SRQ_LIMIT_REACHED,
+};
 
-/// A pipe of fixed-size events, each starting with the name of its object.
+/// A pipe of fixed-size events, each starting with the name of its object. A completion event is
+/// no more than that.
 pub(crate) struct EventPipe {
     /// The program's end, by number.
     pub fd: RawFd,
@@ -36,7 +33,7 @@ pub(crate) struct EventPipe {
     /// A second reader, to take events back. It does not share the program's blocking mode.
     reader: File,
     /// What the pipe had no room for.
-    backlog: VecDeque<[u8; 16]>,
+    backlog: VecDeque<ib_uverbs_async_event_desc>,
 }
 
 impl EventPipe {
@@ -60,7 +57,11 @@ impl EventPipe {
 
     /// Sends an event, and says whether any are left waiting.
     fn send(&mut self, object: u64, kind: u32) -> bool {
-        self.backlog.push_back(Record::new().u64(0, object).u32(8, kind).0);
+        self.backlog.push_back(ib_uverbs_async_event_desc {
+            element: object,
+            event_type: kind,
+            _reserved: 0,
+        });
         self.flush()
     }
 
@@ -68,7 +69,7 @@ impl EventPipe {
         while self
             .backlog
             .front()
-            .is_some_and(|event| self.writer.write(&event[..self.size]).is_ok())
+            .is_some_and(|event| self.writer.write(&event.bytes()[..self.size]).is_ok())
         {
             self.backlog.pop_front();
         }
@@ -81,10 +82,10 @@ impl EventPipe {
         // This ends in `WouldBlock`, having kept what it read.
         let _ = self.reader.read_to_end(&mut unread);
         for event in unread.chunks(self.size).rev() {
-            self.backlog.push_front(event.array(0));
+            self.backlog.push_front(Plain::read(event));
         }
         let before = self.backlog.len();
-        self.backlog.retain(|event| event.u64(0) != object);
+        self.backlog.retain(|event| event.element != object);
         let withdrawn = before - self.backlog.len();
         self.flush();
         withdrawn as u32

@@ -34,17 +34,24 @@ pub(crate) struct CommandFault {
 impl Faults {
     /// Counts a command, and fails it if its turn has come.
     pub fn command(&mut self, name: &'static str) -> Reply {
+        self.vendor_command(name, name)
+    }
+
+    /// As [`command`](Self::command), for one that may share its `name` with others.
+    pub fn vendor_command(&mut self, name: &'static str, own_name: &'static str) -> Reply {
         self.commands += 1;
-        let counted =
-            |fault: &&mut CommandFault| fault.name.as_ref().is_none_or(|only| only == name);
+        let counted = |fault: &&mut CommandFault| {
+            fault.name.as_ref().is_none_or(|only| only == name || only == own_name)
+        };
         let Some(fault) = self.command.as_mut().filter(counted) else { return Ok(()) };
         fault.remaining -= 1;
         if fault.remaining > 0 {
             return Ok(());
         }
         let errno = fault.errno;
+        let name = if fault.name.as_deref() == Some(own_name) { own_name } else { name };
         self.command = None;
-        self.failed_command = Some(FailedCommand { name, errno });
+        self.failed_command = Some(FailedCommand { name, own_name, errno });
         Err(errno)
     }
 

@@ -5,11 +5,12 @@ use crate::fabric::NODES;
 use crate::sys::Map;
 use crate::transport::Sge;
 
+pub(crate) use crate::abi::verbs::{
+    IBV_ACCESS_LOCAL_WRITE as LOCAL_WRITE, IBV_ACCESS_REMOTE_ATOMIC as REMOTE_ATOMIC,
+    IBV_ACCESS_REMOTE_READ as REMOTE_READ, IBV_ACCESS_REMOTE_WRITE as REMOTE_WRITE,
+};
+
 pub(crate) const LOCAL_READ: u32 = 0;
-pub(crate) const LOCAL_WRITE: u32 = 1;
-pub(crate) const REMOTE_WRITE: u32 = 2;
-pub(crate) const REMOTE_READ: u32 = 4;
-pub(crate) const REMOTE_ATOMIC: u32 = 8;
 
 pub(crate) struct Region {
     pub memory: Dma,

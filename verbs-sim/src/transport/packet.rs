@@ -3,7 +3,7 @@
 use std::net::Ipv6Addr;
 
 use super::{Network, Op};
-use crate::sys::Record;
+use crate::abi::{Be, Plain, plain};
 use crate::{GidKind, Status};
 
 /// The most data in a packet: a multiple of every MTU.
@@ -78,6 +78,33 @@ pub(super) enum Answer {
 
 const REFUSALS: [Status; 3] =
     [Status::RemoteInvalidRequest, Status::RemoteAccess, Status::RemoteOperation];
+
+plain! {
+    /// InfiniBand's global route header, which is IPv6's too.
+    struct Grh {
+        version_class_flow: Be<u32>,
+        payload_len: Be<u16>,
+        next_header: u8,
+        hop_limit: u8,
+        source: [u8; 16],
+        destination: [u8; 16],
+    }
+}
+
+plain! {
+    struct Ipv4Header {
+        version_and_words: u8,
+        type_of_service: u8,
+        total_len: Be<u16>,
+        _id: u16,
+        fragment: Be<u16>,
+        time_to_live: u8,
+        protocol: u8,
+        checksum: Be<u16>,
+        source: [u8; 4],
+        destination: [u8; 4],
+    }
+}
 
 /// How many packets hardware would make of `len` bytes.
 pub(super) fn packets(len: u32, mtu: u32) -> u32 {
@@ -161,23 +188,33 @@ impl Header {
         let protocol = if udp { 17 } else { 0x1b };
         // The transport and datagram headers, the padded data, and the checksum.
         let len = (12 + 8 + self.total.next_multiple_of(4) + 4) as u16 + if udp { 8 } else { 0 };
-        let mut header = Record::new();
-        if self.network() == Network::Ipv4 {
-            header.u8(20, 0x45).u8(21, self.traffic_class).be16(22, len + 20).be16(26, 0x4000);
-            header.u8(28, self.hop_limit).u8(29, protocol);
-            header.bytes(32, &self.source_gid[12..]).bytes(36, &self.dest_gid[12..]);
-            let words = header.0.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1]));
-            let fold = |sum: u32| (sum & 0xffff) + (sum >> 16);
-            let checksum = !fold(fold(words.sum())) as u16;
-            header.be16(30, checksum);
-        } else {
-            header.be32(
-                0,
-                6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff,
-            );
-            header.be16(4, len).u8(6, protocol).u8(7, self.hop_limit);
-            header.bytes(8, &self.source_gid).bytes(24, &self.dest_gid);
+        if self.network() != Network::Ipv4 {
+            let class_and_flow = u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff;
+            let header = Grh {
+                version_class_flow: (6 << 28 | class_and_flow).into(),
+                payload_len: len.into(),
+                next_header: protocol,
+                hop_limit: self.hop_limit,
+                source: self.source_gid,
+                destination: self.dest_gid,
+            };
+            return Plain::read(header.bytes());
         }
-        header.0
+        const DONT_FRAGMENT: u16 = 0x4000;
+        let mut header = Ipv4Header {
+            version_and_words: 0x45,
+            type_of_service: self.traffic_class,
+            total_len: (len + 20).into(),
+            fragment: DONT_FRAGMENT.into(),
+            time_to_live: self.hop_limit,
+            protocol,
+            source: Plain::read(&self.source_gid[12..]),
+            destination: Plain::read(&self.dest_gid[12..]),
+            ..Default::default()
+        };
+        let words = header.bytes().chunks(2).map(|pair| u32::from(Be::<u16>::read(pair).get()));
+        let fold = |sum: u32| (sum & 0xffff) + (sum >> 16);
+        header.checksum = (!fold(fold(words.sum())) as u16).into();
+        Plain::read([Ipv4Header::default(), header].bytes())
     }
 }

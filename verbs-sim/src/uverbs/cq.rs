@@ -1,28 +1,22 @@
 //! Completion queues and completion channels.
 
-use super::{Call, REQUEST, RESPONSE};
+use super::Call;
 use crate::ObjectKind as Kind;
+use crate::abi::Plain;
+use crate::abi::ioctl::*;
+use crate::abi::verbs::*;
 use crate::devices::NewCq;
 use crate::nic::Nic;
 use crate::nic::events::{Cq, EventPipe};
-use crate::sys::{Fields, Record, Reply, errno_of, require};
-
-// The attributes of the method that creates a CQ.
-const HANDLE: u16 = 0;
-const ENTRIES: u16 = 1;
-const USER_HANDLE: u16 = 2;
-const CHANNEL: u16 = 3;
-const VECTOR: u16 = 4;
-const FLAGS: u16 = 5;
-const GRANTED: u16 = 6;
+use crate::sys::{Reply, errno_of, require};
 
 const TIMESTAMPS: u32 = 1;
 const IGNORE_OVERRUN: u32 = 2;
 
 pub(super) fn create_channel(nic: &mut Nic, call: &Call) -> Reply {
-    let (pipe, fd) = EventPipe::new(8).map_err(errno_of)?;
+    let (pipe, fd) = EventPipe::new(size_of::<ib_uverbs_comp_event_desc>()).map_err(errno_of)?;
     let handle = nic.core.objects.add(call.context, Kind::CompletionChannel, u32::MAX, &[])?;
-    call.output(RESPONSE, &pipe.fd.to_ne_bytes())?;
+    call.respond(&ib_uverbs_create_comp_channel_resp { fd: pipe.fd as u32 })?;
     call.new_fd.set(Some((fd, Some(handle))));
     nic.core.channels.insert(handle, pipe);
     Ok(())
@@ -30,13 +24,19 @@ pub(super) fn create_channel(nic: &mut Nic, call: &Call) -> Reply {
 
 pub(super) fn create(nic: &mut Nic, call: &Call) -> Reply {
     let core = &mut nic.core;
-    let (entries, user_handle, flags) =
-        (call.number32(ENTRIES)?, call.number(USER_HANDLE)?, call.flags(FLAGS)?);
+    let (entries, user_handle, flags) = (
+        call.number32(UVERBS_ATTR_CREATE_CQ_CQE)?,
+        call.number(UVERBS_ATTR_CREATE_CQ_USER_HANDLE)?,
+        call.flags(UVERBS_ATTR_CREATE_CQ_FLAGS)?,
+    );
     require((1..=core.spec.max_cqe).contains(&entries), libc::EINVAL)?;
-    require(call.number32(VECTOR)? < core.spec.comp_vectors, libc::EINVAL)?;
+    require(
+        call.number32(UVERBS_ATTR_CREATE_CQ_COMP_VECTOR)? < core.spec.comp_vectors,
+        libc::EINVAL,
+    )?;
     require(flags & !(TIMESTAMPS | IGNORE_OVERRUN) == 0, libc::EINVAL)?;
-    let channel = call.has(CHANNEL).then(|| {
-        let fd = call.handle(CHANNEL)? as i32;
+    let channel = call.has(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL).then(|| {
+        let fd = call.handle(UVERBS_ATTR_CREATE_CQ_COMP_CHANNEL)? as i32;
         core.channels
             .iter()
             .find(|(_, pipe)| pipe.fd == fd)
@@ -55,13 +55,12 @@ pub(super) fn create(nic: &mut Nic, call: &Call) -> Reply {
     let mut new = NewCq { handle, entries, ignore_overrun };
     let ring = nic.driver.create_cq(core, call, &mut new)?;
     core.cqs.insert(handle, Cq { ring, channel, user_handle, events: 0, overrun: false });
-    call.set_handle(HANDLE, handle)?;
-    call.output(GRANTED, &new.entries.to_ne_bytes())
+    call.set_handle(UVERBS_ATTR_CREATE_CQ_HANDLE, handle)?;
+    call.output(UVERBS_ATTR_CREATE_CQ_RESP_CQE, &new.entries.to_ne_bytes())
 }
 
 pub(super) fn resize(nic: &mut Nic, call: &Call) -> Reply {
-    let request = call.input(REQUEST)?;
-    let (handle, entries) = (request.u32(8), request.u32(12));
+    let ib_uverbs_resize_cq { cq_handle: handle, cqe: entries, .. } = call.request()?;
     nic.core.objects.get(call.context, Kind::CompletionQueue, handle)?;
     require((1..=nic.core.spec.max_cqe).contains(&entries), libc::EINVAL)?;
     let granted = nic.core.cqs.get_mut(&handle).ok_or(libc::EINVAL)?.ring.resize(
@@ -69,10 +68,18 @@ pub(super) fn resize(nic: &mut Nic, call: &Call) -> Reply {
         call,
         entries,
     )?;
-    call.output(RESPONSE, &granted.to_ne_bytes())
+    call.respond(&ib_uverbs_resize_cq_resp { cqe: granted, ..Default::default() })
 }
 
 pub(super) fn destroy(nic: &mut Nic, call: &Call) -> Reply {
-    let read = nic.core.destroy(call.context, Kind::CompletionQueue, call.handle(HANDLE)?)?;
-    call.output(RESPONSE, &Record::<8>::new().u32(0, read.completion).u32(4, read.asynchronous).0)
+    let read = nic.core.destroy(
+        call.context,
+        Kind::CompletionQueue,
+        call.handle(UVERBS_ATTR_DESTROY_CQ_HANDLE)?,
+    )?;
+    let response = ib_uverbs_destroy_cq_resp {
+        comp_events_reported: read.completion,
+        async_events_reported: read.asynchronous,
+    };
+    call.output(UVERBS_ATTR_DESTROY_CQ_RESP, response.bytes())
 }

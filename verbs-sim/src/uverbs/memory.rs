@@ -1,24 +1,24 @@
 //! Protection domains, memory regions and address handles.
 
-use super::{Call, REQUEST, RESPONSE, checked};
+use super::{Call, checked};
 use crate::ObjectKind as Kind;
+use crate::abi::ioctl::*;
+use crate::abi::verbs::*;
 use crate::dma::{Dma, Rights};
 use crate::nic::Nic;
 use crate::nic::port::Address;
 use crate::nic::regions::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE, Region};
-use crate::sys::{Fields, Record, Reply, page_size, require};
+use crate::sys::{Reply, page_size, require};
 
 /// Access flags that the kernel knows, and those that a device may ignore.
 const KNOWN_ACCESS: u32 = 0x3ff;
 const OPTIONAL_ACCESS: u32 = 0x3ff << 20;
-const WINDOW_BIND: u32 = 1 << 4;
-const ZERO_BASED: u32 = 1 << 5;
 
 pub(super) fn alloc_pd(nic: &mut Nic, call: &Call) -> Reply {
     let handle =
         nic.core.objects.add(call.context, Kind::ProtectionDomain, nic.core.spec.max_pd, &[])?;
     nic.driver.alloc_pd(&mut nic.core, call, handle)?;
-    call.output(RESPONSE, &handle.to_ne_bytes())
+    call.respond(&ib_uverbs_alloc_pd_resp { pd_handle: handle })
 }
 
 /// The checks that both kinds of registration make before they touch the memory.
@@ -42,7 +42,7 @@ fn check_region(nic: &Nic, start: u64, len: u64, iova: u64, access: u32) -> Repl
 /// Returns the handle and the key.
 fn add_region(nic: &mut Nic, call: &Call, mut region: Region) -> Reply<(u32, u32)> {
     let pd = checked(nic, call, Kind::ProtectionDomain, region.pd)?;
-    if region.access & ZERO_BASED != 0 {
+    if region.access & IBV_ACCESS_ZERO_BASED != 0 {
         region.iova = 0;
     }
     let core = &mut nic.core;
@@ -53,50 +53,54 @@ fn add_region(nic: &mut Nic, call: &Call, mut region: Region) -> Reply<(u32, u32
 }
 
 pub(super) fn register(nic: &mut Nic, call: &Call) -> Reply {
-    let request = call.input(REQUEST)?;
-    let (start, len, iova) = (request.u64(8), request.u64(16), request.u64(24));
-    let (pd, access) = (request.u32(32), request.u32(36));
+    let request: ib_uverbs_reg_mr = call.request()?;
+    let (start, len, iova) = (request.start, request.length, request.hca_va);
+    let (pd, access) = (request.pd_handle, request.access_flags);
     check_region(nic, start, len, iova, access)?;
     let locked = nic.core.locked.cost(start, len)?;
     let rights =
-        if access & (LOCAL_WRITE | WINDOW_BIND) == 0 { Rights::Read } else { Rights::Write };
+        if access & (LOCAL_WRITE | IBV_ACCESS_MW_BIND) == 0 { Rights::Read } else { Rights::Write };
     let memory = Dma::pin(start, len, rights)?.guarded();
     let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access })?;
     nic.core.locked.charge(handle, locked);
-    call.output(RESPONSE, &Record::<12>::new().u32(0, handle).u32(4, key).u32(8, key).0)
+    call.respond(&ib_uverbs_reg_mr_resp { mr_handle: handle, lkey: key, rkey: key })
 }
 
 /// Any file that can be mapped stands in for a dma-buf.
 pub(super) fn register_dmabuf(nic: &mut Nic, call: &Call) -> Reply {
-    call.understood_up_to(8)?;
-    let (pd, offset, len, iova) =
-        (call.handle(1)?, call.number(2)?, call.number(3)?, call.number(4)?);
-    let access = call.flags(6)?;
+    call.understood_up_to(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY)?;
+    let (pd, offset, len, iova) = (
+        call.handle(UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE)?,
+        call.number(UVERBS_ATTR_REG_DMABUF_MR_OFFSET)?,
+        call.number(UVERBS_ATTR_REG_DMABUF_MR_LENGTH)?,
+        call.number(UVERBS_ATTR_REG_DMABUF_MR_IOVA)?,
+    );
+    let access = call.flags(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS)?;
     check_region(nic, offset, len, iova, access)?;
-    let memory = Dma::map(call.number32(5)? as i32, offset, len)?;
+    let memory = Dma::map(call.number32(UVERBS_ATTR_REG_DMABUF_MR_FD)? as i32, offset, len)?;
     let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access })?;
-    call.set_handle(0, handle)?;
-    call.output(7, &key.to_ne_bytes())?;
-    call.output(8, &key.to_ne_bytes())
+    call.set_handle(UVERBS_ATTR_REG_DMABUF_MR_HANDLE, handle)?;
+    call.output(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, &key.to_ne_bytes())?;
+    call.output(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, &key.to_ne_bytes())
 }
 
 pub(super) fn create_ah(nic: &mut Nic, call: &Call) -> Reply {
-    let request = call.input(REQUEST)?;
-    let pd = checked(nic, call, Kind::ProtectionDomain, request.u32(16))?;
+    let ib_uverbs_create_ah { pd_handle, attr, .. } = call.request()?;
+    let pd = checked(nic, call, Kind::ProtectionDomain, pd_handle)?;
     let to = Address {
-        gid: request.array(24),
-        flow_label: request.u32(40),
-        source_gid_index: request.u8(44),
-        hop_limit: request.u8(45),
-        traffic_class: request.u8(46),
-        lid: request.u16(48),
-        service_level: request.u8(50),
-        global: request.u8(53) != 0,
-        port: request.u8(54),
+        gid: attr.grh.dgid,
+        flow_label: attr.grh.flow_label,
+        source_gid_index: attr.grh.sgid_index,
+        hop_limit: attr.grh.hop_limit,
+        traffic_class: attr.grh.traffic_class,
+        lid: attr.dlid,
+        service_level: attr.sl,
+        global: attr.is_global != 0,
+        port: attr.port_num,
     };
     nic.core.check_address(&to)?;
     let handle =
         nic.core.objects.add(call.context, Kind::AddressHandle, nic.core.spec.max_ah, &[pd])?;
     nic.driver.create_ah(&mut nic.core, call, handle, pd, &to)?;
-    call.output(RESPONSE, &handle.to_ne_bytes())
+    call.respond(&ib_uverbs_create_ah_resp { ah_handle: handle })
 }

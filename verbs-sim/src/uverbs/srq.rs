@@ -1,38 +1,38 @@
 //! Shared receive queues.
 
-use super::{Call, REQUEST, RESPONSE, checked};
+use super::{Call, checked};
 use crate::ObjectKind as Kind;
+use crate::abi::ioctl::*;
+use crate::abi::verbs::*;
 use crate::nic::{Nic, Srq};
-use crate::sys::{Fields, Record, Reply, require};
-
-// The attributes of the method that creates an SRQ.
-const HANDLE: u16 = 0;
-const PD: u16 = 1;
-const USER_HANDLE: u16 = 4;
-const MAX_WR: u16 = 5;
-const MAX_SGE: u16 = 6;
-const TYPE: u16 = 9;
-const GRANTED_WR: u16 = 11;
-const GRANTED_SGE: u16 = 12;
+use crate::sys::{Reply, require};
 
 /// The one bit of `ibv_srq_attr_mask` that can be set: there is no resizing.
 const LIMIT: u32 = 2;
 
 pub(super) fn create(nic: &mut Nic, call: &Call) -> Reply {
     const BASIC: u64 = 0;
-    require(nic.core.spec.max_srq > 0 && call.number(TYPE)? == BASIC, libc::EOPNOTSUPP)?;
-    let pd = checked(nic, call, Kind::ProtectionDomain, call.handle(PD)?)?;
-    let (core, max_wr, max_sge) = (&mut nic.core, call.number32(MAX_WR)?, call.number32(MAX_SGE)?);
+    require(
+        nic.core.spec.max_srq > 0 && call.number(UVERBS_ATTR_CREATE_SRQ_TYPE)? == BASIC,
+        libc::EOPNOTSUPP,
+    )?;
+    let pd =
+        checked(nic, call, Kind::ProtectionDomain, call.handle(UVERBS_ATTR_CREATE_SRQ_PD_HANDLE)?)?;
+    let (core, max_wr, max_sge) = (
+        &mut nic.core,
+        call.number32(UVERBS_ATTR_CREATE_SRQ_MAX_WR)?,
+        call.number32(UVERBS_ATTR_CREATE_SRQ_MAX_SGE)?,
+    );
     require(max_wr <= core.spec.max_srq_wr && max_sge <= core.spec.max_srq_sge, libc::EINVAL)?;
     let handle =
         core.objects.add(call.context, Kind::SharedReceiveQueue, core.spec.max_srq, &[pd])?;
     core.objects.get(call.context, Kind::SharedReceiveQueue, handle)?.user_handle =
-        call.number(USER_HANDLE)?;
+        call.number(UVERBS_ATTR_CREATE_SRQ_USER_HANDLE)?;
     let ring = nic.driver.create_srq(core, call, handle, max_wr, max_sge)?;
     core.srqs.insert(handle, Srq { ring, pd, max_wr, max_sge, limit: 0 });
-    call.set_handle(HANDLE, handle)?;
-    call.output(GRANTED_WR, &max_wr.to_ne_bytes())?;
-    call.output(GRANTED_SGE, &max_sge.to_ne_bytes())
+    call.set_handle(UVERBS_ATTR_CREATE_SRQ_HANDLE, handle)?;
+    call.output(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_WR, &max_wr.to_ne_bytes())?;
+    call.output(UVERBS_ATTR_CREATE_SRQ_RESP_MAX_SGE, &max_sge.to_ne_bytes())
 }
 
 fn find<'a>(nic: &'a mut Nic, call: &Call, handle: u32) -> Reply<&'a mut Srq> {
@@ -41,8 +41,9 @@ fn find<'a>(nic: &'a mut Nic, call: &Call, handle: u32) -> Reply<&'a mut Srq> {
 }
 
 pub(super) fn modify(nic: &mut Nic, call: &Call) -> Reply {
-    let request = call.input(REQUEST)?;
-    let (srq, mask, limit) = (find(nic, call, request.u32(0))?, request.u32(4), request.u32(12));
+    let ib_uverbs_modify_srq { srq_handle, attr_mask: mask, srq_limit: limit, .. } =
+        call.request()?;
+    let srq = find(nic, call, srq_handle)?;
     require(mask & !LIMIT == 0, libc::EINVAL)?;
     if mask == LIMIT {
         require(limit <= srq.max_wr, libc::EINVAL)?;
@@ -52,9 +53,7 @@ pub(super) fn modify(nic: &mut Nic, call: &Call) -> Reply {
 }
 
 pub(super) fn query(nic: &mut Nic, call: &Call) -> Reply {
-    let srq = find(nic, call, call.input(REQUEST)?.u32(8))?;
-    call.output(
-        RESPONSE,
-        &Record::<16>::new().u32(0, srq.max_wr).u32(4, srq.max_sge).u32(8, srq.limit).0,
-    )
+    let Srq { max_wr, max_sge, limit, .. } =
+        *find(nic, call, call.request::<ib_uverbs_query_srq>()?.srq_handle)?;
+    call.respond(&ib_uverbs_query_srq_resp { max_wr, max_sge, srq_limit: limit, _reserved: 0 })
 }

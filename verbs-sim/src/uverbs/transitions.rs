@@ -3,26 +3,16 @@
 use crate::nic::qp::Service::{self, Dci, Dct, Rc, Srd, Uc, Ud};
 use crate::nic::qp::State::{self, Draining, Error, Init, Reset, Rtr, Rts, SendError};
 
-// `ibv_qp_attr_mask`.
-pub(crate) const STATE: u32 = 1;
-pub(crate) const CURRENT_STATE: u32 = 1 << 1;
-pub(crate) const NOTIFY_DRAINED: u32 = 1 << 2;
-pub(crate) const ACCESS: u32 = 1 << 3;
-pub(crate) const PKEY_INDEX: u32 = 1 << 4;
-pub(crate) const PORT: u32 = 1 << 5;
-pub(crate) const QKEY: u32 = 1 << 6;
-pub(crate) const PATH: u32 = 1 << 7;
-pub(crate) const MTU: u32 = 1 << 8;
-pub(crate) const TIMEOUT: u32 = 1 << 9;
-pub(crate) const RETRY_COUNT: u32 = 1 << 10;
-pub(crate) const RNR_RETRY: u32 = 1 << 11;
-pub(crate) const RQ_PSN: u32 = 1 << 12;
-pub(crate) const MAX_RD_ATOMIC: u32 = 1 << 13;
-pub(crate) const MIN_RNR_TIMER: u32 = 1 << 15;
-pub(crate) const SQ_PSN: u32 = 1 << 16;
-pub(crate) const MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
-pub(crate) const CAPACITY: u32 = 1 << 19;
-pub(crate) const DEST_QP: u32 = 1 << 20;
+pub(crate) use crate::abi::verbs::{
+    IBV_QP_ACCESS_FLAGS as ACCESS, IBV_QP_AV as PATH, IBV_QP_CAP as CAPACITY,
+    IBV_QP_CUR_STATE as CURRENT_STATE, IBV_QP_DEST_QPN as DEST_QP,
+    IBV_QP_EN_SQD_ASYNC_NOTIFY as NOTIFY_DRAINED, IBV_QP_MAX_DEST_RD_ATOMIC as MAX_DEST_RD_ATOMIC,
+    IBV_QP_MAX_QP_RD_ATOMIC as MAX_RD_ATOMIC, IBV_QP_MIN_RNR_TIMER as MIN_RNR_TIMER,
+    IBV_QP_PATH_MTU as MTU, IBV_QP_PKEY_INDEX as PKEY_INDEX, IBV_QP_PORT as PORT,
+    IBV_QP_QKEY as QKEY, IBV_QP_RETRY_CNT as RETRY_COUNT, IBV_QP_RNR_RETRY as RNR_RETRY,
+    IBV_QP_RQ_PSN as RQ_PSN, IBV_QP_SQ_PSN as SQ_PSN, IBV_QP_STATE as STATE,
+    IBV_QP_TIMEOUT as TIMEOUT,
+};
 
 pub(crate) const RETRIES: u32 = TIMEOUT | RETRY_COUNT | RNR_RETRY | MAX_RD_ATOMIC;
 

@@ -174,12 +174,11 @@ fn a_connection_goes_through_the_kernels_events() {
     client.call(c"rdma_establish", &[]).unwrap();
     nic.announce_address_change(1);
     assert_eq!([client.event().0, server.event().0, server.event().0], [ADDR_CHANGE; 3]);
-    for id in [client, server] {
-        id.call(c"rdma_disconnect", &[]).unwrap();
+    for (from, to) in [(client, server), (server, client)] {
+        from.call(c"rdma_disconnect", &[]).unwrap();
+        assert_eq!(to.event().0, DISCONNECTED);
     }
-    for id in [server, client] {
-        assert_eq!([id.event().0, id.event().0], [DISCONNECTED, TIMEWAIT_EXIT]);
-    }
+    assert_eq!([client.event().0, server.event().0], [TIMEWAIT_EXIT; 2]);
 }
 
 test!(an_acceptance_that_is_never_confirmed_times_out);

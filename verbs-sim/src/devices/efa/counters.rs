@@ -133,7 +133,7 @@ impl Counters {
     }
 
     fn create(&mut self, core: &mut Core, call: &Call) -> Reply {
-        let count = |id| Count::new(&call.input(id)?, self.max_value);
+        let count = |id| Count::new(&call.input::<[u8; 32]>(id)?, self.max_value);
         let counter = [count(0x1000)?, count(0x1001)?];
         let handle = core.objects.add(call.context, COUNTER, MAX_COUNTERS, &[])?;
         self.by_handle.insert(handle, Arc::new(counter));

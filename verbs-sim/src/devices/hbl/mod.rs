@@ -1,6 +1,5 @@
-//! Intel Gaudi, as Habana's public libhbl sees it. Command layouts are those of `hbl-abi.h` and
-//! `hbl_user_ioctl_verbs.h`. The library defines no descriptor format, so there is no data path:
-//! rings and registers are zeroed pages.
+//! Intel Gaudi, as Habana's public libhbl sees it. The library defines no descriptor format, so there
+//! is no data path: rings and registers are zeroed pages.
 
 mod objects;
 mod port;
@@ -8,10 +7,13 @@ mod qp;
 mod session;
 
 use super::{Companion, CqRing, Driver, NewCq, NewQp, Overrun, QpRings, Spec, choose_profile};
+use crate::abi::Plain;
+use crate::abi::hbl::*;
+use crate::abi::verbs::IBV_QPT_RC;
 use crate::nic::Core;
 use crate::nic::port::Layer;
 use crate::nic::qp::{Qp, QpAttr, Service};
-use crate::sys::{Fields, Record, Reply, require};
+use crate::sys::{Reply, require};
 use crate::transport::Completion;
 use crate::uverbs::Call;
 use crate::{Builder, Error};
@@ -79,17 +81,17 @@ impl Hbl {
 
 impl Driver for Hbl {
     fn get_context(&mut self, _core: &mut Core, call: &Call) -> Reply {
-        let request = call.driver_input(16)?;
+        let request: hbl_ibv_alloc_ucontext_req = call.whole_driver_request()?;
         // SAFETY: F_GETFL only reads a descriptor's flags, and reports a bad one.
-        let accelerator = unsafe { libc::fcntl(request.u32(8) as i32, libc::F_GETFL) };
+        let accelerator = unsafe { libc::fcntl(request.core_fd, libc::F_GETFL) };
         require(accelerator >= 0, libc::EBADF)?;
         require(accelerator & libc::O_ACCMODE == libc::O_RDWR, libc::EINVAL)?;
-        require(request.u64(0) & !ALL_PORTS == 0, libc::EINVAL)?;
+        require(request.ports_mask & !ALL_PORTS == 0, libc::EINVAL)?;
         require(self.session.is_none(), libc::EBUSY)?;
-        let ports = if request.u64(0) == 0 { ALL_PORTS } else { request.u64(0) };
-        let capabilities = if self.full { 3 } else { 0 };
-        call.driver_output(&Record::<16>::new().u64(0, ports).u64(8, capabilities).0)?;
-        self.session = Some(Session::new(call.context, ports, request.u8(12) != 0, self.full));
+        let ports = if request.ports_mask == 0 { ALL_PORTS } else { request.ports_mask };
+        let cap_mask = if self.full { 3 } else { 0 };
+        call.driver_output(hbl_ibv_alloc_ucontext_resp { ports_mask: ports, cap_mask }.bytes())?;
+        self.session = Some(Session::new(call.context, ports, request.use_dvs != 0, self.full));
         Ok(())
     }
 
@@ -115,8 +117,7 @@ impl Driver for Hbl {
         _call: &Call,
         qp: &mut NewQp,
     ) -> Reply<(Service, Box<dyn QpRings>)> {
-        const RC: u32 = 2;
-        require(qp.qp_type == RC && qp.flags == 0, libc::EOPNOTSUPP)?;
+        require(qp.qp_type == IBV_QPT_RC && qp.flags == 0, libc::EOPNOTSUPP)?;
         Ok((Service::Rc, Box::new(NoDataPath)))
     }
 
@@ -124,22 +125,40 @@ impl Driver for Hbl {
         self.session()?.modify_qp(core, call, qp, next)
     }
 
+    fn methods(&self) -> &'static [(u16, u16, &'static str)] {
+        &[
+            (HBL_IB_OBJECT_USR_FIFO, HBL_IB_METHOD_USR_FIFO_OBJ_CREATE, "create_usr_fifo"),
+            (HBL_IB_OBJECT_USR_FIFO, HBL_IB_METHOD_USR_FIFO_OBJ_DESTROY, "destroy_usr_fifo"),
+            (HBL_IB_OBJECT_ENCAP, HBL_IB_METHOD_ENCAP_CREATE, "create_encap"),
+            (HBL_IB_OBJECT_ENCAP, HBL_IB_METHOD_ENCAP_DESTROY, "destroy_encap"),
+            (HBL_IB_OBJECT_SET_PORT_EX, HBL_IB_METHOD_SET_PORT_EX, "set_port_ex"),
+            (HBL_IB_OBJECT_QUERY_PORT, HBL_IB_METHOD_QUERY_PORT, "query_port_ex"),
+        ]
+    }
+
     fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
-        const HANDLE: u16 = 0x1000;
         let session = self.session()?;
-        let mut destroy = |kind| core.destroy(call.context, kind, call.handle(HANDLE)?).map(drop);
+        let mut destroy = |kind, id| core.destroy(call.context, kind, call.handle(id)?).map(drop);
         match (call.object, call.method) {
-            (0x1000, 0x1001) => destroy(FIFO),
-            (0x1004, 0x1001) => destroy(ENCAPSULATION),
-            (0x1000, 0x1000) => session.create_fifo(core, call),
-            (0x1004, 0x1000) => session.create_encapsulation(core, call),
-            (0x1001, 0x1000) => {
-                let request = call.driver_input(192)?;
-                session.port(core, request.u32(172))?.set(&request)
+            (HBL_IB_OBJECT_USR_FIFO, HBL_IB_METHOD_USR_FIFO_OBJ_DESTROY) => {
+                destroy(FIFO, HBL_IB_ATTR_USR_FIFO_DESTROY_HANDLE)
             }
-            (0x1002, 0x1001) => {
-                let number = call.driver_input(8)?.u32(0);
-                call.driver_output(&session.port(core, number)?.describe(number as u8))
+            (HBL_IB_OBJECT_ENCAP, HBL_IB_METHOD_ENCAP_DESTROY) => {
+                destroy(ENCAPSULATION, HBL_IB_ATTR_ENCAP_DESTROY_HANDLE)
+            }
+            (HBL_IB_OBJECT_USR_FIFO, HBL_IB_METHOD_USR_FIFO_OBJ_CREATE) => {
+                session.create_fifo(core, call)
+            }
+            (HBL_IB_OBJECT_ENCAP, HBL_IB_METHOD_ENCAP_CREATE) => {
+                session.create_encapsulation(core, call)
+            }
+            (HBL_IB_OBJECT_SET_PORT_EX, HBL_IB_METHOD_SET_PORT_EX) => {
+                let request: hbl_uapi_set_port_ex_in = call.whole_driver_request()?;
+                session.port(core, request.port_num)?.set(&request)
+            }
+            (HBL_IB_OBJECT_QUERY_PORT, HBL_IB_METHOD_QUERY_PORT) => {
+                let number = call.whole_driver_request::<hbl_uapi_query_port_in>()?.port_num;
+                call.driver_output(session.port(core, number)?.describe(number as u8).bytes())
             }
             _ => Err(libc::EPROTONOSUPPORT),
         }

@@ -3,18 +3,17 @@
 use super::port::{CQS, ENCAPSULATIONS, FIFOS, Pool};
 use super::session::Session;
 use crate::ObjectKind;
+use crate::abi::Plain;
+use crate::abi::hbl::*;
 use crate::devices::NewCq;
 use crate::dma::{Dma, Rights};
 use crate::nic::Core;
-use crate::sys::{Fields, Record, Reply, require};
+use crate::sys::{Reply, require};
 use crate::uverbs::Call;
 
 pub(super) const FIFO: ObjectKind = ObjectKind::Vendor("user FIFO");
 pub(super) const ENCAPSULATION: ObjectKind = ObjectKind::Vendor("encapsulation");
 
-/// The attribute in which a new FIFO's or encapsulation's handle goes back.
-const NEW_HANDLE: u16 = 0x1002;
-const CQ_RECORD: usize = 40;
 const CQE_BYTES: u32 = 16;
 const MAX_TUNNEL_HEADER: u32 = 32;
 
@@ -26,8 +25,8 @@ impl Session {
 
     pub fn create_cq(&mut self, core: &mut Core, call: &Call, cq: &mut NewCq) -> Reply {
         const EVERY_PORT: u8 = 1;
-        let request = call.driver_input(8)?;
-        let (pool, last) = match self.wants_congestion_control(request.u8(4))? {
+        let request: hbl_ibv_create_cq_req = call.whole_driver_request()?;
+        let (pool, last) = match self.wants_congestion_control(request.cq_type)? {
             true => (Pool::CongestionCq, 0),
             false => (Pool::Cq, CQS - 1),
         };
@@ -35,52 +34,63 @@ impl Session {
         let (ports_mask, size) = (self.ports_mask, cq.entries * CQE_BYTES);
         let mut on_port = |port| {
             let number = self.take(core, cq.handle, (port, pool), 0..=last)?;
-            let mut record = Record::<CQ_RECORD>::new();
-            record.u64(0, self.share(core, size)?).u64(8, self.share_page(core)?);
-            record.u64(16, self.share_registers(core)?).u32(24, 0x180);
-            Reply::Ok(record.u32(28, number).u32(32, size).0)
+            Reply::Ok(hbl_ibv_port_create_cq_resp {
+                mem_handle: self.share(core, size)?,
+                pi_handle: self.share_page(core)?,
+                regs_handle: self.share_registers(core)?,
+                regs_offset: 0x180,
+                cq_num: number,
+                cq_size: size,
+                _reserved: 0,
+            })
         };
-        if request.u8(5) & EVERY_PORT == 0 {
-            return call.driver_output(&on_port(request.u32(0))?);
+        if request.flags & EVERY_PORT == 0 {
+            return call.driver_output(on_port(request.port_num)?.bytes());
         }
         // An empty record, and then one for each port number from 0.
-        let mut records = vec![[0; CQ_RECORD]];
+        let empty = hbl_ibv_port_create_cq_resp::default();
+        let mut records = empty.bytes().to_vec();
         for port in 0..=ports_mask.ilog2() {
-            records.push(if ports_mask >> port & 1 != 0 { on_port(port)? } else { [0; CQ_RECORD] });
+            let record = if ports_mask >> port & 1 != 0 { on_port(port)? } else { empty };
+            records.extend(record.bytes());
         }
-        call.driver_output(records.as_flattened())
+        call.driver_output(&records)
     }
 
     pub fn create_fifo(&mut self, core: &mut Core, call: &Call) -> Reply {
-        let request = call.driver_input(24)?;
-        self.wants_congestion_control(request.u8(16))?;
-        let wanted = match request.u32(12) {
+        let request: hbl_uapi_usr_fifo_create_in = call.whole_driver_request()?;
+        self.wants_congestion_control(request.mode)?;
+        let wanted = match request.usr_fifo_num_hint {
             0 => 1..=FIFOS,
             hint => hint..=hint.min(FIFOS),
         };
         let handle = core.objects.add(call.context, FIFO, u32::MAX, &[])?;
-        let number = self.take(core, handle, (request.u32(0), Pool::Fifo), wanted)?;
-        let mut response = Record::<32>::new();
-        response.u64(0, self.share_page(core)?).u64(8, self.share_registers(core)?);
-        // The number, the register's offset, the size and the back-pressure threshold.
-        response.u32(16, number).u32(20, number % 2 * 0x80).u32(24, 256).u32(28, 128);
-        call.driver_output(&response.0)?;
-        call.set_handle(NEW_HANDLE, handle)
+        let number = self.take(core, handle, (request.port_num, Pool::Fifo), wanted)?;
+        let response = hbl_uapi_usr_fifo_create_out {
+            ci_handle: self.share_page(core)?,
+            regs_handle: self.share_registers(core)?,
+            usr_fifo_num: number,
+            regs_offset: number % 2 * 0x80,
+            size: 256,
+            bp_thresh: 128,
+        };
+        call.driver_output(response.bytes())?;
+        call.set_handle(HBL_IB_ATTR_USR_FIFO_CREATE_HANDLE, handle)
     }
 
     pub fn create_encapsulation(&mut self, core: &mut Core, call: &Call) -> Reply {
-        let request = call.driver_input(32)?;
-        let (kind, header_len) = (request.u8(24), request.u32(8));
+        let request: hbl_uapi_encap_create_in = call.whole_driver_request()?;
+        let (kind, header_len) = (request.encap_type, request.tnl_hdr_size);
         require(kind <= 2, libc::EINVAL)?;
         // Type 0 has no tunnel, and its header is ignored.
         if kind != 0 {
             require(header_len <= MAX_TUNNEL_HEADER, libc::EINVAL)?;
-            Dma::pin(request.u64(0), header_len.into(), Rights::Read)?;
+            Dma::pin(request.tnl_hdr_ptr, header_len.into(), Rights::Read)?;
         }
         let handle = core.objects.add(call.context, ENCAPSULATION, u32::MAX, &[])?;
-        let place = (request.u32(12), Pool::Encapsulation);
+        let place = (request.port_num, Pool::Encapsulation);
         let number = self.take(core, handle, place, 0..=ENCAPSULATIONS - 1)?;
         call.driver_output(&number.to_ne_bytes())?;
-        call.set_handle(NEW_HANDLE, handle)
+        call.set_handle(HBL_IB_ATTR_ENCAP_CREATE_HANDLE, handle)
     }
 }

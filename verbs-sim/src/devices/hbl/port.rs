@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use crate::sys::{Fields, Record, Reply, require};
+use crate::abi::hbl::*;
+use crate::sys::{Reply, require};
 
 pub(super) const PORTS: u8 = 24;
 pub(super) const MAX_QPS: u32 = 8192;
@@ -46,32 +47,43 @@ impl Port {
         Self { is_set: true, queues: Some(queues), ..Self::default() }
     }
 
-    /// Carries out an `hbl_uapi_set_port_ex_in`, of whose arrays only the first is acted on.
-    pub fn set(&mut self, request: &[u8]) -> Reply {
-        let (count, entries, memory) = (request.u32(0), request.u32(4), request.u8(8));
-        require(!self.is_set && request.u32(168) <= 16, libc::EINVAL)?;
+    /// Sets the port up. Of the arrays only the first is acted on.
+    pub fn set(&mut self, request: &hbl_uapi_set_port_ex_in) -> Reply {
+        let array = request.wq_arr_attr[0];
+        let (count, entries, memory) =
+            (array.max_num_of_wqs, array.max_num_of_wqes_in_wq, array.mem_id);
+        require(!self.is_set && request.qp_wq_bp_offs_cnt <= 16, libc::EINVAL)?;
         if count != 0 && entries != 0 {
             let valid = (2..=MAX_QPS).contains(&count)
                 && entries.is_power_of_two()
                 && (16..=MAX_QUEUE_ENTRIES).contains(&entries)
                 && matches!(memory, 1 | 2)
-                && request.u8(9) <= 1;
+                && array.swq_granularity <= 1;
             require(valid, libc::EINVAL)?;
             self.queues = Some(Queues { count, entries, in_host_memory: memory == 1 });
         }
-        (self.is_set, self.advanced) = (true, request.u8(189) != 0);
+        (self.is_set, self.advanced) = (true, request.advanced != 0);
         Ok(())
     }
 
-    /// An `hbl_uapi_query_port_out` for the port with this number.
-    pub fn describe(&self, number: u8) -> [u8; 48] {
+    /// What a query says of the port with this number.
+    pub fn describe(&self, number: u8) -> hbl_uapi_query_port_out {
         let qps = self.taken.range((Pool::Qp, 0)..=(Pool::Qp, u32::MAX));
         let highest = qps.clone().next_back().map_or(0, |(_, number)| *number);
-        let mut response = Record::new();
-        response.u32(0, MAX_QPS).u32(4, qps.count() as u32).u32(8, highest).u32(12, MAX_CQ_ENTRIES);
-        response.bytes(36, &[self.advanced.into(), CQS as u8, FIFOS as u8, ENCAPSULATIONS as u8]);
-        // Each macro has two ports.
-        response.u8(40, (number - 1) / 2).u8(41, (number - 1) % 2).0
+        hbl_uapi_query_port_out {
+            max_num_of_qps: MAX_QPS,
+            num_allocated_qps: qps.count() as u32,
+            max_allocated_qp_num: highest,
+            max_cq_size: MAX_CQ_ENTRIES,
+            advanced: self.advanced.into(),
+            max_num_of_cqs: CQS as u8,
+            max_num_of_usr_fifos: FIFOS as u8,
+            max_num_of_encaps: ENCAPSULATIONS as u8,
+            // Each macro has two ports.
+            nic_macro_idx: (number - 1) / 2,
+            nic_phys_port_idx: (number - 1) % 2,
+            ..Default::default()
+        }
     }
 
     /// Takes the lowest free number among `wanted`.

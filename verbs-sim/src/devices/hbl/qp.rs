@@ -2,9 +2,12 @@
 
 use super::port::{MAX_QPS, Pool, Queues};
 use super::session::Session;
+use crate::abi::Plain;
+use crate::abi::hbl::*;
+use crate::abi::verbs::ib_uverbs_modify_qp;
 use crate::nic::Core;
 use crate::nic::qp::{Qp, QpAttr, State};
-use crate::sys::{Fields, Record, Reply, require};
+use crate::sys::{Reply, require};
 use crate::uverbs::Call;
 
 // The bits of a work queue's type.
@@ -25,9 +28,6 @@ const QUEUE_TYPES: [u8; 7] = [
 
 const RECEIVE_ENTRY: u32 = 16;
 
-/// An `hbl_ibv_modify_qp_resp`.
-type Response = Record<32>;
-
 impl Session {
     pub fn modify_qp(
         &mut self,
@@ -36,7 +36,8 @@ impl Session {
         qp: &mut Qp,
         next: &mut QpAttr,
     ) -> Reply {
-        let (request, mut response) = (call.driver_input(40)?, Response::new());
+        let request: hbl_ibv_modify_qp_req = call.whole_driver_request()?;
+        let mut response = hbl_ibv_modify_qp_resp::default();
         // A query does not give the access flags back.
         next.access = 0;
         match (qp.attr.state, next.state) {
@@ -44,7 +45,7 @@ impl Session {
             // The driver has no error state: it reports success and does nothing.
             (_, State::Error) => *next = qp.attr.clone(),
             (_, State::Init) => {
-                response.u32(24, self.enter_init(core, qp, next.port, &request)?);
+                response.qp_num = self.enter_init(core, qp, next.port, &request)?;
             }
             (State::Init, State::Rtr) | (State::Rtr, State::Rts) => {
                 let outcome = self.queues(core, qp.attr.port).and_then(|queues| match next.state {
@@ -61,7 +62,7 @@ impl Session {
             }
             _ => return Err(libc::EINVAL),
         }
-        call.driver_output(&response.0)
+        call.driver_output(response.bytes())
     }
 
     fn queues(&mut self, core: &Core, port: u8) -> Reply<Queues> {
@@ -69,9 +70,15 @@ impl Session {
     }
 
     /// Gives the QP a hardware QP, in place of any that it had, and returns its number.
-    fn enter_init(&mut self, core: &Core, qp: &Qp, port: u8, request: &[u8]) -> Reply<u32> {
-        let (queues, granularity) = (self.queues(core, port)?, request.u8(31));
-        require(QUEUE_TYPES.contains(&request.u8(21)) && granularity <= 1, libc::EINVAL)?;
+    fn enter_init(
+        &mut self,
+        core: &Core,
+        qp: &Qp,
+        port: u8,
+        request: &hbl_ibv_modify_qp_req,
+    ) -> Reply<u32> {
+        let (queues, granularity) = (self.queues(core, port)?, request.wq_granularity);
+        require(QUEUE_TYPES.contains(&request.wq_type) && granularity <= 1, libc::EINVAL)?;
         self.release(qp.handle);
         // Queue 0 is kept for Ethernet.
         let number = self.take(core, qp.handle, (port.into(), Pool::Qp), 1..=queues.count - 1)?;
@@ -85,11 +92,11 @@ impl Session {
         call: &Call,
         qp: &Qp,
         queues: Queues,
-        response: &mut Response,
+        response: &mut hbl_ibv_modify_qp_resp,
     ) -> Reply {
         // The common code has already cut the timeout to five bits.
-        let timeout = call.input(0)?.u8(105);
-        let peer_entries = call.driver_input(40)?.u32(16);
+        let timeout = call.request::<ib_uverbs_modify_qp>()?.timeout;
+        let peer_entries = call.whole_driver_request::<hbl_ibv_modify_qp_req>()?.dest_wq_size;
         let valid = qp.capacity.send_wr <= queues.entries
             && (peer_entries == 0 || peer_entries.is_power_of_two())
             && timeout <= 31;
@@ -97,8 +104,9 @@ impl Session {
         let entry_size = self.entry_sizes.get(&qp.handle).ok_or(libc::EINVAL)?;
         if queues.in_host_memory {
             let (send, receive) = (queues.entries * entry_size, queues.entries * RECEIVE_ENTRY);
-            response.u64(0, self.share(core, send)?).u64(8, self.share(core, receive)?);
-            response.u32(16, send).u32(20, receive);
+            response.swq_mem_handle = self.share(core, send)?;
+            response.rwq_mem_handle = self.share(core, receive)?;
+            (response.swq_mem_size, response.rwq_mem_size) = (send, receive);
         }
         Ok(())
     }

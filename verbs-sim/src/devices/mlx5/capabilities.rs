@@ -1,10 +1,10 @@
 //! What the device says of itself.
 
 use crate::Link;
+use crate::abi::mlx5::*;
 use crate::devices::Spec;
 use crate::nic::Core;
 use crate::nic::port::Layer;
-use crate::sys::Record;
 
 pub(super) const MAX_QUEUE: u32 = 1 << 15;
 pub(super) const MAX_SEND_WQE: u16 = 1024;
@@ -102,33 +102,43 @@ impl Profile {
         }
     }
 
-    /// An `mlx5_ib_query_device_resp` for a library with `room` for it.
-    pub fn device(self, room: usize) -> [u8; 104] {
-        const COMPRESS_AND_PAD_128: u32 = 3;
-        const SCATTER_TO_CQE_ON_DCT: u32 = 8;
-        let flags =
-            if self.wide_entries { COMPRESS_AND_PAD_128 | SCATTER_TO_CQE_ON_DCT } else { 0 };
-        let mut response = Record::new();
-        response.u32(4, room.min(104) as u32).u32(60, flags);
-        response
-            .u32(32, if self.compression == 0 { 0 } else { 64 })
-            .u32(36, self.compression.into())
-            .0
+    /// The answer for a library with `room` for it.
+    pub fn device(self, room: usize) -> mlx5_ib_query_device_resp {
+        let wide = MLX5_IB_QUERY_DEV_RESP_FLAGS_CQE_128B_COMP
+            | MLX5_IB_QUERY_DEV_RESP_FLAGS_CQE_128B_PAD
+            | MLX5_IB_QUERY_DEV_RESP_FLAGS_SCAT2CQE_DCT;
+        mlx5_ib_query_device_resp {
+            response_length: room.min(size_of::<mlx5_ib_query_device_resp>()) as u32,
+            cqe_comp_caps: mlx5_ib_cqe_comp_caps {
+                max_num: if self.compression == 0 { 0 } else { 64 },
+                supported_format: self.compression.into(),
+            },
+            flags: if self.wide_entries { wide } else { 0 },
+            ..Default::default()
+        }
     }
 
-    /// An `mlx5_ib_alloc_ucontext_resp`. Its zero count of static registers selects dynamic UARs.
-    pub fn context(self, core: &Core, room: usize) -> [u8; 72] {
-        const CORE_CLOCK: u32 = 1;
-        const QUERY_DEVICE_AND_CREATE_AH: u8 = 3;
-        let mut response = Record::new();
-        // The size of a BlueFlame register, and of a cache line.
-        response.u32(0, MAX_QP).u32(4, if self.blueflame { 512 } else { 0 }).u32(12, 64);
-        response.u16(16, MAX_SEND_WQE).u16(18, MAX_RECV_WQE);
-        response.u32(20, MAX_QUEUE).u32(24, MAX_QUEUE).u32(28, MAX_QUEUE);
-        response.u16(32, core.ports.len() as u16).u32(36, CORE_CLOCK).u32(40, room.min(72) as u32);
-        // CQE version 1, which names a QP by its user index; version 1 of the clock's conversion page.
-        response.u8(44, 1).u8(45, QUERY_DEVICE_AND_CREATE_AH).u8(47, 1);
-        // One UAR of 4 KiB in each page.
-        response.u32(56, 12).u32(60, 1).0
+    /// Its zero count of static registers selects dynamic UARs.
+    pub fn context(self, core: &Core, room: usize) -> mlx5_ib_alloc_ucontext_resp {
+        mlx5_ib_alloc_ucontext_resp {
+            qp_tab_size: MAX_QP,
+            bf_reg_size: if self.blueflame { 512 } else { 0 },
+            cache_line_size: 64,
+            max_sq_desc_sz: MAX_SEND_WQE,
+            max_rq_desc_sz: MAX_RECV_WQE,
+            max_send_wqebb: MAX_QUEUE,
+            max_recv_wr: MAX_QUEUE,
+            max_srq_recv_wr: MAX_QUEUE,
+            num_ports: core.ports.len() as u16,
+            comp_mask: MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET,
+            response_length: room.min(size_of::<mlx5_ib_alloc_ucontext_resp>()) as u32,
+            // This version names a QP by its user index.
+            cqe_version: 1,
+            cmds_supp_uhw: MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE | MLX5_USER_CMDS_SUPP_UHW_CREATE_AH,
+            clock_info_versions: 1,
+            log_uar_size: 12,
+            num_uars_per_page: 1,
+            ..Default::default()
+        }
     }
 }

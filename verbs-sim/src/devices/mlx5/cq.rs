@@ -1,36 +1,24 @@
 //! Completion queues: their entries, their overrun, and their arming.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::doorbells::UNARMED;
 use super::{DoorbellRecord, Mlx5, pin_ring, wqe};
 use crate::Status;
+use crate::abi::Plain;
+use crate::abi::ioctl::UVERBS_ATTR_CREATE_CQ_EVENT_FD;
+use crate::abi::mlx5::*;
 use crate::devices::{CqRing, NewCq, Overrun};
 use crate::dma::Dma;
 use crate::nic::locked::Locked;
-use crate::sys::{Fields, Record, Reply, require};
-use crate::transport::{Completion, Network, Op};
+use crate::sys::{Reply, require};
+use crate::transport::{Completion, Network, Op, Source};
 use crate::uverbs::Call;
 
-// The flags of `mlx5_ib_create_cq`.
-const PAD: u16 = 1;
-const UAR_PAGE_INDEX: u16 = 2;
-
-/// `MLX5_IB_CQE_RES_FORMAT_CSUM_STRIDX`.
-const LAST_FORMAT: u8 = 4;
-
-// The opcodes of entries.
-const REQUESTER: u8 = 0;
-const WRITE_WITH_IMMEDIATE: u8 = 1;
-const SEND: u8 = 2;
-const SEND_WITH_IMMEDIATE: u8 = 3;
-const RESIZED: u8 = 5;
-const REQUESTER_ERROR: u8 = 13;
-const RESPONDER_ERROR: u8 = 14;
-
-const DATA_IN_THIS_HALF: u8 = 4;
-const DATA_IN_FIRST_HALF: u8 = 8;
+const CQE: usize = size_of::<mlx5_cqe64>();
+const OP_OWN: usize = offset_of!(mlx5_cqe64, op_own);
 
 /// Consumer counters have 24 bits.
 const COUNTER: u32 = 0xff_ffff;
@@ -60,18 +48,25 @@ impl Mlx5 {
         call: &Call,
         cq: &mut NewCq,
     ) -> Reply<Box<dyn CqRing>> {
-        call.understood_up_to(7)?;
-        let request = call.driver_input(26)?;
-        let (entry_size, compressed, format, flags) =
-            (request.u32(16), request.u8(20) != 0, request.u8(21), request.u16(22));
+        call.understood_up_to(UVERBS_ATTR_CREATE_CQ_EVENT_FD)?;
+        let request: mlx5_ib_create_cq =
+            call.driver_request(offset_of!(mlx5_ib_create_cq, _reserved0))?;
+        let mlx5_ib_create_cq { cqe_size: entry_size, cqe_comp_res_format: format, flags, .. } =
+            request;
+        let padded = flags & MLX5_IB_CREATE_CQ_FLAGS_CQE_128B_PAD != 0;
+        let other_flags = flags & !MLX5_IB_CREATE_CQ_FLAGS_CQE_128B_PAD;
         let wide = entry_size == 128 && self.profile.wide_entries;
-        require([64, 128].contains(&entry_size) && flags & !PAD == UAR_PAGE_INDEX, libc::EINVAL)?;
-        require(flags & PAD == 0 || wide, libc::EOPNOTSUPP)?;
+        require([64, 128].contains(&entry_size), libc::EINVAL)?;
+        require(other_flags == MLX5_IB_CREATE_CQ_FLAGS_UAR_PAGE_INDEX, libc::EINVAL)?;
+        require(!padded || wide, libc::EOPNOTSUPP)?;
         // Compression is granted but never used, which a device is free to do.
-        if compressed {
+        if request.cqe_comp_en != 0 {
             let formats = self.profile.compression;
             require(formats != 0 && (entry_size == 64 || wide), libc::EOPNOTSUPP)?;
-            require(format.is_power_of_two() && format <= LAST_FORMAT, libc::EINVAL)?;
+            require(
+                format.is_power_of_two() && format <= MLX5_IB_CQE_RES_FORMAT_CSUM_STRIDX,
+                libc::EINVAL,
+            )?;
             require(format & formats != 0, libc::EOPNOTSUPP)?;
         }
 
@@ -81,20 +76,20 @@ impl Mlx5 {
             memory: pin_ring(
                 locked,
                 cq.handle,
-                request.u64(0),
+                request.buf_addr,
                 entries as usize * entry_size as usize,
             )?,
-            record: Arc::new(DoorbellRecord::pin(locked, call, cq.handle, request.u64(8))?),
+            record: Arc::new(DoorbellRecord::pin(locked, call, cq.handle, request.db_addr)?),
             entries,
             entry_size: entry_size as usize,
-            padded: flags & PAD != 0,
+            padded,
             ignore_overrun: cq.ignore_overrun,
             produced: 0,
             solicited: None,
             arming: Arc::new(AtomicU32::new(UNARMED)),
             answered: None,
         };
-        let page = request.u16(24).into();
+        let page = request.uar_page_index.into();
         self.doorbells.watch_cq(
             call.context,
             page,
@@ -111,58 +106,69 @@ impl Mlx5 {
 
 fn syndrome(status: Status) -> u8 {
     match status {
-        Status::LocalLength => 0x01,
-        Status::LocalQpOperation => 0x02,
-        Status::LocalProtection => 0x04,
-        Status::Flushed => 0x05,
-        Status::BadResponse => 0x10,
-        Status::RemoteInvalidRequest => 0x12,
-        Status::RemoteAccess => 0x13,
-        Status::RemoteOperation => 0x14,
-        Status::RetryExceeded | Status::BadDestination => 0x15,
-        Status::RnrRetryExceeded => 0x16,
-        Status::RemoteAborted => 0x22,
+        Status::LocalLength => MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR,
+        Status::LocalQpOperation => MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR,
+        Status::LocalProtection => MLX5_CQE_SYNDROME_LOCAL_PROT_ERR,
+        Status::Flushed => MLX5_CQE_SYNDROME_WR_FLUSH_ERR,
+        Status::BadResponse => MLX5_CQE_SYNDROME_BAD_RESP_ERR,
+        Status::RemoteInvalidRequest => MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR,
+        Status::RemoteAccess => MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR,
+        Status::RemoteOperation => MLX5_CQE_SYNDROME_REMOTE_OP_ERR,
+        Status::RetryExceeded | Status::BadDestination => MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR,
+        Status::RnrRetryExceeded => MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR,
+        Status::RemoteAborted => MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR,
     }
 }
 
-/// An `mlx5_cqe64` or `mlx5_err_cqe`, less its owner bit.
-fn encode(completion: &Completion, clock: u64) -> [u8; 64] {
+/// The flags and the sender's QP. On Ethernet the service level's bits describe a datagram's headers.
+fn flags_rqpn(source: Source) -> u32 {
+    const UDP: u8 = 8;
+    let level = match source.datagram_network {
+        None => source.service_level & 0xf,
+        Some(Network::Grh) => 0,
+        Some(Network::Ipv6) => UDP | 1,
+        Some(Network::Ipv4) => UDP | 2,
+    };
+    u32::from(source.gid.is_some()) << 28 | u32::from(level) << 24 | source.qp
+}
+
+/// An entry, less its owner bit.
+fn encode(completion: &Completion, clock: u64) -> [u8; CQE] {
     let Completion { qp, id, send_queue, source, immediate, .. } = *completion;
     let (counter, wqe_opcode) = wqe::split_id(id);
-    let mut entry = Record::new();
-    entry.be32(32, completion.owner).be32(56, u32::from(wqe_opcode) << 24 | qp).be16(60, counter);
-    let opcode = match completion.result {
-        Err(status) => {
-            entry.u8(55, syndrome(status));
-            return entry.u8(63, if send_queue { REQUESTER_ERROR } else { RESPONDER_ERROR } << 4).0;
-        }
-        Ok(()) if send_queue => REQUESTER,
-        Ok(()) => {
-            // On Ethernet the service level's bits describe a datagram's headers.
-            const UDP: u8 = 8;
-            let level = match source.datagram_network {
-                None => source.service_level & 0xf,
-                Some(Network::Grh) => 0,
-                Some(Network::Ipv6) => UDP | 1,
-                Some(Network::Ipv4) => UDP | 2,
-            };
-            let flags = u32::from(source.gid.is_some()) << 28 | u32::from(level) << 24;
-            entry
-                .be16(22, source.lid)
-                .be32(24, flags | source.qp)
-                .bytes(36, &immediate.unwrap_or_default());
-            match (completion.op, immediate) {
-                (Op::Write, _) => WRITE_WITH_IMMEDIATE,
-                (_, Some(_)) => SEND_WITH_IMMEDIATE,
-                (_, None) => SEND,
-            }
-        }
+    let (owner, opcode_and_qp) =
+        (completion.owner.into(), (u32::from(wqe_opcode) << 24 | qp).into());
+    if let Err(status) = completion.result {
+        let entry = mlx5_err_cqe {
+            srqn: owner,
+            syndrome: syndrome(status),
+            s_wqe_opcode_qpn: opcode_and_qp,
+            wqe_counter: counter.into(),
+            op_own: if send_queue { MLX5_CQE_REQ_ERR } else { MLX5_CQE_RESP_ERR } << 4,
+            ..Default::default()
+        };
+        return Plain::read(entry.bytes());
+    }
+    let opcode = match (completion.op, immediate) {
+        _ if send_queue => MLX5_CQE_REQ,
+        (Op::Write, _) => MLX5_CQE_RESP_WR_IMM,
+        (_, Some(_)) => MLX5_CQE_RESP_SEND_IMM,
+        (_, None) => MLX5_CQE_RESP_SEND,
     };
-    entry
-        .be32(44, completion.len)
-        .be64(48, clock)
-        .u8(63, opcode << 4 | u8::from(completion.solicited) << 1)
-        .0
+    let mut entry = mlx5_cqe64 {
+        srqn_uidx: owner,
+        byte_cnt: completion.len.into(),
+        timestamp: clock.into(),
+        sop_drop_qpn: opcode_and_qp,
+        wqe_counter: counter.into(),
+        op_own: opcode << 4 | u8::from(completion.solicited) << 1,
+        ..Default::default()
+    };
+    if !send_queue {
+        (entry.slid, entry.flags_rqpn) = (source.lid.into(), flags_rqpn(source).into());
+        entry.imm_inval_pkey = immediate.unwrap_or_default();
+    }
+    Plain::read(entry.bytes())
 }
 
 impl Ring {
@@ -171,22 +177,22 @@ impl Ring {
     }
 
     /// Writes the next entry. Its fields are in its last 64 bytes, and the last of those hands it over.
-    fn write(&mut self, mut fields: [u8; 64], data: &[u8]) {
+    fn write(&mut self, mut fields: [u8; CQE], data: &[u8]) {
         let start = (self.produced & (self.entries - 1)) as usize * self.entry_size;
-        let at = start + self.entry_size - 64;
+        let at = start + self.entry_size - CQE;
         if self.padded {
             self.memory.write(start, &[0; 64]);
         }
         if data.len() > 32 {
             self.memory.write(start, data);
-            fields[63] |= DATA_IN_FIRST_HALF;
+            fields[OP_OWN] |= MLX5_INLINE_SCATTER_64;
         } else if !data.is_empty() {
             fields[..data.len()].copy_from_slice(data);
-            fields[63] |= DATA_IN_THIS_HALF;
+            fields[OP_OWN] |= MLX5_INLINE_SCATTER_32;
         }
-        self.memory.write(at, &fields[..63]);
+        self.memory.write(at, &fields[..OP_OWN]);
         let owner = u8::from(self.produced & self.entries != 0);
-        self.memory.atomic_u8(at + 63).store(fields[63] | owner, Ordering::Release);
+        self.memory.atomic_u8(at + OP_OWN).store(fields[OP_OWN] | owner, Ordering::Release);
         self.produced = self.produced.wrapping_add(1);
     }
 }
@@ -221,12 +227,14 @@ impl CqRing for Ring {
 
     /// A last entry in the old ring tells the library where to stop copying.
     fn resize(&mut self, locked: &mut Locked, call: &Call, entries: u32) -> Reply<u32> {
-        let (request, entries) = (call.driver_input(16)?, (entries + 1).next_power_of_two());
-        require(usize::from(request.u16(8)) == self.entry_size, libc::EINVAL)?;
+        let request: mlx5_ib_resize_cq = call.whole_driver_request()?;
+        let entries = (entries + 1).next_power_of_two();
+        require(usize::from(request.cqe_size) == self.entry_size, libc::EINVAL)?;
         require(self.unread() < entries.min(self.entries), libc::EINVAL)?;
         let memory =
-            pin_ring(locked, self.handle, request.u64(0), entries as usize * self.entry_size)?;
-        self.write(Record::new().u8(63, RESIZED << 4).0, &[]);
+            pin_ring(locked, self.handle, request.buf_addr, entries as usize * self.entry_size)?;
+        let last = mlx5_cqe64 { op_own: MLX5_CQE_RESIZE_CQ << 4, ..Default::default() };
+        self.write(Plain::read(last.bytes()), &[]);
         (self.memory, self.entries) = (memory, entries);
         Ok(entries - 1)
     }

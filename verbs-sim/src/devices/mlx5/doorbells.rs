@@ -10,9 +10,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::DoorbellRecord;
 use crate::Trace;
+use crate::abi::mlx5::mlx5_wqe_ctrl_seg;
+use crate::abi::{Be, Plain};
 use crate::dma::Dma;
 use crate::nic::Core;
-use crate::sys::{Fields, Map, Reply, require};
+use crate::sys::{Map, Reply, require};
 
 const ARM_REGISTER: usize = 0x20;
 /// Two BlueFlame registers, each of two halves that are used in turn.
@@ -147,12 +149,12 @@ impl Page {
     /// Whether the register held the start of a WQE of one of the page's QPs.
     fn take_send(&self, register: usize, core: &mut Core) -> bool {
         let Some(first) = self.take(register) else { return false };
-        let qp = first.be32(4) >> 8;
+        let qp = mlx5_wqe_ctrl_seg::read(&first).qpn_ds.get() >> 8;
         if let Some(trace) = &mut core.trace {
             let mut bytes = first.to_vec();
             self.memory.append_to(register + 8, HALF - 8, &mut bytes);
             let last = bytes.iter().rposition(|&byte| byte != 0).unwrap_or(0);
-            let whole = usize::from(first[7] & 0x3f) * 16;
+            let whole = super::wqe::len(&first);
             bytes.truncate(if last < 8 { 8 } else { whole.max(last + 1).next_multiple_of(64) });
             trace.push(Trace::Doorbell { qp, offset: register, bytes });
         }
@@ -166,7 +168,7 @@ impl Page {
     /// Whether the register named one of the page's CQs.
     fn take_arm(&self, core: &mut Core) -> bool {
         let Some(bytes) = self.take(ARM_REGISTER) else { return false };
-        let cq = bytes.be32(4);
+        let [_arming, cq] = <[Be<u32>; 2]>::read(&bytes).map(|word| word.get());
         let named =
             self.queues.iter().find(|w| w.handle == cq && matches!(w.queue, Queue::Completion(_)));
         if let Some(trace) = &mut core.trace {

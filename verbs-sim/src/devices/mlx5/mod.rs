@@ -1,5 +1,4 @@
-//! NVIDIA ConnectX, as libmlx5 sees it. Command layouts are those of the kernel's `mlx5-abi.h`,
-//! and ring layouts those of `mlx5dv.h`. The rings are big-endian, and lie in the library's memory.
+//! NVIDIA ConnectX, as libmlx5 sees it. The rings are big-endian, and lie in the library's memory.
 
 mod capabilities;
 mod cq;
@@ -8,21 +7,23 @@ mod qp;
 mod srq;
 mod wqe;
 
+use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
 use super::{CqRing, Driver, NewCq, NewQp, QpRings, Spec, SrqRing, choose_profile};
+use crate::abi::Plain;
+use crate::abi::mlx5::*;
 use crate::dma::{Dma, Rights};
 use crate::nic::Core;
 use crate::nic::locked::Locked;
 use crate::nic::port::{Address, Layer};
 use crate::nic::qp::{Qp, QpAttr, Service, State};
-use crate::sys::{Fields, Map, Record, Reply, page_size, require};
+use crate::sys::{Map, Reply, page_size, require};
 use crate::uverbs::Call;
 use crate::{Builder, Error, ObjectKind};
 use capabilities::{PROFILES, Profile};
 use doorbells::Doorbells;
 
-const UAR_OBJECT: u16 = 0x1008;
 const UAR: ObjectKind = ObjectKind::Vendor("uar");
 
 struct Mlx5 {
@@ -72,27 +73,30 @@ fn pin_ring(locked: &mut Locked, handle: u32, address: u64, len: usize) -> Reply
 
 impl Driver for Mlx5 {
     fn get_context(&mut self, core: &mut Core, call: &Call) -> Reply {
-        const DYNAMIC_UARS: u64 = 2;
-        let request = call.driver_input(16)?;
+        let request: mlx5_ib_alloc_ucontext_req_v2 =
+            call.driver_request(offset_of!(mlx5_ib_alloc_ucontext_req_v2, max_cqe_version))?;
         // libmlx5 asks for DEVX, the only flag, and then goes on without it.
-        require(request.u32(8) == 0 && request.u64(24) & DYNAMIC_UARS != 0, libc::EOPNOTSUPP)?;
-        call.driver_output(&self.profile.context(core, call.driver_room()))?;
+        require(
+            request.flags == 0 && request.lib_caps & MLX5_LIB_CAP_DYN_UAR != 0,
+            libc::EOPNOTSUPP,
+        )?;
+        call.driver_output(self.profile.context(core, call.driver_room()).bytes())?;
 
-        // The library maps these two pages at offsets that spell mmap commands 5 and 7.
+        // The library maps these two pages at offsets that spell their mmap commands.
         let (page, born) = (page_size() as u64, std::time::SystemTime::now() - core.born.elapsed());
         let context = core.context(call.context)?;
-        let clock = context.share_at((5 << 8) * page, page)?;
+        let clock = context.share_at((MLX5_IB_MMAP_CORE_CLOCK << 8) * page, page)?;
         let epoch =
             born.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-        // The time at cycle 0, a multiplier of 1, and the mask of the cycle counter.
-        let conversion = Record::<56>::new().u64(8, epoch).u32(32, 1).u64(40, u64::MAX >> 1).0;
-        context.share_at((7 << 8) * page, page)?.write(0, &conversion);
+        let conversion =
+            mlx5_ib_clock_info { nsec: epoch, mult: 1, mask: u64::MAX >> 1, ..Default::default() };
+        context.share_at((MLX5_IB_MMAP_CLOCK_INFO << 8) * page, page)?.write(0, conversion.bytes());
         self.clocks.insert(context.handle, clock);
         Ok(())
     }
 
     fn query_device(&mut self, _: &mut Core, call: &Call) -> Reply {
-        call.driver_output(&self.profile.device(call.driver_room()))
+        call.driver_output(self.profile.device(call.driver_room()).bytes())
     }
 
     fn alloc_pd(&mut self, _: &mut Core, call: &Call, handle: u32) -> Reply {
@@ -101,8 +105,11 @@ impl Driver for Mlx5 {
 
     /// Only RoCE asks the kernel, for the peer's MAC address.
     fn create_ah(&mut self, _: &mut Core, call: &Call, _: u32, _: u32, to: &Address) -> Reply {
-        let mac = [2, 0, 0x5e, 0, to.gid[14], to.gid[15]];
-        call.driver_output(&Record::<16>::new().u32(0, 10).bytes(4, &mac).0)
+        let dmac = [2, 0, 0x5e, 0, to.gid[14], to.gid[15]];
+        let response_length = offset_of!(mlx5_ib_create_ah_resp, _reserved) as u32;
+        call.driver_output(
+            mlx5_ib_create_ah_resp { response_length, dmac, _reserved: [0; 6] }.bytes(),
+        )
     }
 
     fn create_cq(
@@ -135,30 +142,44 @@ impl Driver for Mlx5 {
     }
 
     fn modify_qp(&mut self, _: &mut Core, call: &Call, qp: &mut Qp, next: &mut QpAttr) -> Reply {
-        require(call.driver_input(0)?.u32(0) == 0, libc::EOPNOTSUPP)?;
+        require(call.driver_request::<mlx5_ib_modify_qp>(0)?.comp_mask == 0, libc::EOPNOTSUPP)?;
         if qp.attr.state < State::Rts && next.state >= State::Rts {
             self.doorbells.restart(qp.handle);
         }
         next.dc_key = self.dc_keys.get(&qp.handle).copied().unwrap_or(0);
-        let target = if qp.service == Service::Dct { qp.number } else { 0 };
-        call.driver_output(&Record::<16>::new().u32(0, 8).u32(4, target).0)
+        let dctn = if qp.service == Service::Dct { qp.number } else { 0 };
+        let response_length = offset_of!(mlx5_ib_modify_qp_resp, ece_options) as u32;
+        let response = mlx5_ib_modify_qp_resp { response_length, dctn, ..Default::default() };
+        call.driver_output(response.bytes())
+    }
+
+    fn methods(&self) -> &'static [(u16, u16, &'static str)] {
+        &[
+            (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, "alloc_uar"),
+            (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, "destroy_uar"),
+        ]
     }
 
     fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
         match (call.object, call.method) {
-            (UAR_OBJECT, 0x1000) => {
-                // BlueFlame or not cached.
-                let kind = call.number(0x1001)?;
-                require(kind == 1 || (kind == 0 && self.profile.blueflame), libc::EOPNOTSUPP)?;
+            (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC) => {
+                let kind = call.number(MLX5_IB_ATTR_UAR_OBJ_ALLOC_TYPE)?;
+                let is_blueflame = kind == MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF && self.profile.blueflame;
+                require(is_blueflame || kind == MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC, libc::EOPNOTSUPP)?;
                 let handle = core.objects.add(call.context, UAR, 2048, &[])?;
                 let (offset, page) = core.context(call.context)?.share(page_size() as u64)?;
                 let id = self.doorbells.add_page(call.context, handle, page);
-                call.set_handle(0x1000, handle)?;
-                call.output(0x1002, &offset.to_ne_bytes())?;
-                call.output(0x1003, &(page_size() as u32).to_ne_bytes())?;
-                call.output(0x1004, &id.to_ne_bytes())
+                call.set_handle(MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE, handle)?;
+                call.output(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET, &offset.to_ne_bytes())?;
+                call.output(
+                    MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH,
+                    &(page_size() as u32).to_ne_bytes(),
+                )?;
+                call.output(MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, &id.to_ne_bytes())
             }
-            (UAR_OBJECT, 0x1001) => core.destroy(call.context, UAR, call.handle(0x1000)?).map(drop),
+            (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY) => core
+                .destroy(call.context, UAR, call.handle(MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE)?)
+                .map(drop),
             _ => Err(libc::EPROTONOSUPPORT),
         }
     }

@@ -6,20 +6,16 @@ use super::capabilities::{MAX_QUEUE, MAX_RECV_WQE};
 use super::wqe::{self, BLOCK, Owner, SEGMENT};
 use super::{DoorbellRecord, Mlx5, pin_ring};
 use crate::Trace;
+use crate::abi::ioctl::UVERBS_ATTR_CREATE_QP_RESP_QP_NUM;
+use crate::abi::mlx5::*;
+use crate::abi::verbs::{IBV_QPT_DRIVER, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
 use crate::devices::{NewQp, QpRings};
 use crate::dma::Dma;
 use crate::nic::locked::Locked;
 use crate::nic::qp::Service;
-use crate::sys::{Fields, Reply, require};
+use crate::sys::{Reply, require};
 use crate::transport::{RecvWork, SendWork};
 use crate::uverbs::Call;
-
-// The flags of `mlx5_ib_create_qp`.
-const SCATTER_TO_CQE: u32 = 1 << 1;
-const DC_TARGET: u32 = 1 << 4;
-const DC_INITIATOR: u32 = 1 << 5;
-const SCATTER_IF_SIGNALLED: u32 = 1 << 8;
-const UAR_PAGE_INDEX: u32 = 1 << 10;
 
 /// The one `ibv_qp_create_flags` bit that is accepted. There is no multicast to block.
 const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
@@ -46,13 +42,13 @@ struct Rings {
 }
 
 fn service(qp_type: u32, flags: u32) -> Reply<Service> {
-    match (qp_type, flags & (DC_TARGET | DC_INITIATOR)) {
-        (2, 0) => Ok(Service::Rc),
-        (3, 0) => Ok(Service::Uc),
-        (4, 0) => Ok(Service::Ud),
-        (0xff, DC_INITIATOR) => Ok(Service::Dci),
-        (0xff, DC_TARGET) => Ok(Service::Dct),
-        (2..=4 | 0xff, _) => Err(libc::EINVAL),
+    match (qp_type, flags & (MLX5_QP_FLAG_TYPE_DCT | MLX5_QP_FLAG_TYPE_DCI)) {
+        (IBV_QPT_RC, 0) => Ok(Service::Rc),
+        (IBV_QPT_UC, 0) => Ok(Service::Uc),
+        (IBV_QPT_UD, 0) => Ok(Service::Ud),
+        (IBV_QPT_DRIVER, MLX5_QP_FLAG_TYPE_DCI) => Ok(Service::Dci),
+        (IBV_QPT_DRIVER, MLX5_QP_FLAG_TYPE_DCT) => Ok(Service::Dct),
+        (IBV_QPT_RC | IBV_QPT_UC | IBV_QPT_UD | IBV_QPT_DRIVER, _) => Err(libc::EINVAL),
         _ => Err(libc::EOPNOTSUPP),
     }
 }
@@ -65,12 +61,15 @@ impl Mlx5 {
         qp: &mut NewQp,
         roce: bool,
     ) -> Reply<(Service, Box<dyn QpRings>)> {
-        call.understood_up_to(14)?;
-        let request = call.driver_input(48)?;
-        let flags = request.u32(28);
+        call.understood_up_to(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM)?;
+        let request: mlx5_ib_create_qp = call.whole_driver_request()?;
+        let flags = request.flags;
         let service = service(qp.qp_type, flags)?;
-        let known =
-            SCATTER_TO_CQE | DC_TARGET | DC_INITIATOR | SCATTER_IF_SIGNALLED | UAR_PAGE_INDEX;
+        let known = MLX5_QP_FLAG_SCATTER_CQE
+            | MLX5_QP_FLAG_TYPE_DCT
+            | MLX5_QP_FLAG_TYPE_DCI
+            | MLX5_QP_FLAG_ALLOW_SCATTER_CQE
+            | MLX5_QP_FLAG_UAR_PAGE_INDEX;
         require(
             flags & !known == 0 && qp.flags & !BLOCK_MULTICAST_LOOPBACK == 0,
             libc::EOPNOTSUPP,
@@ -78,24 +77,28 @@ impl Mlx5 {
         call.driver_output(&[])?;
 
         let room = |cq, used: bool| match self.entry_sizes.get(&cq) {
-            Some(size) if used && flags & SCATTER_TO_CQE != 0 => size / 2,
+            Some(size) if used && flags & MLX5_QP_FLAG_SCATTER_CQE != 0 => size / 2,
             _ => 0,
         };
-        let all_signalled = qp.signal_all || flags & SCATTER_IF_SIGNALLED != 0;
+        let all_signalled = qp.signal_all || flags & MLX5_QP_FLAG_ALLOW_SCATTER_CQE != 0;
         let entries = Entries {
-            user_index: request.u32(32) & 0xff_ffff,
+            user_index: request.uidx & 0xff_ffff,
             receive_room: room(qp.recv_cq, service != Service::Ud),
             send_room: room(qp.send_cq, service == Service::Rc && all_signalled),
         };
         if service == Service::Dct {
             require(qp.has_srq, libc::EINVAL)?;
-            self.dc_keys.insert(qp.handle, request.u64(40));
+            self.dc_keys.insert(qp.handle, request.access_key);
             return Ok((service, Box::new(entries)));
         }
 
-        let (blocks, receives, shift) = (request.u32(16), request.u32(20), request.u32(24));
+        let (blocks, receives, shift) =
+            (request.sq_wqe_count, request.rq_wqe_count, request.rq_wqe_shift);
         let valid = |count: u32| count == 0 || (count.is_power_of_two() && count <= MAX_QUEUE);
-        require(valid(blocks) && valid(receives) && flags & UAR_PAGE_INDEX != 0, libc::EINVAL)?;
+        require(
+            valid(blocks) && valid(receives) && flags & MLX5_QP_FLAG_UAR_PAGE_INDEX != 0,
+            libc::EINVAL,
+        )?;
         require(receives == 0 || (4..=MAX_RECV_WQE.ilog2()).contains(&shift), libc::EINVAL)?;
         require(receives == 0 || !(qp.has_srq || service == Service::Dci), libc::EINVAL)?;
         let (blocks, receives) = (blocks as usize, receives as usize);
@@ -106,10 +109,10 @@ impl Mlx5 {
             memory: pin_ring(
                 locked,
                 qp.handle,
-                request.u64(0),
+                request.buf_addr,
                 receives * receive_stride + blocks * BLOCK,
             )?,
-            record: Arc::new(DoorbellRecord::pin(locked, call, qp.handle, request.u64(8))?),
+            record: Arc::new(DoorbellRecord::pin(locked, call, qp.handle, request.db_addr)?),
             receives,
             receive_stride,
             received: 0,
@@ -119,7 +122,7 @@ impl Mlx5 {
         };
         self.doorbells.watch_qp(
             call.context,
-            request.u32(36),
+            request.bfreg_index,
             qp.handle,
             qp.number,
             rings.record.clone(),
@@ -153,7 +156,7 @@ impl Rings {
 
 impl QpRings for Rings {
     fn ring(&mut self) {
-        self.rung = self.record.word(1) as u16;
+        self.rung = self.record.word(MLX5_SND_DBR) as u16;
     }
 
     fn next_send(&mut self, trace: Option<&mut Vec<Trace>>) -> Option<SendWork> {
@@ -183,7 +186,7 @@ impl QpRings for Rings {
 
     fn next_recv(&mut self) -> Option<RecvWork> {
         let index = self.received;
-        if self.receives == 0 || self.record.word(0) as u16 == index {
+        if self.receives == 0 || self.record.word(MLX5_RCV_DBR) as u16 == index {
             return None;
         }
         self.received = index.wrapping_add(1);

@@ -26,9 +26,6 @@ const NODES: &str = "nodes";
 
 pub(crate) struct Tree {
     pub root: PathBuf,
-    /// Whether the preloaded library shows the tree to the whole process. Only then does it have
-    /// counters, and a file for each empty GID.
-    is_complete: bool,
     functions: pci::Functions,
     _lock: File,
 }
@@ -74,7 +71,7 @@ fn sweep(parent: &Path) {
 }
 
 impl Tree {
-    pub fn create(is_complete: bool) -> io::Result<Self> {
+    pub fn create() -> io::Result<Self> {
         let parent = std::env::temp_dir().canonicalize()?;
         if parent.as_os_str().len() > 150 {
             return Err(io::Error::other("TMPDIR is too long for libibverbs' 256-byte paths"));
@@ -88,7 +85,7 @@ impl Tree {
                 fs::create_dir_all(root.join(DEVICES))?;
                 write(&root.join(FILES), "abi_version", "6")?;
                 fs::create_dir(root.join(NODES))?;
-                return Ok(Self { root, is_complete, functions: Default::default(), _lock: lock });
+                return Ok(Self { root, functions: Default::default(), _lock: lock });
             }
         }
         Err(io::Error::other(format!("directories in {} cannot be locked", parent.display())))

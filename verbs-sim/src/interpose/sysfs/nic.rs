@@ -5,7 +5,6 @@ use std::{fs, io};
 
 use super::{CM, DEVICES, FILES, Tree, entries, groups, write};
 use crate::nic::Core;
-use crate::nic::port::Layer;
 use crate::pci::Address;
 
 /// Where a NIC is in the tree.
@@ -52,11 +51,7 @@ impl Tree {
         self.link(&device.join("device"), &place.function)?;
         for (number, port) in (1..).zip(&core.ports) {
             self.write_port(place, number, port, spec)?;
-            if self.is_complete && port.layer != Layer::Unspecified {
-                self.write_empty_gids(place, number, port)?;
-            }
         }
-        self.write_counters(place, core)?;
         if let Some(interface) = &core.ports[0].interface {
             let directory = self.root.join(&place.function).join("net").join(interface);
             write(&directory, "dev_port", "0")?;

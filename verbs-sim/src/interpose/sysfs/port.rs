@@ -78,12 +78,14 @@ impl Tree {
         used.try_for_each(|index| self.write_gid(place, number, port, index))
     }
 
-    pub(super) fn write_empty_gids(
-        &self,
-        place: &Place,
-        number: u8,
-        port: &Port,
-    ) -> io::Result<()> {
+    /// Adds the files that are too many for every device to have, or that only the preloaded library
+    /// can keep up to date.
+    pub fn complete(&self, place: &Place, core: &Core) -> io::Result<()> {
+        (1..).zip(&core.ports).try_for_each(|(n, port)| self.write_empty_gids(place, n, port))?;
+        self.write_counters(place, core)
+    }
+
+    fn write_empty_gids(&self, place: &Place, number: u8, port: &Port) -> io::Result<()> {
         let directory = self.port_directory(place, number).join("gids");
         let mut empty = (0..port.gids.len()).filter(|&index| port.gid(index).is_none());
         let Some(first) = empty.next().map(|index| index.to_string()) else { return Ok(()) };
@@ -132,9 +134,8 @@ impl Tree {
         replace(&directory, &format!("gids/{index}"), Some(&address))
     }
 
-    /// Brings the counters up to date. A tree has them only if it is told when they are read.
     pub fn write_counters(&self, place: &Place, core: &Core) -> io::Result<()> {
-        for (number, port) in (1..).zip(&core.ports).filter(|_| self.is_complete) {
+        for (number, port) in (1..).zip(&core.ports) {
             let (sent, received) = (port.counters.sent, port.counters.received);
             let values: &[_] = match port.layer {
                 Layer::Unspecified => &[
