@@ -1,5 +1,6 @@
 //! Small tools that every layer uses.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, Hasher, RandomState};
 use std::io;
@@ -38,9 +39,21 @@ pub(crate) fn user_id() -> u32 {
     unsafe { libc::geteuid() }
 }
 
+thread_local! {
+    static OWN_ID: Cell<libc::pid_t> = const { Cell::new(0) };
+}
+
 pub(crate) fn thread_id() -> libc::pid_t {
-    // SAFETY: gettid has no preconditions. glibc has a function for it only since 2.30.
-    unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t }
+    match OWN_ID.get() {
+        // SAFETY: gettid has no preconditions. glibc has a function for it only since 2.30.
+        0 => unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t },
+        id => id,
+    }
+}
+
+/// Saves [`thread_id`] a system call. Only for a thread that never forks, which would change its id.
+pub(crate) fn remember_thread_id() {
+    OWN_ID.set(thread_id());
 }
 
 pub(crate) fn page_size() -> usize {

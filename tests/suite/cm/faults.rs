@@ -119,7 +119,13 @@ fn a_lost_request_times_out_in_the_manager(env: &Env) -> Result {
     Ok(())
 }
 
-test!(a_peer_that_is_cut_off_ends_unnoticed_and_a_disconnect_times_out, Sim, Mlx5, !Memcheck);
+test!(
+    a_peer_that_is_cut_off_ends_unnoticed_and_a_disconnect_times_out,
+    Sim,
+    Mlx5,
+    !Memcheck,
+    !Direct
+);
 fn a_peer_that_is_cut_off_ends_unnoticed_and_a_disconnect_times_out(env: &Env) -> Result {
     let (nic, other) = (env.another_sim(hasty)?, env.another_sim(|nic| nic)?);
     let [(_client, mut near), far] = link(env, &nic, &other, 0)?;

@@ -80,7 +80,7 @@ fn fail_one(env: &Env, nic: &Device, n: u64) -> Result<Option<(&'static str, boo
     Ok(Some((command, outcome.is_err())))
 }
 
-test!(a_connection_survives_the_failure_of_each_command, Sim, Mlx5; leaks());
+test!(a_connection_survives_the_failure_of_each_command, Sim, Mlx5, !Direct; leaks());
 fn a_connection_survives_the_failure_of_each_command(env: &Env) -> Result {
     let builder: Builder = env.plan().simulate.as_deref().unwrap_or_default().parse()?;
     // A thread's own device is the one at 127.0.0.1.

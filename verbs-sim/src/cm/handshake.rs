@@ -185,6 +185,10 @@ impl Manager {
         let Ok(id) = self.id(number) else { return };
         let visitors: Vec<_> = id.doors.iter().flat_map(|door| door.visitors()).collect();
         let (messages, has_ended) = id.link.as_mut().map(Link::receive).unwrap_or_default();
+        if let Some(local) = id.local.as_ref().filter(|_| has_ended || !messages.is_empty()) {
+            // On a wire a disconnect cannot overtake the acknowledgements that were sent before it.
+            local.nic.device.lock().catch_up();
+        }
         for link in visitors {
             let stage = Stage::Arriving(number);
             let new = self.add_id(Id { channel: -1, stage, ..Id::default() });

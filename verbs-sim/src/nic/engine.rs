@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::qp::{Qp, State};
 use super::{Core, Nic};
 use crate::fabric::{self, LOOPBACK};
-use crate::sys::lock;
+use crate::sys::{lock, remember_thread_id};
 
 /// A round stops taking up QPs after this many bytes, so that commands get their turn.
 const ROUND_BYTES: u64 = 2 << 20;
@@ -61,6 +61,7 @@ impl Shared {
 
     fn run(&self) {
         block_signals();
+        remember_thread_id();
         // SAFETY: the call affects this thread alone.
         unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong) };
         let (mut last_work, mut last_check) = (Instant::now(), Instant::now());

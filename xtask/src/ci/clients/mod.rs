@@ -18,6 +18,19 @@ const LIMIT: Duration = Duration::from_secs(120);
 const IB: &str = "mlx5";
 const ROCE: &str = "mlx5:link=roce";
 
+/// What these programs print when they lose a race of their own, as they may on a busy machine. Such
+/// a case is run again.
+const RACES: [&str; 4] = [
+    // The client came between the server's `rdma_bind_addr` and its `rdma_listen`. perftest 4.5 also
+    // listens a second time, and its client does not wait for that.
+    "RDMA_CM_EVENT_REJECTED, error",
+    "RDMA_CM_EVENT_REJECTED; error: 8",
+    "Unexpected CM event bl blka 8",
+    // rping destroys its channel without stopping the thread that reads it.
+    "rdma_get_cm_event: Bad file descriptor",
+];
+const ATTEMPTS: usize = 8;
+
 /// A client, and the server that it needs.
 struct Case {
     device: &'static str,
@@ -53,13 +66,17 @@ fn ucx() -> Vec<Case> {
 /// Without this, libfabric sends through shared memory to a process of the same machine.
 const EFA: &str = "FI_EFA_ENABLE_SHM_TRANSFER=0 FI_EFA_USE_DEVICE_RDMA=1";
 
+/// rxm drops the completions that it has not polled when it sees a disconnect. By default it looks for
+/// one every 10 ms, and so straight after any time slice that it has lost on a busy machine.
+const RXM: &str = "FI_OFI_RXM_CM_PROGRESS_INTERVAL=1000000";
+
 fn libfabric() -> Vec<Case> {
     let case = |device, settings, provider| {
         let both = format!("{settings} fi_pingpong -p {provider} -e rdm -c -I 5");
         // The table's last line is for messages of 1 MiB.
         pair(device, &both, "-B {port}", "-P {port} 127.0.0.1", "\n1m ")
     };
-    vec![case("efa", EFA, "efa"), case(ROCE, "", "verbs;ofi_rxm")]
+    vec![case("efa", EFA, "efa"), case(ROCE, RXM, "verbs;ofi_rxm")]
 }
 
 fn mpi() -> Vec<Case> {
@@ -91,11 +108,26 @@ pub fn run(totals: &mut Totals) -> Result<()> {
     packages::ensure(&[packages::RDMA, packages::STOCK, packages::CLIENTS].concat())?;
     let (library, network) = (sim::library()?, Network::new()?);
     let cases = [ucx(), libfabric(), mpi(), rdma_cm()].into_iter().flatten();
-    for (port, case) in (20_000..).zip(cases) {
-        let (log, variables, fabric) = (Log::new()?, case.release.variables()?, sim::new_fabric());
-        let bed = Bed { network: &network, library: &library, variables, fabric, log, port };
-        let result = bed.run(&case).with_context(|| format!("it printed:\n{}\n", bed.log.text()));
-        tally(totals, &format!("{} ({})", bed.words(&case.client).trim(), case.device), result);
+    let mut ports = 20_000..;
+    for case in cases {
+        for attempts_left in (0..ATTEMPTS).rev() {
+            let (log, variables, fabric) =
+                (Log::new()?, case.release.variables()?, sim::new_fabric());
+            let port = ports.next().context("no port is left")?;
+            let bed = Bed { network: &network, library: &library, variables, fabric, log, port };
+            let name = format!("{} ({})", bed.words(&case.client).trim(), case.device);
+            match (bed.run(&case), bed.lost_race()) {
+                (Err(_), Some(race)) if attempts_left > 0 => println!("again   {name}: {race}"),
+                (result, _) => {
+                    tally(
+                        totals,
+                        &name,
+                        result.with_context(|| format!("it printed:\n{}\n", bed.log.text())),
+                    );
+                    break;
+                }
+            }
+        }
     }
     Ok(())
 }
@@ -110,12 +142,6 @@ struct Bed<'a> {
     port: u16,
 }
 
-fn finish(process: &mut Running) -> Result<()> {
-    let status = process.wait_for(LIMIT)?.context("it did not finish")?;
-    ensure!(status.success(), "{status}");
-    Ok(())
-}
-
 impl Bed<'_> {
     fn words(&self, pattern: &str) -> String {
         pattern.replace("{port}", &self.port.to_string())
@@ -128,6 +154,22 @@ impl Bed<'_> {
         command.stdout(self.log.stream()?).stderr(self.log.stream()?).start()
     }
 
+    fn lost_race(&self) -> Option<&'static str> {
+        let text = self.log.text();
+        RACES.into_iter().find(|sign| text.contains(sign))
+    }
+
+    fn finish(&self, process: &mut Running) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            if let Some(status) = process.wait_for(Duration::from_millis(100))? {
+                ensure!(status.success(), "{status}");
+                return Ok(());
+            }
+            ensure!(started.elapsed() < LIMIT && self.lost_race().is_none(), "it did not finish");
+        }
+    }
+
     fn run(&self, case: &Case) -> Result<()> {
         let started = Instant::now();
         let mut server = case.server.as_ref().map(|s| self.start(case.device, s)).transpose()?;
@@ -135,20 +177,8 @@ impl Bed<'_> {
             let ended = server.wait_for(Duration::from_millis(10))?;
             ensure!(ended.is_none() && started.elapsed() < LIMIT, "the server does not listen");
         }
-        // An id has its port from `rdma_bind_addr` on, and rejects clients until `rdma_listen`.
-        let rejections =
-            || ["REJECTED", "CM event bl blka 8"].map(|s| self.log.text().matches(s).count());
-        for tries_left in (0..5).rev() {
-            let before = rejections();
-            match finish(&mut self.start(case.device, &case.client)?) {
-                Err(_) if tries_left > 0 && rejections() != before => {}
-                outcome => {
-                    outcome.context("the client")?;
-                    break;
-                }
-            }
-        }
-        server.iter_mut().try_for_each(finish).context("the server")?;
+        self.finish(&mut self.start(case.device, &case.client)?).context("the client")?;
+        server.iter_mut().try_for_each(|server| self.finish(server)).context("the server")?;
         // rping reports a failed check, and may still exit with 0.
         ensure!(!self.log.text().contains("data mismatch"), "the data arrived changed");
         ensure!(self.log.text().contains(case.proof), "{:?} is not in its output", case.proof);
