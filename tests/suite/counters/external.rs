@@ -160,11 +160,10 @@ fn a_queue_pair_keeps_its_counters_memory(env: &Env) -> Result {
 
 test!(the_memory_is_leaked_if_the_queue_pair_or_the_counter_survives, Counters, Efa, Sim; leaks());
 fn the_memory_is_leaked_if_the_queue_pair_or_the_counter_survives(env: &Env) -> Result {
-    // The counter's own destroy is one of the vendor's commands, which have no names.
-    for (command, leaked) in [("destroy_qp", 1), ("other", 2)] {
+    for (command, leaked) in [("destroy_qp", 1), ("destroy_comp_cntr", 2)] {
         let (Pair { mut worker, b, .. }, released) = sole_holder(env)?;
         env.sim().fail_next(command, libc::EBUSY);
-        assert_eq!(worker.close_qp(b).is_ok(), command == "other");
+        assert_eq!(worker.close_qp(b).is_ok(), command != "destroy_qp");
         drop(worker);
         assert!(!released.get());
         assert_eq!(live_counters(env), leaked);

@@ -147,6 +147,7 @@ macro_rules! constants {
 pub(crate) use plain;
 
 pub(crate) mod cm;
+pub(crate) mod efa;
 pub(crate) mod hbl;
 pub(crate) mod ioctl;
 pub(crate) mod mlx5;

@@ -141,3 +141,16 @@ structs! {
         gid: [u8; 16], gid_index: u32, port_num: u32, gid_type: u32, netdev_ifindex: u32,
     }
 }
+
+constants! {
+    in "rdma/ib_user_ioctl_verbs.h";
+    u32 { #[newer] IB_UVERBS_BUFFER_TYPE_DMABUF = 0, #[newer] IB_UVERBS_BUFFER_TYPE_VA = 1 }
+}
+
+structs! {
+    in "rdma/ib_user_ioctl_verbs.h";
+    #[newer]
+    struct ib_uverbs_buffer_desc {
+        r#type: u32, fd: i32, flags: u32, optional_flags: u32, addr: u64, length: u64,
+    }
+}

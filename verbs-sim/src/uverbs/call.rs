@@ -142,18 +142,9 @@ impl Call {
     }
 
     /// The vendor's request, which must have at least `least` bytes.
-    pub fn driver_input(&self, least: usize) -> Reply<Vec<u8>> {
-        require(self.len(UVERBS_ATTR_UHW_IN) >= least, libc::EINVAL)?;
-        if self.has(UVERBS_ATTR_UHW_IN) {
-            self.input_bytes(UVERBS_ATTR_UHW_IN)
-        } else {
-            Ok(Vec::new())
-        }
-    }
-
-    /// The vendor's request, which must have at least `least` bytes.
     pub fn driver_request<T: Plain>(&self, least: usize) -> Reply<T> {
-        self.driver_input(least).map(|bytes| T::read(&bytes))
+        require(self.len(UVERBS_ATTR_UHW_IN) >= least, libc::EINVAL)?;
+        if self.has(UVERBS_ATTR_UHW_IN) { self.input(UVERBS_ATTR_UHW_IN) } else { Ok(T::read(&[])) }
     }
 
     /// The vendor's request, of a kind that has never grown.

@@ -1,24 +1,24 @@
 //! The generations of EFA, and their limits.
 
+use crate::abi::efa::*;
 use crate::devices::Spec;
 use crate::nic::port::Layer;
 use crate::nic::regions::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
-use crate::sys::Record;
 use crate::uverbs::transitions::{
     CAPACITY, CURRENT_STATE, NOTIFY_DRAINED, PKEY_INDEX, PORT, QKEY, RNR_RETRY, SQ_PSN, STATE,
 };
 
-// The capability bits of `efa_ibv_ex_query_device_resp`.
-pub(super) const READ: u32 = 1;
-const RNR_RETRIES: u32 = 1 << 1;
-const CQ_NOTIFICATIONS: u32 = 1 << 2;
-const SOURCE_GID: u32 = 1 << 3;
-const ORDERED_128_BYTES: u32 = 1 << 4;
-pub(super) const WRITE: u32 = 1 << 5;
-pub(super) const UNSOLICITED_WRITE: u32 = 1 << 6;
-pub(super) const EXTERNAL_CQ_MEMORY: u32 = 1 << 7;
-pub(super) const COUNTERS: u32 = 1 << 8;
-pub(super) const WIDE_IDS: u32 = 1 << 9;
+pub(super) use crate::abi::efa::{
+    EFA_QUERY_DEVICE_CAPS_COMP_CNTR as COUNTERS,
+    EFA_QUERY_DEVICE_CAPS_CQ_NOTIFICATIONS as CQ_NOTIFICATIONS,
+    EFA_QUERY_DEVICE_CAPS_CQ_WITH_EXT_MEM as EXTERNAL_CQ_MEMORY,
+    EFA_QUERY_DEVICE_CAPS_CQ_WITH_SGID as SOURCE_GID,
+    EFA_QUERY_DEVICE_CAPS_DATA_POLLING_128 as ORDERED_128_BYTES,
+    EFA_QUERY_DEVICE_CAPS_RDMA_READ as READ, EFA_QUERY_DEVICE_CAPS_RDMA_WRITE as WRITE,
+    EFA_QUERY_DEVICE_CAPS_RNR_RETRY as RNR_RETRIES,
+    EFA_QUERY_DEVICE_CAPS_SQ_64_BIT_REQ_ID as WIDE_IDS,
+    EFA_QUERY_DEVICE_CAPS_UNSOLICITED_WRITE_RECV as UNSOLICITED_WRITE,
+};
 
 const BASIC: u32 = RNR_RETRIES | CQ_NOTIFICATIONS | SOURCE_GID;
 const RDMA: u32 = BASIC | READ | WRITE | ORDERED_128_BYTES | UNSOLICITED_WRITE | EXTERNAL_CQ_MEMORY;
@@ -118,21 +118,29 @@ impl Profile {
         }
     }
 
-    /// An `efa_ibv_alloc_ucontext_resp`.
-    pub fn context(&self) -> [u8; 24] {
-        let mut response = Record::new();
-        // Driver data for device queries and address handles; the sub-CQs; the narrow inline size.
-        response.u32(4, 3).u16(8, self.sub_cqs as u16).u16(10, 32).u32(12, self.send_ring_bytes());
-        // The most 64-byte entries for one doorbell, and the shortest send queue.
-        response.u16(16, (MAX_BATCH_BYTES / 64) as u16);
-        response.u16(18, 32).u16(20, self.max_inline as u16).0
+    pub fn context(&self) -> efa_ibv_alloc_ucontext_resp {
+        efa_ibv_alloc_ucontext_resp {
+            cmds_supp_udata_mask: EFA_USER_CMDS_SUPP_UDATA_QUERY_DEVICE
+                | EFA_USER_CMDS_SUPP_UDATA_CREATE_AH,
+            sub_cqs_per_cq: self.sub_cqs as u16,
+            inline_buf_size: EFA_IO_TX_DESC_INLINE_MAX_SIZE as u16,
+            max_llq_size: self.send_ring_bytes(),
+            max_tx_batch: (MAX_BATCH_BYTES / 64) as u16,
+            min_sq_wr: 32,
+            inline_buf_size_ex: self.max_inline as u16,
+            ..Default::default()
+        }
     }
 
-    /// An `efa_ibv_ex_query_device_resp`.
-    pub fn device(&self) -> [u8; 24] {
-        let mut response = Record::new();
-        response.u32(4, self.max_send_wr).u32(8, MAX_RECV_DESCRIPTORS);
-        response.u16(12, MAX_SEND_SGE as u16).u16(14, MAX_RECV_SGE as u16);
-        response.u32(16, self.max_rdma).u32(20, self.capabilities).0
+    pub fn device(&self) -> efa_ibv_ex_query_device_resp {
+        efa_ibv_ex_query_device_resp {
+            comp_mask: 0,
+            max_sq_wr: self.max_send_wr,
+            max_rq_wr: MAX_RECV_DESCRIPTORS,
+            max_sq_sge: MAX_SEND_SGE as u16,
+            max_rq_sge: MAX_RECV_SGE as u16,
+            max_rdma_size: self.max_rdma,
+            device_caps: self.capabilities,
+        }
     }
 }

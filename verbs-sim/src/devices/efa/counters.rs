@@ -6,10 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::ObjectKind;
+use crate::abi::efa::*;
+use crate::abi::ioctl::*;
+use crate::abi::verbs::*;
 use crate::dma::{Dma, Rights};
 use crate::nic::Core;
 use crate::nic::qp::State;
-use crate::sys::{Fields, Map, Reply, require};
+use crate::sys::{Map, Reply, require};
 use crate::uverbs::Call;
 
 const COUNTER: ObjectKind = ObjectKind::Vendor("completion counter");
@@ -38,13 +41,13 @@ struct Count {
 }
 
 impl Count {
-    /// A count in the memory that an `ib_uverbs_buffer_desc` describes.
-    fn new(buffer: &[u8], max: u64) -> Reply<Self> {
-        let (place, len) = (buffer.u64(16), buffer.u64(24));
-        require(len == 8 && place.is_multiple_of(8) && buffer.u32(8) == 0, libc::EINVAL)?;
-        let word = match buffer.u32(0) {
-            0 => Dma::map(buffer.u32(4) as i32, place, len)?,
-            1 => Dma::pin(place, len, Rights::Write)?,
+    /// A count in the memory that `buffer` describes.
+    fn new(buffer: ib_uverbs_buffer_desc, max: u64) -> Reply<Self> {
+        let (place, len) = (buffer.addr, buffer.length);
+        require(len == 8 && place.is_multiple_of(8) && buffer.flags == 0, libc::EINVAL)?;
+        let word = match buffer.r#type {
+            IB_UVERBS_BUFFER_TYPE_DMABUF => Dma::map(buffer.fd, place, len)?,
+            IB_UVERBS_BUFFER_TYPE_VA => Dma::pin(place, len, Rights::Write)?,
             _ => return Err(libc::EINVAL),
         };
         Ok(Self { value: AtomicU64::new(0), max, word })
@@ -114,15 +117,26 @@ impl Counters {
 
     pub fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
         match (call.object, call.method) {
-            (0, 8) => {
-                call.output_if_asked(0, &MAX_COUNTERS.to_ne_bytes())?;
-                call.output_if_asked(1, &self.max_value.to_ne_bytes())?;
-                call.output_if_asked(2, &ALL_OPERATIONS.to_ne_bytes())
+            (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_COMP_CNTR_CAPS) => {
+                call.output_if_asked(
+                    UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_COUNTERS,
+                    &MAX_COUNTERS.to_ne_bytes(),
+                )?;
+                call.output_if_asked(
+                    UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_MAX_VALUE,
+                    &self.max_value.to_ne_bytes(),
+                )?;
+                call.output_if_asked(
+                    UVERBS_ATTR_QUERY_COMP_CNTR_CAPS_SUPPORTED_QP_ATTACH_OPS,
+                    &ALL_OPERATIONS.to_ne_bytes(),
+                )
             }
-            (4, 2) => self.attach(core, call),
-            (19, 0) => self.create(core, call),
-            (19, 1) => core.destroy(call.context, COUNTER, call.handle(0)?).map(drop),
-            (19, 2) => self.modify(core, call),
+            (UVERBS_OBJECT_QP, UVERBS_METHOD_QP_ATTACH_COMP_CNTR) => self.attach(core, call),
+            (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_CREATE) => self.create(core, call),
+            (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_DESTROY) => core
+                .destroy(call.context, COUNTER, call.handle(UVERBS_ATTR_DESTROY_COMP_CNTR_HANDLE)?)
+                .map(drop),
+            (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_MODIFY) => self.modify(core, call),
             _ => Err(libc::EPROTONOSUPPORT),
         }
     }
@@ -133,19 +147,28 @@ impl Counters {
     }
 
     fn create(&mut self, core: &mut Core, call: &Call) -> Reply {
-        let count = |id| Count::new(&call.input::<[u8; 32]>(id)?, self.max_value);
-        let counter = [count(0x1000)?, count(0x1001)?];
+        let count = |id| Count::new(call.input(id)?, self.max_value);
+        let counter = [
+            count(EFA_IB_ATTR_CREATE_COMP_CNTR_COMP_BUFFER)?,
+            count(EFA_IB_ATTR_CREATE_COMP_CNTR_ERR_BUFFER)?,
+        ];
         let handle = core.objects.add(call.context, COUNTER, MAX_COUNTERS, &[])?;
         self.by_handle.insert(handle, Arc::new(counter));
-        call.set_handle(0, handle)
+        call.set_handle(UVERBS_ATTR_CREATE_COMP_CNTR_HANDLE, handle)
     }
 
     fn modify(&mut self, core: &mut Core, call: &Call) -> Reply {
-        let (handle, which) = (call.handle(0)?, call.number(1)? as usize);
+        const SET: u64 = 0;
+        const ADD: u64 = 1;
+        let handle = call.handle(UVERBS_ATTR_MODIFY_COMP_CNTR_HANDLE)?;
+        let which = call.number(UVERBS_ATTR_MODIFY_COMP_CNTR_ENTRY)? as usize;
         let count = self.get(core, call, handle)?.get(which).ok_or(libc::EINVAL)?;
-        match (call.number(2)?, call.number(3)?) {
-            (0, value) if value <= count.max => count.set(value),
-            (1, amount) => count.add(amount),
+        match (
+            call.number(UVERBS_ATTR_MODIFY_COMP_CNTR_OP)?,
+            call.number(UVERBS_ATTR_MODIFY_COMP_CNTR_VALUE)?,
+        ) {
+            (SET, value) if value <= count.max => count.set(value),
+            (ADD, amount) => count.add(amount),
             _ => return Err(libc::EINVAL),
         }
         self.late.push((handle, which));
@@ -153,7 +176,9 @@ impl Counters {
     }
 
     fn attach(&self, core: &mut Core, call: &Call) -> Reply {
-        let (qp, handle, mask) = (call.handle(0)?, call.handle(1)?, call.number32(2)?);
+        let qp = call.handle(UVERBS_ATTR_QP_ATTACH_COMP_CNTR_HANDLE)?;
+        let handle = call.handle(UVERBS_ATTR_QP_ATTACH_COMP_CNTR_CNTR_HANDLE)?;
+        let mask = call.number32(UVERBS_ATTR_QP_ATTACH_COMP_CNTR_OP_MASK)?;
         let counter = self.get(core, call, handle)?;
         let number = core.objects.get(call.context, ObjectKind::QueuePair, qp)?.number;
         let early = core.with_qp(number, |_, qp| qp.attr.state <= State::Init) == Some(true);

@@ -9,24 +9,21 @@ use super::cq_doorbell::CqDoorbell;
 use super::peers::Peers;
 use super::qp::UNSOLICITED;
 use crate::Status;
+use crate::abi::Plain;
+use crate::abi::efa::*;
+use crate::abi::ioctl::*;
 use crate::devices::{CqRing, NewCq, Overrun};
 use crate::dma::Dma;
 use crate::nic::Core;
-use crate::sys::{Fields, Record, Reply, lock, page_size, require};
+use crate::sys::{Reply, lock, page_size, require};
 use crate::transport::{Completion, Op};
 use crate::uverbs::Call;
 
-// The flags of `efa_ibv_create_cq`.
-const WITH_CHANNEL: u8 = 1;
-const WITH_SOURCE_GID: u8 = 2;
-const WITH_WIDE_IDS: u8 = 4;
-
-// Attributes of the method that creates a CQ.
-const USER_HANDLE: u16 = 2;
-const FLAGS: u16 = 5;
-const BUFFER_LENGTH: u16 = 9;
-const BUFFER_FD: u16 = 10;
-const BUFFER_OFFSET: u16 = 11;
+// The bits of `flags` in an `efa_io_cdesc_common`, beside the phase.
+const QUEUE_TYPE_SHIFT: u8 = 1;
+const HAS_IMM: u8 = 1 << 3;
+const OP_TYPE_SHIFT: u8 = 4;
+const IS_UNSOLICITED: u8 = 1 << 7;
 
 struct Ring {
     memory: Dma,
@@ -45,42 +42,48 @@ pub(super) fn create(
     call: &Call,
     cq: &NewCq,
 ) -> Reply<Box<dyn CqRing>> {
-    require(call.flags(FLAGS)? == 0, libc::EOPNOTSUPP)?;
-    let request = call.driver_input(10)?;
-    let (entry_size, flags) = (request.u32(4), request.u8(10));
-    let (source_gid, sub_cqs) = (flags & WITH_SOURCE_GID != 0, efa.profile.sub_cqs);
-    require(request.u32(0) == 0 && u32::from(request.u16(8)) == sub_cqs, libc::EINVAL)?;
+    require(call.flags(UVERBS_ATTR_CREATE_CQ_FLAGS)? == 0, libc::EOPNOTSUPP)?;
+    let request: efa_ibv_create_cq =
+        call.driver_request(std::mem::offset_of!(efa_ibv_create_cq, flags))?;
+    let (entry_size, flags) = (request.cq_entry_size, request.flags);
+    let (source_gid, sub_cqs) = (flags & EFA_CREATE_CQ_WITH_SGID != 0, efa.profile.sub_cqs);
+    require(request.comp_mask == 0 && u32::from(request.num_sub_cqs) == sub_cqs, libc::EINVAL)?;
     require(entry_size == 32 || (entry_size == 16 && !source_gid), libc::EINVAL)?;
     require(cq.entries.is_power_of_two(), libc::EINVAL)?;
-    require(flags & WITH_WIDE_IDS == 0 || efa.profile.has(WIDE_IDS), libc::EOPNOTSUPP)?;
+    require(
+        flags & EFA_CREATE_CQ_WITH_SQ_COMP_64_BIT_REQ_ID == 0 || efa.profile.has(WIDE_IDS),
+        libc::EOPNOTSUPP,
+    )?;
 
     let size = u64::from(sub_cqs * cq.entries * entry_size).next_multiple_of(page_size() as u64);
     let context = core.context(call.context)?;
-    let mut response = Record::<40>::new();
-    response.u16(24, cq.handle as u16);
-    let (memory, doorbell) = if call.has(BUFFER_FD) {
+    let mut response = efa_ibv_create_cq_resp { cq_idx: cq.handle as u16, ..Default::default() };
+    let (memory, doorbell) = if call.has(UVERBS_ATTR_CREATE_CQ_BUFFER_FD) {
         // The kernel driver maps nothing for such a CQ, not even a doorbell.
         require(efa.profile.has(EXTERNAL_CQ_MEMORY), libc::EOPNOTSUPP)?;
-        let (offset, len) = (call.number(BUFFER_OFFSET)?, call.number(BUFFER_LENGTH)?);
+        let (offset, len) = (
+            call.number(UVERBS_ATTR_CREATE_CQ_BUFFER_OFFSET)?,
+            call.number(UVERBS_ATTR_CREATE_CQ_BUFFER_LENGTH)?,
+        );
         require(len >= size && offset.is_multiple_of(entry_size.into()), libc::EINVAL)?;
-        (Dma::map(call.handle(BUFFER_FD)? as i32, offset, len)?, None)
+        (Dma::map(call.handle(UVERBS_ATTR_CREATE_CQ_BUFFER_FD)? as i32, offset, len)?, None)
     } else {
         let (key, memory) = context.share(size)?;
-        response.u64(8, key).u64(16, size);
-        let rings = efa.profile.all_cqs_ring || flags & WITH_CHANNEL != 0;
+        (response.q_mmap_key, response.q_mmap_size) = (key, size);
+        let rings = efa.profile.all_cqs_ring || flags & EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL != 0;
         let doorbell = rings.then(|| context.share(4)).transpose()?.map(|(key, page)| {
-            response.u32(0, 1).u64(32, key);
+            (response.comp_mask, response.db_mmap_key) = (EFA_CREATE_CQ_RESP_DB_OFF, key);
             CqDoorbell::new(page, sub_cqs * cq.entries)
         });
         (memory, doorbell)
     };
     if let Some(doorbell) = &doorbell {
-        if flags & WITH_CHANNEL != 0 {
-            doorbell.watch(call.number(USER_HANDLE)?);
+        if flags & EFA_CREATE_CQ_WITH_COMPLETION_CHANNEL != 0 {
+            doorbell.watch(call.number(UVERBS_ATTR_CREATE_CQ_USER_HANDLE)?);
         }
         efa.cq_doorbells.insert(cq.handle, doorbell.clone());
     }
-    call.driver_output(&response.0)?;
+    call.driver_output(response.bytes())?;
     Ok(Box::new(Ring {
         memory,
         entries: cq.entries,
@@ -94,39 +97,65 @@ pub(super) fn create(
 
 /// The `efa_io_comp_status`, which programs see as the vendor's error.
 fn status_code(completion: &Completion) -> u8 {
-    let Err(status) = completion.result else { return 0 };
+    let Err(status) = completion.result else { return EFA_IO_COMP_STATUS_OK };
     match status {
-        Status::Flushed => 1,
+        Status::Flushed => EFA_IO_COMP_STATUS_FLUSHED,
         // An invalid address handle, the only such mistake that libefa lets through.
-        Status::LocalQpOperation => 4,
-        Status::LocalProtection => 5,
-        Status::LocalLength => 6,
-        Status::RemoteAccess => 7,
-        Status::RemoteAborted => 8,
-        Status::BadDestination => 9,
-        Status::RnrRetryExceeded => 10,
+        Status::LocalQpOperation => EFA_IO_COMP_STATUS_LOCAL_ERROR_INVALID_AH,
+        Status::LocalProtection => EFA_IO_COMP_STATUS_LOCAL_ERROR_INVALID_LKEY,
+        Status::LocalLength => EFA_IO_COMP_STATUS_LOCAL_ERROR_BAD_LENGTH,
+        Status::RemoteAccess => EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_ADDRESS,
+        Status::RemoteAborted => EFA_IO_COMP_STATUS_REMOTE_ERROR_ABORT,
+        Status::BadDestination => EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_DEST_QPN,
+        Status::RnrRetryExceeded => EFA_IO_COMP_STATUS_REMOTE_ERROR_RNR,
         // A receive that is too short; for a write, a mismatch of features.
-        Status::RemoteInvalidRequest if completion.op == Op::Send => 11,
-        Status::RemoteInvalidRequest => 18,
-        Status::BadResponse => 12,
-        Status::RetryExceeded => 13,
-        // An unknown peer.
-        Status::RemoteOperation => 14,
+        Status::RemoteInvalidRequest if completion.op == Op::Send => {
+            EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_LENGTH
+        }
+        Status::RemoteInvalidRequest => EFA_IO_COMP_STATUS_REMOTE_ERROR_FEATURE_MISMATCH,
+        Status::BadResponse => EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_STATUS,
+        Status::RetryExceeded => EFA_IO_COMP_STATUS_LOCAL_ERROR_UNRESP_REMOTE,
+        Status::RemoteOperation => EFA_IO_COMP_STATUS_REMOTE_ERROR_UNKNOWN_PEER,
     }
 }
 
 impl Ring {
-    fn describe_receive(&self, completion: &Completion, entry: &mut Record<32>) {
+    /// The entry for a completion, of which a narrow ring takes the first half.
+    fn encode(&self, completion: &Completion, phase: u8) -> [u8; size_of::<efa_io_rx_cdesc_ex>()] {
+        let op = match completion.op {
+            Op::Read => EFA_IO_RDMA_READ,
+            Op::Write => EFA_IO_RDMA_WRITE,
+            _ => EFA_IO_SEND,
+        };
+        let queue = if completion.send_queue { EFA_IO_SEND_QUEUE } else { EFA_IO_RECV_QUEUE };
+        let mut common = efa_io_cdesc_common {
+            req_id: completion.id as u16,
+            status: status_code(completion),
+            flags: phase | queue << QUEUE_TYPE_SHIFT | op << OP_TYPE_SHIFT,
+            qp_num: completion.qp as u16,
+        };
+        if completion.send_queue {
+            let [_, _, req_id_ex @ ..] = completion.id.to_le_bytes();
+            return Plain::read(efa_io_tx_cdesc { common, req_id_ex, _reserved: [0; 4] }.bytes());
+        }
+        common.flags |= if completion.immediate.is_some() { HAS_IMM } else { 0 };
+        common.flags |= if completion.id == UNSOLICITED { IS_UNSOLICITED } else { 0 };
         let gid = completion.source.gid.unwrap_or_default();
         let sender = lock(&self.peers).number(completion.owner, gid);
-        entry.u16(6, completion.len as u16).u16(8, sender.unwrap_or(Peers::UNKNOWN));
-        entry.u16(10, completion.source.qp as u16);
-        entry.bytes(12, &completion.immediate.unwrap_or_default());
-        if completion.op == Op::Write {
-            entry.u16(16, (completion.len >> 16) as u16);
-        } else if self.source_gid && sender.is_none() {
-            entry.bytes(16, &gid);
-        }
+        let base = efa_io_rx_cdesc {
+            common,
+            length: completion.len as u16,
+            ah: sender.unwrap_or(Peers::UNKNOWN),
+            src_qp_num: completion.source.qp as u16,
+            imm: u32::from_ne_bytes(completion.immediate.unwrap_or_default()),
+        };
+        // The union has the upper half of a write's length, or an unknown sender's GID.
+        let u = match completion.op {
+            Op::Write => Plain::read(((completion.len >> 16) as u16).bytes()),
+            _ if self.source_gid && sender.is_none() => gid,
+            _ => [0; 16],
+        };
+        Plain::read(efa_io_rx_cdesc_ex { base, u }.bytes())
     }
 }
 
@@ -135,32 +164,15 @@ impl CqRing for Ring {
     /// not ring it after a poll whose `ibv_next_poll` found nothing, so its count may be laps behind.
     /// An overrun comes to light when the doorbell is next written.
     fn push(&mut self, completion: &Completion, _clock: u64) -> Result<(), Overrun> {
-        let op = match completion.op {
-            Op::Read => 1,
-            Op::Write => 2,
-            _ => 0,
-        };
         let sub_cq = completion.qp as usize % self.produced.len();
         let produced = self.produced[sub_cq];
-        let phase = u8::from(produced & self.entries == 0);
-        let mut flags = phase | op << 4;
-        let mut entry = Record::<32>::new();
-        if completion.send_queue {
-            flags |= 1 << 1;
-            entry.bytes(6, &completion.id.to_le_bytes()[2..]);
-        } else {
-            flags |= 2 << 1 | u8::from(completion.immediate.is_some()) << 3;
-            flags |= u8::from(completion.id == UNSOLICITED) << 7;
-            self.describe_receive(completion, &mut entry);
-        }
-        entry.u16(0, completion.id as u16).u8(2, status_code(completion)).u8(3, flags);
-        entry.u16(4, completion.qp as u16);
+        let entry = self.encode(completion, u8::from(produced & self.entries == 0));
 
         // The first word has the phase bit, which hands the entry over.
         let index = sub_cq * self.entries as usize + (produced & (self.entries - 1)) as usize;
         let at = index * self.entry_size;
-        self.memory.write(at + 4, &entry.0[4..self.entry_size]);
-        let hand_over = || self.memory.atomic_u32(at).store(entry.0.u32(0), Ordering::Release);
+        self.memory.write(at + 4, &entry[4..self.entry_size]);
+        let hand_over = || self.memory.atomic_u32(at).store(u32::read(&entry), Ordering::Release);
         match &self.doorbell {
             Some(doorbell) => doorbell.produce(hand_over),
             None => hand_over(),

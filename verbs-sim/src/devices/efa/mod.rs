@@ -1,5 +1,4 @@
-//! AWS EFA, as libefa sees it. Command layouts are those of the kernel's `efa-abi.h`, and ring
-//! layouts those of `efa_io_defs.h`. The rings are little-endian, and the library maps them.
+//! AWS EFA, as libefa sees it. The rings are little-endian, and the library maps them.
 
 mod capabilities;
 mod counters;
@@ -13,11 +12,14 @@ mod trap;
 use std::sync::{Arc, Mutex};
 
 use super::{CqRing, Driver, NewCq, NewQp, QpRings, Spec, choose_profile};
+use crate::abi::Plain;
+use crate::abi::efa::*;
+use crate::abi::ioctl::*;
 use crate::nic::Core;
 use crate::nic::events::CQ_ERROR;
 use crate::nic::port::Address;
 use crate::nic::qp::{Qp, QpAttr, Service, State};
-use crate::sys::{Fields, Map, Record, Reply, lock, require};
+use crate::sys::{Map, Reply, lock, require};
 use crate::uverbs::Call;
 use crate::{Builder, Error, ObjectKind};
 use capabilities::{COUNTERS, PROFILES, Profile, READ, WRITE};
@@ -70,26 +72,38 @@ impl Efa {
 
     /// Names the interconnect by which each kind of traffic reaches a region. There is only one.
     fn query_region(&self, core: &mut Core, call: &Call) -> Reply {
-        core.objects.get(call.context, ObjectKind::MemoryRegion, call.handle(0x1000)?)?;
+        core.objects.get(
+            call.context,
+            ObjectKind::MemoryRegion,
+            call.handle(EFA_IB_ATTR_QUERY_MR_HANDLE)?,
+        )?;
         let has = |capability| u16::from(self.profile.has(capability));
-        call.output(0x1001, &(1 | has(READ) << 1 | has(WRITE) << 2).to_ne_bytes())?;
-        (0x1002..=0x1004).try_for_each(|id| call.output(id, &[]))
+        call.output(
+            EFA_IB_ATTR_QUERY_MR_RESP_IC_ID_VALIDITY,
+            &(1 | has(READ) << 1 | has(WRITE) << 2).to_ne_bytes(),
+        )?;
+        (EFA_IB_ATTR_QUERY_MR_RESP_RECV_IC_ID..=EFA_IB_ATTR_QUERY_MR_RESP_RDMA_RECV_IC_ID)
+            .try_for_each(|id| call.output(id, &[]))
     }
 }
 
 impl Driver for Efa {
     fn get_context(&mut self, _core: &mut Core, call: &Call) -> Reply {
         // The library must know of the doorbell's batch limit and of the shortest send queue.
-        require(call.driver_input(0)?.u32(0) & 3 == 3, libc::EOPNOTSUPP)?;
-        call.driver_output(&self.profile.context())
+        let needed =
+            EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_TX_BATCH | EFA_ALLOC_UCONTEXT_CMD_SUPP_CAPS_MIN_SQ_WR;
+        let request: efa_ibv_alloc_ucontext_cmd = call.driver_request(0)?;
+        require(request.supported_caps & needed == needed, libc::EOPNOTSUPP)?;
+        call.driver_output(self.profile.context().bytes())
     }
 
     fn query_device(&mut self, _core: &mut Core, call: &Call) -> Reply {
-        call.driver_output(&self.profile.device())
+        call.driver_output(self.profile.device().bytes())
     }
 
     fn alloc_pd(&mut self, _core: &mut Core, call: &Call, handle: u32) -> Reply {
-        call.driver_output(&Record::<8>::new().u16(4, handle as u16).0)
+        let response = efa_ibv_alloc_pd_resp { pdn: handle as u16, ..Default::default() };
+        call.driver_output(response.bytes())
     }
 
     fn create_ah(
@@ -103,7 +117,8 @@ impl Driver for Efa {
         // Without a global route the kernel passes on a GID of zeroes, which the device refuses.
         require(to.global && to.gid != [0; 16], libc::EINVAL)?;
         let number = lock(&self.peers).add(handle, pd, to.gid);
-        call.driver_output(&Record::<8>::new().u16(4, number).0)
+        let response = efa_ibv_create_ah_resp { efa_address_handle: number, ..Default::default() };
+        call.driver_output(response.bytes())
     }
 
     fn create_cq(
@@ -139,9 +154,20 @@ impl Driver for Efa {
         self.trap_doorbells(qp)
     }
 
+    fn methods(&self) -> &'static [(u16, u16, &'static str)] {
+        &[
+            (UVERBS_OBJECT_MR, EFA_IB_METHOD_MR_QUERY, "query_mr"),
+            (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_COMP_CNTR_CAPS, "query_comp_cntr_caps"),
+            (UVERBS_OBJECT_QP, UVERBS_METHOD_QP_ATTACH_COMP_CNTR, "attach_comp_cntr"),
+            (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_CREATE, "create_comp_cntr"),
+            (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_DESTROY, "destroy_comp_cntr"),
+            (UVERBS_OBJECT_COMP_CNTR, UVERBS_METHOD_COMP_CNTR_MODIFY, "modify_comp_cntr"),
+        ]
+    }
+
     fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
         match (call.object, call.method) {
-            (7, 0x1000) => self.query_region(core, call),
+            (UVERBS_OBJECT_MR, EFA_IB_METHOD_MR_QUERY) => self.query_region(core, call),
             _ if self.profile.has(COUNTERS) => self.counters.method(core, call),
             _ => Err(libc::EPROTONOSUPPORT),
         }

@@ -10,25 +10,22 @@ use super::capabilities::{
 use super::counters::{Attached, Counted};
 use super::peers::Peers;
 use super::qp_doorbells::{self, Doorbells, RX_DESC};
+use crate::abi::Plain;
+use crate::abi::efa::*;
+use crate::abi::verbs::{IBV_QPT_DRIVER, IBV_QPT_UD};
 use crate::devices::{NewQp, QpRings};
 use crate::dma::Dma;
 use crate::nic::Core;
 use crate::nic::port::Address;
 use crate::nic::qp::Service;
-use crate::sys::{Fields, Record, Reply, lock, require};
+use crate::sys::{Reply, lock, require};
 use crate::transport::{Completion, Destination, Op, RecvWork, SendWork, Sge};
 use crate::uverbs::Call;
 use crate::{Status, Trace};
 
-// The flags of `efa_ibv_create_qp`.
-const WITH_UNSOLICITED_WRITES: u16 = 1;
-const WITH_WIDE_IDS: u16 = 2;
-
 /// The id of the receive that an unsolicited write does without. Real ones have 16 bits.
 pub(super) const UNSOLICITED: u64 = 1 << 16;
 
-/// The bytes of an `efa_io_tx_buf_desc`.
-const TX_BUF_DESC: usize = 16;
 const KEY_BITS: u32 = 0xff_ffff;
 
 // The bits of `ctrl1` and `ctrl2` in an `efa_io_tx_meta_desc`.
@@ -98,19 +95,21 @@ pub(super) fn create(
         && capacity.recv_sge <= MAX_RECV_SGE
         && capacity.inline <= profile.max_inline;
     require(fits, libc::EINVAL)?;
-    let request = call.driver_input(16)?;
-    require(request.u32(0) == 0, libc::EINVAL)?;
-    let service = match (qp.qp_type, request.u32(12)) {
-        (4, _) => Service::Ud,
-        (0xff, 0) => Service::Srd,
+    let request: efa_ibv_create_qp =
+        call.driver_request(std::mem::offset_of!(efa_ibv_create_qp, flags))?;
+    require(request.comp_mask == 0, libc::EINVAL)?;
+    let service = match (qp.qp_type, request.driver_qp_type) {
+        (IBV_QPT_UD, _) => Service::Ud,
+        (IBV_QPT_DRIVER, EFA_QP_DRIVER_TYPE_SRD) => Service::Srd,
         _ => return Err(libc::EOPNOTSUPP),
     };
     let flag = |capability, flag| if profile.has(capability) { flag } else { 0 };
-    let known = flag(UNSOLICITED_WRITE, WITH_UNSOLICITED_WRITES) | flag(WIDE_IDS, WITH_WIDE_IDS);
-    let flags = request.u16(16);
+    let known = flag(UNSOLICITED_WRITE, EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV)
+        | flag(WIDE_IDS, EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID);
+    let flags = request.flags;
     require(flags & !known == 0 && qp.flags == 0 && !qp.has_srq, libc::EOPNOTSUPP)?;
 
-    let (receive_bytes, send_bytes) = (request.u32(4), request.u32(8));
+    let (receive_bytes, send_bytes) = (request.rq_ring_size, request.sq_ring_size);
     let entry_size = send_bytes.checked_div(capacity.send_wr).unwrap_or(0);
     let rings_fit = send_bytes.is_power_of_two()
         && send_bytes <= profile.send_ring_bytes()
@@ -123,13 +122,20 @@ pub(super) fn create(
     let (send_key, sends) = context.share(send_bytes.into())?;
     let (receive_key, receives) = context.share(receive_bytes.into())?;
     let (doorbell_key, page) = context.share(128)?;
-    let mut response = Record::<64>::new();
-    response.u32(4, qp_doorbells::RECEIVE as u32).u32(8, qp_doorbells::SEND as u32);
-    response.u64(16, receive_key).u64(24, receive_bytes.into());
-    response.u64(32, doorbell_key).u64(40, doorbell_key).u64(48, send_key);
     let sub_cq = (qp.number % profile.sub_cqs) as u16;
-    response.u16(56, sub_cq).u16(58, sub_cq);
-    call.driver_output(&response.0)?;
+    let response = efa_ibv_create_qp_resp {
+        rq_db_offset: qp_doorbells::RECEIVE as u32,
+        sq_db_offset: qp_doorbells::SEND as u32,
+        rq_mmap_key: receive_key,
+        rq_mmap_size: receive_bytes.into(),
+        rq_db_mmap_key: doorbell_key,
+        sq_db_mmap_key: doorbell_key,
+        llq_desc_mmap_key: send_key,
+        send_sub_cq_idx: sub_cq,
+        recv_sub_cq_idx: sub_cq,
+        ..Default::default()
+    };
+    call.driver_output(response.bytes())?;
 
     // The device cannot take the whole ring in one doorbell.
     let max_batch = (MAX_BATCH_BYTES / entry_size).min(send_bytes / entry_size - 1) as u16;
@@ -140,8 +146,8 @@ pub(super) fn create(
         profile,
         pd: qp.pd,
         service,
-        unsolicited: flags & WITH_UNSOLICITED_WRITES != 0,
-        wide_ids: flags & WITH_WIDE_IDS != 0,
+        unsolicited: flags & EFA_CREATE_QP_WITH_UNSOLICITED_WRITE_RECV != 0,
+        wide_ids: flags & EFA_CREATE_QP_WITH_SQ_64_BIT_REQ_ID != 0,
         doorbells,
         sends: Ring::new(Arc::new(sends), entry_size as usize),
         sends_posted: 0,
@@ -152,73 +158,82 @@ pub(super) fn create(
     Ok((service, Box::new(rings)))
 }
 
-/// An `efa_io_tx_buf_desc`, or an `efa_io_remote_mem_addr`.
-fn range_at(entry: &[u8], at: usize) -> Sge {
-    Sge { len: entry.u32(at), key: entry.u32(at + 4), address: entry.u64(at + 8) }
+/// The structure at the start of part of an entry, and what follows it.
+fn split<T: Plain>(bytes: &[u8]) -> (T, &[u8]) {
+    (T::read(bytes), &bytes[size_of::<T>()..])
+}
+
+fn join(high: u32, low: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
 }
 
 impl Rings {
-    /// Whether the `efa_io_tx_meta_desc` has the bits that must be set, and none that must be zero.
+    /// Whether an entry has the bits that must be set, and none that must be zero.
     /// libefa refuses to leave out a completion, so the device does too.
-    fn has_valid_meta(&self, entry: &[u8]) -> bool {
-        let (ctrl1, ctrl2, ctrl3) = (entry.u8(2), entry.u8(3), entry.u8(14));
-        let (reserved, reserved2, req_id_ex) = (&entry[15..16], &entry[20..26], &entry[26..32]);
-        let is_zero = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
+    fn has_valid_meta(&self, meta: &efa_io_tx_meta_desc) -> bool {
+        let efa_io_tx_meta_desc { ctrl1, ctrl2, ctrl3, .. } = *meta;
         ctrl1 & !(OP_TYPE | HAS_IMM | INLINE_MSG) == META_DESC
             && ctrl2 & !PHASE == FIRST_AND_LAST | COMP_REQ
             && ctrl3 & !PROCESSING_HINTS == 0
-            && is_zero(reserved)
-            && is_zero(reserved2)
-            && (self.wide_ids || is_zero(req_id_ex))
+            && meta._reserved == 0
+            && meta._reserved2 == [0; 6]
+            && (self.wide_ids || meta.req_id_ex == [0; 6])
     }
 
     /// Fills in `work` from the `efa_io_tx_wqe` that was fetched last.
     fn decode(&self, odd_lap: bool, work: &mut SendWork) -> Result<(), Status> {
         let entry = &self.sends.entry[..];
-        let (control, count) = (entry.u8(2), usize::from(entry.u16(6)));
+        let (meta, rest) = split::<efa_io_tx_meta_desc>(entry);
+        let (remote, after_remote) = split::<efa_io_remote_mem_addr>(rest);
+        let (control, count) = (meta.ctrl1, usize::from(meta.length));
         let malformed = Status::LocalQpOperation;
         let rdma = |capability| self.service == Service::Srd && self.profile.has(capability);
         let (data, most_ranges);
         (work.op, data, most_ranges) = match control & OP_TYPE {
-            0 => (Op::Send, 32, MAX_SEND_SGE as usize),
-            1 if rdma(READ) => (Op::Read, 48, 1),
-            2 if rdma(WRITE) => (Op::Write, 48, 1),
+            EFA_IO_SEND => (Op::Send, rest, MAX_SEND_SGE as usize),
+            EFA_IO_RDMA_READ if rdma(READ) => (Op::Read, after_remote, 1),
+            EFA_IO_RDMA_WRITE if rdma(WRITE) => (Op::Write, after_remote, 1),
             _ => return Err(malformed),
         };
         // libefa does not restart its phase at RESET, so a QP that has been round its ring an odd
         // number of times cannot be used again.
-        if (entry.u8(3) & PHASE != 0) != odd_lap || !self.has_valid_meta(entry) {
+        if (meta.ctrl2 & PHASE != 0) != odd_lap || !self.has_valid_meta(&meta) {
             return Err(malformed);
         }
-        work.immediate = (control & HAS_IMM != 0).then(|| entry.array(8));
+        work.immediate = (control & HAS_IMM != 0).then_some(meta.immediate_data.to_ne_bytes());
         if control & INLINE_MSG != 0 {
             // A read has no inline data, and a write has room for it only in a wide entry.
             let room = match (work.op, entry.len()) {
-                (Op::Send, 64) => 32,
-                (Op::Send | Op::Write, 128) => 80,
+                (Op::Send, 64) => EFA_IO_TX_DESC_INLINE_MAX_SIZE,
+                (Op::Send | Op::Write, 128) => EFA_IO_TX_DESC_INLINE_MAX_SIZE_128,
                 _ => return Err(malformed),
             };
-            work.inline = entry[data..data + room].get(..count).ok_or(malformed)?.to_vec();
+            work.inline = data[..room].get(..count).ok_or(malformed)?.to_vec();
         } else if count <= most_ranges {
-            let ranges = (0..count).map(|index| range_at(entry, data + index * TX_BUF_DESC));
-            work.list = ranges.collect();
+            let sge = |desc: efa_io_tx_buf_desc| Sge {
+                len: desc.length,
+                key: desc.lkey,
+                address: join(desc.buf_addr_hi, desc.buf_addr_lo),
+            };
+            let descriptors = data.chunks(size_of::<efa_io_tx_buf_desc>()).take(count);
+            work.list = descriptors.map(|bytes| sge(Plain::read(bytes))).collect();
             if work.list.iter().any(|range| range.key & !KEY_BITS != 0) {
                 return Err(malformed);
             }
         } else {
             return Err(malformed);
         }
-        let gid = lock(&self.peers).gid(self.pd, entry.u16(12)).ok_or(malformed)?;
+        let gid = lock(&self.peers).gid(self.pd, meta.ah).ok_or(malformed)?;
         work.destination = Some(Destination {
             address: Address { port: 1, global: true, gid, ..Address::default() },
-            qp: entry.u16(4).into(),
-            key: entry.u32(16).into(),
+            qp: meta.dest_qp_num.into(),
+            key: meta.qkey.into(),
         });
         if work.op != Op::Send {
-            let remote = range_at(entry, 32);
-            (work.remote_address, work.remote_key) = (remote.address, remote.key);
+            (work.remote_address, work.remote_key) =
+                (join(remote.buf_addr_hi, remote.buf_addr_lo), remote.rkey);
             let local = work.list.first().map_or(work.inline.len() as u32, |range| range.len);
-            if remote.len != local || local > self.profile.max_rdma {
+            if remote.length != local || local > self.profile.max_rdma {
                 return Err(Status::LocalLength);
             }
         }
@@ -238,8 +253,9 @@ impl QpRings for Rings {
         if let Some(trace) = trace {
             trace.push(Trace::Wqe { qp: self.doorbells.qp, index, bytes: entry.clone() });
         }
-        // The upper 48 bits are at 26, and are zero on a QP without wide ids.
-        let id = entry.u64(24) & !0xffff | u64::from(entry.u16(0));
+        // The upper 48 bits are zero on a QP without wide ids.
+        let efa_io_tx_meta_desc { req_id, req_id_ex, .. } = Plain::read(entry);
+        let id = u64::read(&req_id_ex) << 16 | u64::from(req_id);
         let mut work = SendWork { id, signalled: true, ..SendWork::default() };
         work.error = self.decode(odd_lap, &mut work).err();
         if self.doorbells.take_excess(index) {
@@ -253,14 +269,18 @@ impl QpRings for Rings {
         let (posted, mut work) = (self.doorbells.receives(), None);
         let (mut is_valid, mut has_ended) = (true, false);
         while !has_ended && self.receives.fetch(posted).is_some() {
-            let entry = &self.receives.entry;
+            let entry = efa_io_rx_desc::read(&self.receives.entry);
             let work =
-                work.get_or_insert_with(|| RecvWork { id: entry.u16(8).into(), list: Vec::new() });
-            let (len, lkey_ctrl) = (entry.u16(10).into(), entry.u32(12));
+                work.get_or_insert_with(|| RecvWork { id: entry.req_id.into(), list: Vec::new() });
+            let (len, lkey_ctrl) = (entry.length.into(), entry.lkey_ctrl);
             let first = if work.list.is_empty() { RX_FIRST } else { 0 };
             is_valid &= lkey_ctrl & !(KEY_BITS | RX_LAST) == first;
             has_ended = lkey_ctrl & RX_LAST != 0;
-            work.list.push(Sge { address: entry.u64(0), len, key: lkey_ctrl & KEY_BITS });
+            work.list.push(Sge {
+                address: join(entry.buf_addr_hi, entry.buf_addr_lo),
+                len,
+                key: lkey_ctrl & KEY_BITS,
+            });
         }
         let mut work = work?;
         if !(is_valid && has_ended && work.list.len() <= MAX_RECV_SGE as usize) {
