@@ -99,6 +99,9 @@ pub(crate) struct Quirks {
     pub(crate) narrow_recv_descriptors: bool,
     /// siw reads into the WQE's first SGE, even if an earlier request has left that there.
     pub(crate) empty_read_needs_sge: bool,
+    /// libfabric gives EFA's empty reads and writes one empty SGE with a valid lkey. Nothing says that
+    /// the device takes them without.
+    pub(crate) empty_rdma_needs_lkey: bool,
     /// libmlx5 copies a small message out of its CQE without looking for the end of the receive's
     /// SGEs. If the message is too long, it follows those that an earlier receive left in the WQE,
     /// and on an SRQ it takes the start of the next WQE for one more.
@@ -162,6 +165,7 @@ impl Quirks {
             recv_sge_lengths: shortest_sge..=if mlx5 { i32::MAX as u32 } else { u32::MAX },
             narrow_recv_descriptors: efa,
             empty_read_needs_sge: is_iwarp,
+            empty_rdma_needs_lkey: efa,
             copies_past_recv_list: mlx5,
             reports_writes_as_sends: efa && before(46),
             keeps_orphaned_completions: efa,

@@ -166,3 +166,24 @@ fn an_unsolicited_write_is_marked_and_takes_no_receive(env: &Env) -> Result {
     assert_eq!(arrival(), (false, None));
     Ok(())
 }
+
+test!(a_strict_device_takes_an_empty_write_only_as_libfabric_posts_it, Efa, Rdma, Sim);
+fn a_strict_device_takes_an_empty_write_only_as_libfabric_posts_it(env: &Env) -> Result {
+    use rdma_verbs::WcStatus;
+    let far = End::plain(env)?;
+    let (address, key) = (far.memory.remote().address(), far.memory.remote().key());
+    for (sges, lkey_error, address, expected) in [
+        (1, 0, address, WcStatus::SUCCESS),
+        (0, 0, address, WcStatus::LOC_QP_OP_ERR),
+        (1, 1, address, WcStatus::LOC_PROT_ERR),
+        (1, 0, 0, WcStatus::REM_ACCESS_ERR),
+    ] {
+        let near = End::plain(env)?;
+        let (ah, _known) = (near.address_of(&far)?, far.address_of(&near)?);
+        let list = near.piece(0..0)?.map(|sge| Sge::new(sge.address(), 0, sge.lkey() ^ lkey_error));
+        let write = SendWr::write(0, &list[..sges], address, key);
+        let write = write.flags(SendFlags::SIGNALED);
+        assert_eq!(near.carry_out(write, &ah, &far)?.status(), expected);
+    }
+    Ok(())
+}

@@ -130,3 +130,21 @@ fn a_fenced_send_carries_what_the_read_before_it_brought(env: &Env) -> Result {
     assert_same(received.data(), &pattern(7, 50_000));
     Ok(())
 }
+
+test!(a_read_or_write_of_nothing_succeeds_in_every_form, Rdma);
+fn a_read_or_write_of_nothing_succeeds_in_every_form(env: &Env) -> Result {
+    let Pair { mut worker, pd, a, b } = Pair::new(env)?;
+    let (near, far) = (pd.alloc_region(8, READ_WRITE)?, pd.alloc_region(8, READ_WRITE)?);
+    let (far, nothing) = (far.remote(), near.slice(8..)?);
+    worker.recv(b, pd.alloc_buf(8)?, 9)?;
+    worker.post(a, Op::write_inline(b"", far), 0)?;
+    worker.post(a, Op::write(rdma_verbs::Bufs::new(), far).with_imm(7), 1)?;
+    worker.post(a, Op::write(nothing, far), 2)?;
+    worker.post(a, Op::read([nothing; 2], far), 3)?;
+    worker.post(a, Op::read((pd.alloc_buf(0)?, nothing), far), 4)?;
+    let mut reports = worker.successes::<6>()?;
+    assert!(reports.iter().all(Done::is_empty), "{reports:?}");
+    assert!(reports[4].take_buf().is_some());
+    assert_eq!(reports[5].imm(), Some(7));
+    Ok(worker.close()?)
+}

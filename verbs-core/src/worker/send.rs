@@ -26,6 +26,9 @@ impl Worker {
     #[cold]
     #[inline(never)]
     fn post_any<L: Source>(&mut self, qp: QpId, mut op: Op<L>, tag: u64) -> Result<(), Refused> {
+        if let Err(error) = self.engine.provide_empty_sge(&op) {
+            return Err(Refused { error, bufs: op.into_local().into_bufs().unwrap_or_default() });
+        }
         loop {
             match self.engine.stage::<false, L>(qp.0, op, tag) {
                 Ok(()) => return Ok(()),

@@ -16,6 +16,7 @@ pub(crate) struct Faults {
     pub hold_completions: bool,
     pub late_flush: Duration,
     pub unchecked_small_receives: bool,
+    pub strict: bool,
     pub paused: bool,
     pub isolated: bool,
     pub lost_nodes: Vec<u16>,

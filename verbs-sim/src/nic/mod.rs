@@ -133,6 +133,7 @@ impl Nic {
             faults: Faults {
                 late_flush: options.late_flush,
                 unchecked_small_receives: options.unchecked_small_receives,
+                strict: options.strict,
                 ..Faults::default()
             },
             random,

@@ -110,6 +110,9 @@ impl Core {
                 Some(Status::LocalQpOperation)
             } else if len > limit.into() || (work.op.is_atomic() && len != 8) {
                 Some(Status::LocalLength)
+            } else if srd_rdma && len == 0 && self.faults.strict {
+                let [only] = work.list[..] else { return Some(Status::LocalQpOperation) };
+                self.regions.reach(qp.pd, only, access).is_none().then_some(Status::LocalProtection)
             } else {
                 let listed = len as u32 - work.inline.len() as u32;
                 (!self.regions.allows(qp.pd, &work.list, access, listed))

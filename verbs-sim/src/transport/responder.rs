@@ -225,11 +225,13 @@ impl Core {
         if !enabled || (op.is_atomic() && !header.remote_address.is_multiple_of(8)) {
             return Err(self.refuse(qp, Status::RemoteInvalidRequest));
         }
-        // The whole message is checked before any of it moves. An empty one needs no key.
+        // The whole message is checked before any of it moves. An empty one needs no key, except
+        // on a strict EFA.
+        let needs_key = header.total > 0 || (qp.service == Service::Srd && self.faults.strict);
         let range =
             Sge { address: header.remote_address, len: header.total, key: header.remote_key };
         match self.regions.reach(qp.pd, range, access) {
-            None if header.total > 0 => return Err(self.refuse(qp, Status::RemoteAccess)),
+            None if needs_key => return Err(self.refuse(qp, Status::RemoteAccess)),
             Some((memory, at)) if op.is_atomic() && !memory.is_aligned(at, 8) => {
                 return Err(self.refuse(qp, Status::RemoteInvalidRequest));
             }

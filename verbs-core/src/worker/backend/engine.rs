@@ -20,14 +20,14 @@ use crate::cq::{CompChannel, CompletionQueue, Cq};
 use crate::device::Context;
 use crate::domain::{Pd, ProtectionDomain, ThreadClaim};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
-use crate::memory::Region;
+use crate::memory::{Access, Region};
 use crate::worker::event::Done;
 use crate::worker::id::Id;
 use crate::worker::op::Op;
 use crate::worker::op::sealed::Local;
 use crate::worker::recv_marker::RecvMarker;
 use crate::worker::refusal::Why;
-use crate::worker::requests::{QueueRef, ReadyRef, Requests, WorkQueue};
+use crate::worker::requests::{QueueRef, ReadyRef, Requests, WorkQueue, is_rdma_without_sge};
 
 pub(in crate::worker) struct Engine<H: Handler> {
     /// First, so that the queue pairs are destroyed before their CQ.
@@ -45,6 +45,8 @@ pub(in crate::worker) struct Engine<H: Handler> {
     pub(super) ah_failure: Arc<OnceLock<Error>>,
     /// The claim on the thread domain, whose doorbell a queue has until it is known to be destroyed.
     claim: ManuallyDrop<Option<ThreadClaim>>,
+    /// The region of the table's empty SGE, from the first request that needs it.
+    empty_region: Option<Region>,
     /// A queue could not be destroyed.
     pub(super) has_leaked: bool,
     /// `None` only at the end of [`Self::close`] or of the drop.
@@ -96,6 +98,7 @@ impl<H: Handler> Engine<H> {
             orphans: Orphans::default(),
             ah_failure: Arc::default(),
             claim: ManuallyDrop::new(Some(claim)),
+            empty_region: None,
             has_leaked: false,
             cq: Some(cq),
             pd,
@@ -163,6 +166,18 @@ impl<H: Handler> Engine<H> {
         tag: u64,
     ) -> Result<(), (Why, Op<L>)> {
         self.tracker.table.stage::<FAST, L>(id, op, tag)
+    }
+
+    /// Gives the table an empty SGE with a valid lkey, if `op` is the first to need one.
+    pub(in crate::worker) fn provide_empty_sge(&mut self, op: &Op<impl Local>) -> Result<()> {
+        let is_missing =
+            self.empty_region.is_none() && self.context().quirks().empty_rdma_needs_lkey;
+        if is_missing && is_rdma_without_sge(op) {
+            let region = self.pd.alloc_region(1, Access::LOCAL_WRITE)?;
+            self.tracker.table.empty_sge = Some(region.slice(..0)?.sge()?);
+            self.empty_region = Some(region);
+        }
+        Ok(())
     }
 
     /// Posts all staged sends, with one doorbell for each queue pair.
@@ -362,7 +377,7 @@ impl<H: Handler> Engine<H> {
             drop(self.claim.take());
             result = result.and(self.tracker.aids.grhs.take().map_or(Ok(()), Region::close));
         }
-        result
+        result.and(self.empty_region.take().map_or(Ok(()), Region::close))
     }
 }
 

@@ -54,6 +54,7 @@ pub(super) use ring::{Arrival, MAX_RING_DEPTH, OpenRing, Reposts, RingLayout, Ri
 pub(super) use rings::Exchange;
 pub use send_request::{Payload, PeerAddress, PeerWords, SendRequest, SendRun};
 pub(super) use slab::is_of_ring;
+pub(super) use stage::is_rdma_without_sge;
 pub(super) use staged::{Committed, Doorbell, Staged};
 pub(super) use transfers::Transfer;
 
@@ -79,6 +80,8 @@ pub(super) struct Requests<A> {
     slab: Slab,
     ready: Ready,
     staging: Staging,
+    /// The SGE of an empty read or write that has none, on a device that needs one.
+    pub(in crate::worker) empty_sge: Option<crate::qp::Sge>,
     /// The protection domain that all memory must be of.
     keys: ObjectId,
     deferred: DeferredDrops,
@@ -120,6 +123,7 @@ impl<A> Requests<A> {
             slab: Slab::new(capacity)?,
             ready: Ready::default(),
             staging: Staging::new(),
+            empty_sge: None,
             keys,
             deferred: DeferredDrops::new(),
             use_lists: UseLists::default(),

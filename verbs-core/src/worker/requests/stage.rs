@@ -136,6 +136,12 @@ impl<A> Requests<A> {
                 }
                 Layout::Inline
             }
+            Shape::List
+                if !FAST && len == 0 && request.remote().is_some() && self.empty_sge.is_some() =>
+            {
+                slot.sge = self.empty_sge.unwrap_or_default();
+                Layout::Empty
+            }
             Shape::List => {
                 // SAFETY: there is room, and the entries that were counted are those written below.
                 let mut to = unsafe { self.staging.sges.append(sges as usize) };
@@ -197,6 +203,17 @@ impl<A> Requests<A> {
     pub(super) fn domain(&self) -> Domain<'_> {
         Domain { keys: &self.keys, worker: &self.deferred }
     }
+}
+
+/// Whether `op` is a read or a write that would be posted without any SGE.
+pub(in crate::worker) fn is_rdma_without_sge(op: &Op<impl Local>) -> bool {
+    let ((local, request), mut is_empty) = (op.parts(), true);
+    match local.shape() {
+        Shape::One(_) => is_empty = false,
+        Shape::Inline(bytes) => is_empty = bytes.is_empty(),
+        Shape::List => _ = local.each(|entry| is_empty &= entry.len() == 0),
+    }
+    is_empty && request.remote().is_some()
 }
 
 impl Entry<'_> {
