@@ -191,7 +191,7 @@ fn move_root(sysfs_path: SysfsPath, root: &'static CStr) -> Result<(), Error> {
 fn with_sysfs<T>(action: impl FnOnce(&mut Sysfs) -> Result<T, Error>) -> Result<T, Error> {
     extern "C" fn at_exit() {
         if let Some(sysfs) = lock(&process().sysfs).take() {
-            sysfs.tree.destroy();
+            paths::on_the_host(|| sysfs.tree.destroy());
         }
     }
     static FIRST_ROOT: OnceLock<&CStr> = OnceLock::new();
