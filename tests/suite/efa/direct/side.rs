@@ -56,8 +56,9 @@ pub struct Side {
 
 impl Side {
     pub fn new(env: &Env, shape: &Shape, direct: bool) -> Result<Self> {
+        // With one seed both sides have the same keys, and so the same entries.
         let device =
-            env.another_sim(|nic| nic.profile(shape.profile).stepped().trap_doorbells())?;
+            env.another_sim(|nic| nic.profile(shape.profile).seed(0).stepped().trap_doorbells())?;
         let pd = Context::open(device.name())?.alloc_pd()?;
         let cq = EfaCqOptions::new(4 * DEPTH).source_gids();
         let cq = if shape.unsolicited { cq.unsolicited_writes() } else { cq };
