@@ -136,7 +136,8 @@ fn a_peer_that_is_cut_off_ends_unnoticed_and_a_disconnect_times_out(env: &Env) -
     await_end(&mut near)
 }
 
-test!(a_removal_ends_listeners_and_both_sides_of_connections, Sim, Mlx5);
+// librdmacm leaks its own domain on a device that has gone.
+test!(a_removal_ends_listeners_and_both_sides_of_connections, Sim, Mlx5; leaks());
 fn a_removal_ends_listeners_and_both_sides_of_connections(env: &Env) -> Result {
     let other = env.another_sim(|nic| nic)?;
     let [(_client, mut near), (_server, mut far)] = link(env, env.sim(), &other, 0)?;

@@ -50,6 +50,20 @@ fn write(directory: &Path, name: &str, text: &str) -> io::Result<()> {
     in_directory(&directory.join(name), |path| fs::write(path, format!("{text}\n")))
 }
 
+/// Changes a file that another thread may be reading, or with `None` removes it.
+fn replace(directory: &Path, name: &str, text: Option<&str>) -> io::Result<()> {
+    let path = directory.join(name);
+    match (text, path.exists()) {
+        (None, false) => Ok(()),
+        (None, true) => fs::remove_file(path),
+        (Some(text), false) => write(directory, name, text),
+        (Some(text), true) => {
+            write(directory, ".new", text)?;
+            fs::rename(directory.join(".new"), path)
+        }
+    }
+}
+
 /// A GUID or a GID, as sysfs shows it.
 fn groups(bytes: &[u8]) -> String {
     let groups = bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1]));

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::{CM, DEVICES, FILES, Tree, entries, groups, write};
+use super::{CM, DEVICES, FILES, Tree, entries, groups, replace, write};
 use crate::nic::Core;
 use crate::pci::Address;
 
@@ -42,7 +42,8 @@ impl Tree {
         if spec.has_cm {
             attributes
                 .extend([("fw_ver", firmware), ("hca_type", format!("MT{}", spec.pci_device))]);
-            write(&self.root.join(CM), "abi_version", "4")?;
+            // librdmacm reads this once, and gives up for good if it finds the file empty.
+            replace(&self.root.join(CM), "abi_version", Some("4"))?;
             self.add_node("rdma_cm")?;
         }
         for (name, text) in attributes {

@@ -1,9 +1,9 @@
 //! The files of a port: its state, its tables and its counters.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{fs, io};
 
-use super::{Place, Tree, groups, write};
+use super::{Place, Tree, groups, replace, write};
 use crate::GidKind;
 use crate::devices::Spec;
 use crate::nic::Core;
@@ -29,20 +29,6 @@ fn rate((width, speed): (u8, u8)) -> String {
         _ => (2.5, "SDR"),
     };
     format!("{} Gb/sec ({lanes}X {name})", f64::from(lanes) * gigabits)
-}
-
-/// Changes a file that another thread may be reading, or with `None` removes it.
-fn replace(directory: &Path, name: &str, text: Option<&str>) -> io::Result<()> {
-    let path = directory.join(name);
-    match (text, path.exists()) {
-        (None, false) => Ok(()),
-        (None, true) => fs::remove_file(path),
-        (Some(text), false) => write(directory, name, text),
-        (Some(text), true) => {
-            write(directory, ".new", text)?;
-            fs::rename(directory.join(".new"), path)
-        }
-    }
 }
 
 impl Tree {
