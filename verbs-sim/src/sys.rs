@@ -1,5 +1,6 @@
 //! Small tools that every layer uses.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, Hasher, RandomState};
 use std::io;
@@ -36,6 +37,23 @@ pub(crate) unsafe fn own(fd: i32) -> io::Result<OwnedFd> {
 pub(crate) fn user_id() -> u32 {
     // SAFETY: geteuid has no preconditions.
     unsafe { libc::geteuid() }
+}
+
+thread_local! {
+    static OWN_ID: Cell<libc::pid_t> = const { Cell::new(0) };
+}
+
+pub(crate) fn thread_id() -> libc::pid_t {
+    match OWN_ID.get() {
+        // SAFETY: gettid has no preconditions. glibc has a function for it only since 2.30.
+        0 => unsafe { libc::syscall(libc::SYS_gettid) as libc::pid_t },
+        id => id,
+    }
+}
+
+/// Saves [`thread_id`] a system call. Only for a thread that never forks, which would change its id.
+pub(crate) fn remember_thread_id() {
+    OWN_ID.set(thread_id());
 }
 
 pub(crate) fn page_size() -> usize {
@@ -84,78 +102,5 @@ impl Random {
         z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
         (z ^ (z >> 31)) % bound
-    }
-}
-
-/// Reads the fields of a C structure by offset. What lies beyond its end reads as zero, which is
-/// how the kernel treats the shorter structures of older libraries.
-pub(crate) trait Fields {
-    fn array<const N: usize>(&self, at: usize) -> [u8; N];
-
-    fn u8(&self, at: usize) -> u8 {
-        self.array::<1>(at)[0]
-    }
-    fn u16(&self, at: usize) -> u16 {
-        u16::from_ne_bytes(self.array(at))
-    }
-    fn u32(&self, at: usize) -> u32 {
-        u32::from_ne_bytes(self.array(at))
-    }
-    fn u64(&self, at: usize) -> u64 {
-        u64::from_ne_bytes(self.array(at))
-    }
-    fn be16(&self, at: usize) -> u16 {
-        u16::from_be_bytes(self.array(at))
-    }
-    fn be32(&self, at: usize) -> u32 {
-        u32::from_be_bytes(self.array(at))
-    }
-    fn be64(&self, at: usize) -> u64 {
-        u64::from_be_bytes(self.array(at))
-    }
-}
-
-impl Fields for [u8] {
-    fn array<const N: usize>(&self, at: usize) -> [u8; N] {
-        let rest = self.get(at..).unwrap_or_default();
-        rest.first_chunk().copied().unwrap_or_else(|| {
-            let mut padded = [0; N];
-            padded[..rest.len()].copy_from_slice(rest);
-            padded
-        })
-    }
-}
-
-/// Builds a C structure of `N` bytes by offset.
-pub(crate) struct Record<const N: usize>(pub [u8; N]);
-
-impl<const N: usize> Record<N> {
-    pub fn new() -> Self {
-        Self([0; N])
-    }
-    pub fn bytes(&mut self, at: usize, bytes: &[u8]) -> &mut Self {
-        self.0[at..at + bytes.len()].copy_from_slice(bytes);
-        self
-    }
-    pub fn u8(&mut self, at: usize, value: u8) -> &mut Self {
-        self.bytes(at, &[value])
-    }
-    pub fn u16(&mut self, at: usize, value: u16) -> &mut Self {
-        self.bytes(at, &value.to_ne_bytes())
-    }
-    pub fn u32(&mut self, at: usize, value: u32) -> &mut Self {
-        self.bytes(at, &value.to_ne_bytes())
-    }
-    pub fn u64(&mut self, at: usize, value: u64) -> &mut Self {
-        self.bytes(at, &value.to_ne_bytes())
-    }
-    pub fn be16(&mut self, at: usize, value: u16) -> &mut Self {
-        self.bytes(at, &value.to_be_bytes())
-    }
-    pub fn be32(&mut self, at: usize, value: u32) -> &mut Self {
-        self.bytes(at, &value.to_be_bytes())
-    }
-    pub fn be64(&mut self, at: usize, value: u64) -> &mut Self {
-        self.bytes(at, &value.to_be_bytes())
     }
 }

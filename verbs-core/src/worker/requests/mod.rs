@@ -58,6 +58,7 @@ pub(super) use ring::{
 };
 pub use send_request::{Payload, PeerAddress, PeerWords, SendRequest, SendRun};
 pub(super) use slab::is_of_ring;
+pub(super) use stage::is_rdma_without_sge;
 pub(super) use staged::{Committed, Doorbell, Staged};
 pub(super) use transfers::Transfer;
 pub(super) use work_queue::{QueueRef, WorkQueue};
@@ -84,6 +85,8 @@ pub(super) struct Requests<A> {
     slab: Slab,
     ready: Ready,
     staging: Staging,
+    /// The SGE of an empty read or write that has none, on a device that needs one.
+    pub(in crate::worker) empty_sge: Option<crate::qp::Sge>,
     /// The protection domain that all memory must be of.
     keys: ObjectId,
     deferred: DeferredDrops,
@@ -125,6 +128,7 @@ impl<A> Requests<A> {
             slab: Slab::new(capacity)?,
             ready: Ready::default(),
             staging: Staging::new(),
+            empty_sge: None,
             keys,
             deferred: DeferredDrops::new(),
             use_lists: UseLists::default(),
