@@ -41,7 +41,11 @@ fn check(package: &str, features: &[&str]) -> Result<()> {
     let built = crates_in(&mut cargo(&format!("tree {selection}")))?;
     for short in OPTIONAL {
         let name = format!("verbs-{short}");
-        let asked = package.starts_with(&name) || package == FACADE && features.contains(&short);
+        let asked = match package {
+            FACADE => features.contains(&short),
+            "verbs-sim-preload" => short == "sim",
+            _ => package == name,
+        };
         ensure!(
             built.contains(&name) == asked,
             "{name} is {}built",
