@@ -30,20 +30,21 @@ impl Key {
 }
 
 /// A queue pair, or an SRQ, which has only `recv`.
-/// All that a send and its completion read of it is in its first cache line.
-#[repr(C, align(64))]
+/// All that a send and its completion read of it is in its first cache line. What a receive reads besides is
+/// in the second, which CPUs fetch with the first.
+#[repr(C, align(128))]
 pub(super) struct Queue {
     pub(super) send: SendRing,
     key: Key,
     pub(super) addressing: Addressing,
-    /// The next queue of its bucket.
-    next: Option<NonNull<Queue>>,
     pub(super) recv: RecvRing,
     /// The SRQ that it takes its receives from, which outlives it in the same [`Queues`].
     srq: Option<NonNull<Queue>>,
+    /// The next queue of its bucket.
+    next: Option<NonNull<Queue>>,
 }
 
-const _: () = assert!(std::mem::offset_of!(Queue, next) == 64);
+const _: () = assert!(std::mem::offset_of!(Queue, recv) == 64 && size_of::<Queue>() == 128);
 
 impl Queue {
     /// No CQE has this number, or any that [`Queues::srq_number`] gives: a queue pair's has 24 bits.

@@ -15,10 +15,10 @@ const LINK: usize = 2;
 /// queue pair at least as many.
 pub(super) struct RecvRing {
     start: *mut u8,
-    stride: usize,
+    stride: u32,
     /// The id of the latest request in each WQE, or 0. There is a power of two of them.
     ids: Box<[u64]>,
-    mask: usize,
+    mask: u32,
     record: *mut u32,
     posted: u16,
     /// For an SRQ, whose receives complete in any order: its first and last free WQE.
@@ -34,9 +34,9 @@ impl Default for RecvRing {
 
 impl RecvRing {
     fn new(start: *mut u8, stride: u32, entries: u32, record: *mut u32) -> Self {
-        let mask = entries.next_power_of_two() as usize - 1;
-        let ids = vec![0; mask + 1].into();
-        Self { start, stride: stride as usize, ids, mask, record, posted: 0, free: None }
+        let mask = entries.next_power_of_two() - 1;
+        let ids = vec![0; mask as usize + 1].into();
+        Self { start, stride, ids, mask, record, posted: 0, free: None }
     }
 
     pub(super) fn of_qp(rings: &QpRings) -> Self {
@@ -55,8 +55,9 @@ impl RecvRing {
     /// The queue is alive, and has room for that many receives of that many SGEs.
     #[inline(always)]
     pub(super) unsafe fn post(&mut self, receives: impl Iterator<Item = (u64, impl AsRef<[Sge]>)>) {
-        let (start, stride, mut posted) = (self.start, self.stride, usize::from(self.posted));
-        let (ids, mask) = (self.ids.as_mut_ptr(), self.mask);
+        let (start, stride, mut posted) =
+            (self.start, self.stride as usize, usize::from(self.posted));
+        let (ids, mask) = (self.ids.as_mut_ptr(), self.mask as usize);
         // SAFETY: the caller's promise, and each index is that of a WQE that the device is done with.
         unsafe {
             if let Some((head, _)) = &mut self.free {
@@ -93,7 +94,7 @@ impl RecvRing {
     /// What completes its receives. `SHARED` is [what it is](Self::is_shared).
     #[inline(always)]
     pub(super) fn completer<const SHARED: bool>(&mut self) -> Completer<'_, SHARED> {
-        let (ids, mask) = (self.ids.as_mut_ptr(), self.mask);
+        let (ids, mask) = (self.ids.as_mut_ptr(), self.mask as usize);
         Completer { ids, mask, ring: self }
     }
 
@@ -134,7 +135,7 @@ impl<const SHARED: bool> Completer<'_, SHARED> {
                 self.ids.add(index).write(0);
                 let RecvRing { start, stride, free, .. } = self.ring;
                 let tail = std::mem::replace(&mut free.as_mut().unwrap_unchecked().1, index as u16);
-                let link = start.add(usize::from(tail) * *stride + LINK);
+                let link = start.add(usize::from(tail) * *stride as usize + LINK);
                 link.cast::<u16>().write_unaligned((index as u16).to_be());
             }
             wr_id

@@ -58,17 +58,15 @@ impl Links {
     pub(super) const NONE: Self = Self { next: ptr::null_mut(), previous: ptr::null_mut() };
 }
 
-/// Which of two `u32`s is the low half of the `u64` that they make up.
-const INDEX: usize = cfg!(target_endian = "big") as usize;
-
 /// One request. A field that the request has no use for holds leftovers.
 #[repr(C, align(64))]
 pub(super) struct Slot {
     /// It is first, so a pointer to it is a pointer to the slot.
     pub(super) links: Links,
-    /// The halves of its `wr_id`: its index, and a count of its uses, so that an old completion
-    /// matches nothing.
-    id: [u32; 2],
+    /// Its `wr_id`: its index, and in the upper half a count of its uses, so that an old completion
+    /// matches nothing. It is only ever stored whole: a load of it would wait for a store of one half to
+    /// reach the cache, behind every earlier store that misses.
+    id: u64,
     pub(super) tag: u64,
     /// The queue that it was posted to. For a finished receive of an SRQ, the QP that took it.
     pub(super) owner: Id,
@@ -103,7 +101,7 @@ impl Slot {
     fn new(index: usize) -> Self {
         Self {
             links: Links::NONE,
-            id: std::array::from_fn(|half| if half == INDEX { index as u32 } else { 0 }),
+            id: index as u64,
             tag: 0,
             owner: Id::NONE,
             head: Head::UNUSED,
@@ -127,13 +125,17 @@ impl Slot {
 
     #[inline]
     pub(super) fn index(&self) -> usize {
-        self.id[INDEX] as usize
+        self.id as u32 as usize
     }
 
     #[inline]
     pub(super) fn wr_id(&self) -> u64 {
-        // SAFETY: both types are 8 plain bytes.
-        unsafe { mem::transmute(self.id) }
+        self.id
+    }
+
+    #[inline]
+    fn renew_id(&mut self) {
+        self.id = self.id.wrapping_add(1 << 32);
     }
 
     /// The peer that its request names, if it does.
@@ -347,7 +349,7 @@ impl Slab {
         // SAFETY: the slab is borrowed, and nothing reaches a free slot.
         let slot = unsafe { at.get_mut() };
         slot.transition(State::Free, state);
-        slot.id[1 - INDEX] = slot.id[1 - INDEX].wrapping_add(1);
+        slot.renew_id();
         self.free = slot.links.next;
         Some(at)
     }
@@ -390,7 +392,7 @@ impl Slab {
             let old = at.get_mut();
             old.transition(State::Posted, State::Free);
             // A completion of the receive must not lead here any more.
-            old.id[1 - INDEX] = old.id[1 - INDEX].wrapping_add(1);
+            old.renew_id();
             (old.head, old.links.next) = (Head::UNUSED, mem::replace(&mut self.free, at.links()));
             SlotRef(NonNull::from(Box::leak(parked)))
         }
