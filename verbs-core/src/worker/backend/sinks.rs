@@ -175,7 +175,8 @@ impl<'t, H: Handler, const ORDERED: bool, const READING: u8> RingSink<'t, H, ORD
         if !sink.ring.has_delivered() {
             sink.tracker.table.forget_recent_ring();
         }
-        sink.close();
+        // SAFETY: the table has done nothing with a ring since this one was opened.
+        unsafe { sink.tracker.table.close_ring(sink.ring) };
         output
     }
 

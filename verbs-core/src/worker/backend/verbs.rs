@@ -180,8 +180,9 @@ impl<H: Handler> Source<H> for Poll<'_> {
     #[inline(always)]
     unsafe fn feed(mut self, sink: &mut impl TrackerSink<H>) -> Result<()> {
         let (expected, next_poll) = (sink.expected(), self.next_function());
-        let mut left = (*expected).clamp(1, POLL_BATCH as u64);
-        *expected = expected.saturating_sub(left);
+        let due = (*expected).min(POLL_BATCH as u64);
+        *expected -= due;
+        let mut left = due.max(1);
         loop {
             // SAFETY: the caller's promise.
             unsafe {
