@@ -15,7 +15,7 @@ pub use crate::sys::library::{library_from, load_sibling};
 pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable};
 pub use crate::worker::{
     CompletionSink, CqCursor, DataPath, Direct, Hot, Opcode, OpenDataPath, Payload, PeerAddress,
-    PeerWords, QueueHandle, SendRequest, SendRun, WorkCompletion, direct,
+    PeerWords, QueueHandle, SendRequest, SendRun, SidePart, WorkCompletion, direct,
 };
 pub use crate::{__display_flags as display_flags, __open_enum as open_enum, __symbols as symbols};
 use crate::{Context, Error, ErrorKind, Qp, QpAttr, QpSpec, Result, Transport, sys};

@@ -48,7 +48,7 @@ pub use id::{PeerId, QpId, RecvQueue, RingId, SrqId};
 pub use message::{Message, RingOptions};
 pub use op::{Inline, Op, Sink, Source};
 pub use opcode::Opcode;
-pub use page_list::PageList;
+pub use page_list::{PageList, SidePart};
 pub use pages::Pages;
 pub use refusal::Refused;
 pub use requests::{Hot, Payload, PeerAddress, PeerWords, SendRequest, SendRun};

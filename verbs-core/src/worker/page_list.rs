@@ -93,11 +93,14 @@ pub(super) struct Side {
 }
 
 /// Consecutive pages of a side. Each starts at `address + index * stride`.
-#[derive(Clone, Copy)]
-pub(super) struct SidePart<'a> {
-    pub(super) indices: &'a [u32],
-    pub(super) address: u64,
-    pub(super) stride: u64,
+#[derive(Clone, Copy, Debug)]
+pub struct SidePart<'a> {
+    /// The index of each.
+    pub indices: &'a [u32],
+    /// Where the page of index 0 starts.
+    pub address: u64,
+    /// The bytes from one index to the next.
+    pub stride: u64,
 }
 
 impl SidePart<'_> {

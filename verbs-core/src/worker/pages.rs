@@ -121,7 +121,8 @@ impl<'a> Pages<'a> {
 
     /// Adds an immediate value to a write. The peer gets it once, with one receive, and only when
     /// **every page has landed**. On SRD that costs a round trip, since the last page waits for the
-    /// others, and on UC a lost page goes unnoticed. The length that the peer sees is that of the last page. A read with one is refused.
+    /// others, and on UC a lost page goes unnoticed. The length that the peer sees is that of the last
+    /// page. A read with one is refused.
     #[inline]
     pub fn with_imm(mut self, imm: u32) -> Self {
         self.plan.imm = Some(imm);
@@ -153,10 +154,14 @@ impl<'a> Pages<'a> {
         let Plan { opcode, local, remote, imm, .. } = &self.plan;
         (local.list.is_empty() && remote.list.is_empty() && self.excess.is_none()).then_some(())?;
         let new = if opcode.fills_local() { Op::read } else { Op::write };
-        let op = imm
-            .iter()
-            .fold(new(self.local.slice(..0).ok()?, self.remote), |op, &imm| op.with_imm(imm));
-        Some(self.peer.into_iter().fold(op, Op::to))
+        let mut op = new(self.local.slice(..0).ok()?, self.remote);
+        if let Some(imm) = *imm {
+            op = op.with_imm(imm);
+        }
+        if let Some(peer) = self.peer {
+            op = op.to(peer);
+        }
+        Some(op)
     }
 
     /// Checks that there are pages, and that each lies within its region and has from 1 to `longest`

@@ -163,6 +163,12 @@ pub(super) struct Stretch {
 }
 
 impl Stretch {
+    /// The same place, but with its WQE written at `block`.
+    #[inline(always)]
+    pub(super) fn moved_to(self, block: *mut u8) -> Self {
+        Self { block, ..self }
+    }
+
     #[inline(always)]
     pub(super) fn after(self, blocks: u32) -> Self {
         let counter = self.counter + (u64::from(blocks) << (8 * (wqe::COUNTER + 1)));

@@ -12,6 +12,7 @@ mod queues;
 mod recv;
 mod register;
 mod send;
+mod wide;
 mod wqe;
 
 use std::ptr::NonNull;

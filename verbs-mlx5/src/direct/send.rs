@@ -9,6 +9,7 @@ use super::address::Addressing;
 use super::barrier;
 use super::cursor::{Cursor, Place, Stretch};
 use super::register::Register;
+use super::wide;
 use super::wqe::{self, BLOCK, SEGMENT};
 use crate::QpRings;
 
@@ -127,7 +128,9 @@ impl SendRing {
                 }
                 let (stretch, room) = at.stretch(blocks);
                 // The last is left to the next turn, which finds that the run has ended.
-                if let Some(count) = run.pages_left().map(|left| room.min(left - 1)) {
+                if let Some(count) =
+                    run.pages_left().map(|[left, _]| room.min(left.indices.len() - 1))
+                {
                     let id_of = ids.byte_add(at.id_offset());
                     slice::from_raw_parts_mut(id_of, count * blocks as usize).fill(run.wr_id());
                     sender.write_pages::<CONNECTED>(stretch, count, run);
@@ -189,9 +192,15 @@ impl Sender {
         count: usize,
         run: &mut impl SendRun,
     ) {
-        for _ in 0..count {
-            // SAFETY: the caller's promise.
-            unsafe {
+        // SAFETY: the caller's promise. A connected queue pair's page has the segments of `first`.
+        unsafe {
+            if CONNECTED && let Some(sides) = run.pages_left().filter(wide::takes) {
+                let mut first = wide::PageWqe::default();
+                self.write::<true>(at.moved_to(first.as_mut_ptr().cast()), run);
+                wide::repeat(first, sides, at.segment(0), count);
+                return (0..count).for_each(|_| assert_unchecked(run.advance()));
+            }
+            for _ in 0..count {
                 at = at.after(self.write::<CONNECTED>(at, run).blocks());
                 assert_unchecked(run.advance());
             }

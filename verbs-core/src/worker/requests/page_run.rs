@@ -1,6 +1,7 @@
 //! Pages, as a back end reads them: each is a write or a read of one SGE.
 
 use std::ops::Range;
+use std::slice;
 
 use super::send_request::{Payload, PeerAddress, SendRequest, SendRun};
 use super::slab::{Slot, UNSIGNALLED_PAGE};
@@ -141,8 +142,14 @@ impl<const READ: bool> SendRun for PageRun<'_, READ> {
     }
 
     #[inline(always)]
-    fn pages_left(&self) -> Option<usize> {
-        Some(self.position.unsigned_abs())
+    fn pages_left(&self) -> Option<[SidePart<'_>; 2]> {
+        Some(self.sides.map(|(end, part)| {
+            // SAFETY: that many indices come before the end, and the run borrows them.
+            let indices = unsafe {
+                slice::from_raw_parts(end.offset(self.position), self.position.unsigned_abs())
+            };
+            SidePart { indices, ..part }
+        }))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use crate::qp::{Destination, Sge};
 use crate::worker::opcode::Opcode;
+use crate::worker::page_list::SidePart;
 
 /// What a direct path keeps with a peer, in a format of its own.
 pub type PeerWords = [u64; 8];
@@ -10,10 +11,10 @@ pub type PeerWords = [u64; 8];
 #[derive(Debug)]
 #[repr(C)]
 pub struct PeerAddress {
-    /// What [`DataPath::address`](crate::worker::DataPath::address) made of the destination.
-    pub words: PeerWords,
     /// The address handle, QP number and key.
     pub destination: Destination,
+    /// What [`DataPath::address`](crate::worker::DataPath::address) made of the destination.
+    pub words: PeerWords,
 }
 
 impl PeerAddress {
@@ -68,8 +69,9 @@ pub trait SendRun: SendRequest {
     /// Once this has returned false, the cursor is not used again.
     unsafe fn advance(&mut self) -> bool;
 
-    /// For pages, how many are left, this one included. They differ only in their two addresses.
-    fn pages_left(&self) -> Option<usize> {
+    /// For pages, the local and the remote side of those that are left, this one included. They differ
+    /// only in these two addresses.
+    fn pages_left(&self) -> Option<[SidePart<'_>; 2]> {
         None
     }
 }

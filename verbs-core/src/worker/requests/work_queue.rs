@@ -52,8 +52,8 @@ pub(in crate::worker) struct WorkQueue {
     pub(super) ring: ManuallyDrop<Option<Arc<Ring>>>,
     /// The requests of pages that are not finished.
     transfers: Links,
-    /// The last of them, while it has pages left to post. Its room is allocated with the queue.
-    feed: Box<Option<Feed>>,
+    /// The last of them, while it has pages left to post.
+    feed: Option<Feed>,
 }
 
 impl WorkQueue {
@@ -74,7 +74,7 @@ impl WorkQueue {
             own_peer: ManuallyDrop::new(None),
             ring: ManuallyDrop::new(None),
             transfers: Links::NONE,
-            feed: Box::default(),
+            feed: None,
         }
     }
 
@@ -100,12 +100,12 @@ impl WorkQueue {
 
     #[inline]
     pub(super) fn feed(&self) -> Option<&Feed> {
-        (*self.feed).as_ref()
+        self.feed.as_ref()
     }
 
     #[inline]
     pub(super) fn feed_mut(&mut self) -> Option<&mut Feed> {
-        (*self.feed).as_mut()
+        self.feed.as_mut()
     }
 
     /// `None` if the send queue is full.
@@ -308,7 +308,7 @@ impl QueueRef {
         unsafe {
             let (queue, new) = (self.get_mut(), slot.get_mut());
             (new.queue, new.sequence) = (self.0.cast(), queue.head);
-            (queue.head, *queue.feed) = (queue.head + FEEDING, Some(feed));
+            (queue.head, queue.feed) = (queue.head + FEEDING, Some(feed));
             self.transfers().push(slot);
             self.transfers().close(slot);
         }
@@ -320,7 +320,7 @@ impl QueueRef {
     pub(super) unsafe fn end_feed(self) {
         // SAFETY: see the type.
         let queue = unsafe { self.get_mut() };
-        (queue.head, *queue.feed) = (queue.head % FEEDING, None);
+        (queue.head, queue.feed) = (queue.head % FEEDING, None);
     }
 
     /// # Safety
