@@ -1,5 +1,6 @@
 //! `cargo xtask ci`: every check, in one run that goes on after a failure.
 
+mod background;
 mod clients;
 mod features;
 mod msrv;
@@ -15,7 +16,8 @@ use crate::shell::{Run, cargo, root, xtask};
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,6 +62,15 @@ enum Step {
 }
 
 impl Step {
+    fn name(self) -> String {
+        self.to_possible_value().expect("no step is hidden").get_name().to_owned()
+    }
+
+    /// Whether it only compiles, in a directory of its own, and so does not mind being slowed.
+    fn can_wait(self) -> bool {
+        matches!(self, Self::Msrv | Self::Semver)
+    }
+
     /// Runs the step, adding any tests that it counts to `totals`.
     fn run(self, totals: &mut Totals) -> Result<()> {
         match self {
@@ -92,23 +103,46 @@ impl Step {
 
 pub fn run(args: &Args) -> Totals {
     let steps = if args.steps.is_empty() { Step::value_variants() } else { &args.steps };
-    let (mut all, mut summary) = (Totals::default(), String::new());
-    for step in steps {
-        let name = step.to_possible_value().expect("no step is hidden").get_name().to_owned();
-        println!("\n==== {name}");
-        let (started, mut totals) = (Instant::now(), Totals::default());
-        let result = step.run(&mut totals);
+    let (background, foreground): (Vec<Step>, Vec<Step>) =
+        steps.iter().partition(|step| step.can_wait() && steps.len() > 1);
+    let mut summary = Summary::default();
+    thread::scope(|scope| {
+        let run_all = || background.iter().map(|step| background::run(&step.name())).collect();
+        let running = scope.spawn(run_all);
+        for step in foreground {
+            println!("\n==== {}", step.name());
+            let (started, mut totals) = (Instant::now(), Totals::default());
+            let result = step.run(&mut totals);
+            summary.add(step, result, totals, started.elapsed());
+        }
+        let finished: Vec<background::Finished> =
+            running.join().expect("running a command does not panic");
+        for (&step, done) in background.iter().zip(finished) {
+            println!("\n==== {}, in the background\n{}", step.name(), done.output);
+            summary.add(step, done.result, Totals::default(), done.took);
+        }
+    });
+    println!("\n==== summary\n{}", summary.lines);
+    summary.totals
+}
+
+#[derive(Default)]
+struct Summary {
+    lines: String,
+    totals: Totals,
+}
+
+impl Summary {
+    fn add(&mut self, step: Step, result: Result<()>, mut totals: Totals, took: Duration) {
+        let name = step.name();
         // A step that counts nothing of its own counts as one check.
         if result.is_err() || totals == Totals::default() {
             tally(&mut totals, &name, result);
         }
         let verdict = if totals.failed == 0 { "ok" } else { "FAILED" };
-        summary +=
-            &format!("{name:9} {verdict:7} {:4} s  ({totals})\n", started.elapsed().as_secs());
-        all += totals;
+        self.lines += &format!("{name:9} {verdict:7} {:4} s  ({totals})\n", took.as_secs());
+        self.totals += totals;
     }
-    println!("\n==== summary\n{summary}");
-    all
 }
 
 /// Checks licences only: advisories would need their database, and so the network.
