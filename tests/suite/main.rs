@@ -30,6 +30,8 @@ mod hbl;
 mod memory;
 #[cfg(feature = "mlx5")]
 mod mlx5;
+#[allow(dead_code, reason = "which helpers are in use depends on the features")]
+mod network;
 mod qp;
 mod raw;
 mod simulator;

@@ -115,6 +115,17 @@ impl Env {
         Peer::start_here(self, std::any::type_name_of_val(&function), suite)
     }
 
+    /// As [`peer`](Self::peer), on this host, by the command that `adjust` makes of the usual one:
+    /// with a variable set, or in a namespace.
+    pub fn peer_with<F: Fn(&Env, &mut Link) -> R, R>(
+        &self,
+        function: F,
+        adjust: impl FnOnce(Command) -> Command,
+    ) -> Result<Peer> {
+        let suite = adjust(runner::suite(&self.plan, false)?);
+        Peer::start_here(self, std::any::type_name_of_val(&function), suite)
+    }
+
     /// What a peer must be told beyond its own host's plan.
     pub(super) fn peer_variables(&self) -> Result<Vec<(String, String)>> {
         let found = (FOUND.into(), serde_json::to_string(&self.found)?);

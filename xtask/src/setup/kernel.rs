@@ -5,6 +5,7 @@ use crate::guest::{Driver, archive, siw};
 use crate::shell::{Run, command, which};
 use anyhow::{Context, Result, bail};
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -12,8 +13,11 @@ use std::process::{Command, Stdio};
 const IMAGES: [&str; 2] = ["linux-image-6.12-amd64", "linux-image-amd64"];
 
 /// rxe and siw ask for the CRC algorithms at run time, so no dependency names them.
-const MODULES: &str = "virtio_pci virtio_console 9pnet_virtio 9p overlay dummy veth \
+const MODULES: &str = "virtio_pci virtio_console 9pnet_virtio 9p overlay dummy \
                        crc32_generic crc32c_generic ib_uverbs rdma_ucm";
+
+/// For the suite's networks of Soft-RoCE hosts.
+const NETWORK_MODULES: &str = "veth 8021q macvlan";
 
 /// A directory with `vmlinux`, and `base.cpio` with busybox and the modules for `driver`.
 pub fn prepare(driver: Driver) -> Result<PathBuf> {
@@ -21,9 +25,11 @@ pub fn prepare(driver: Driver) -> Result<PathBuf> {
         bail!(Unavailable("the guest runs Debian's x86-64 kernel and needs such a host".into()));
     }
     packages::ensure(packages::GUEST)?;
+    // Clones at other commits share the cache, and may want other modules.
+    let key = BuildHasherDefault::<DefaultHasher>::new().hash_one(module_names(driver)) as u32;
     let name = match driver {
-        Driver::Rxe => "guest-rxe".into(),
-        Driver::Siw => format!("guest-siw-{}", siw::REVISION),
+        Driver::Rxe => format!("guest-rxe-{key:08x}"),
+        Driver::Siw => format!("guest-siw-{}-{key:08x}", siw::REVISION),
     };
     super::cached(&name, |kit| {
         fs::create_dir(kit)?;
@@ -151,11 +157,16 @@ fn decompress(image: &Path, work: &Path, vmlinux: &Path) -> Result<()> {
     Command::new(tool).arg("-dc").stdin(input).stdout(File::create(vmlinux)?).run()
 }
 
+fn module_names(driver: Driver) -> Vec<&'static str> {
+    let network = if driver == Driver::Rxe { NETWORK_MODULES } else { "" };
+    MODULES.split_whitespace().chain(network.split_whitespace()).chain([driver.module()]).collect()
+}
+
 /// The files of the modules that the guest needs, each after those that it depends on.
 fn modules(base: &Path, release: &str, driver: Driver) -> Result<Vec<String>> {
     command("depmod --basedir").arg(base).arg(release).run()?;
     let mut files = Vec::new();
-    for module in MODULES.split_whitespace().chain([driver.module()]) {
+    for module in module_names(driver) {
         let mut query = command("modprobe --quiet --config /dev/null --show-depends --dirname");
         let plan = match query.arg(base).args(["--set-version", release, module]).read() {
             // Later kernels have the CRCs in their core.
