@@ -37,6 +37,11 @@ ulimit -n 65536
 # The kernel patches its own code as it boots and loads modules. Under QEMU 7.2 a second processor can
 # keep running a half-made patch, which ends in "Oops: int3". So that one starts only now.
 # `-accel tcg,thread=single` cures it too, but makes the suite take twice as long.
+# It also patches the functions that draw a secret at their first use, so those are used now.
+for own in 127.0.0.1 ::1; do
+    ping -c 1 -W 1 "$own" >/dev/null 2>&1 || :
+    nc -w 1 "$own" 1 </dev/null 2>/dev/null || :
+done
 echo 1 >/sys/devices/system/cpu/cpu1/online
 
 # A virtio port can be opened only once, which would break ">/dev/stderr", so the job gets pipes.
