@@ -11,6 +11,7 @@ macro_rules! pages {
 pages! {
     readme = "README.md";
     guide = "docs/guide.md";
+    addresses = "docs/addresses.md";
     pages = "docs/pages.md";
     #[cfg(all(feature = "alloc", feature = "mlx5"))]
     allocators = "docs/allocators.md";

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use clap::value_parser;
-use rdma_verbs::Mtu;
+use rdma_verbs::{GidSelector, Mtu};
 
 /// Where the other end is.
 #[derive(clap::Args)]
@@ -33,16 +33,47 @@ pub struct Peer {
     pub events: bool,
 }
 
-/// Which port of which device.
-#[derive(clap::Args)]
+/// Which port of which device, and which of its networks.
+#[derive(Clone, clap::Args)]
 pub struct Device {
-    /// The device [default: the first with an active port]
+    /// The device [default: VERBS_DEVICE, or the one that `verbs info` names]
     #[arg(short = 'd', long, value_name = "NAME")]
     pub ib_dev: Option<String>,
 
-    /// The device's port [default: the first active one]
+    /// The device's port [default: the one that `verbs info` names]
     #[arg(short, long, value_name = "PORT", value_parser = value_parser!(u8).range(1..))]
     pub ib_port: Option<u8>,
+
+    /// The local GID, by address, subnet or interface [default: that of the TCP connection, within
+    /// VERBS_GID_SUBNET]
+    #[arg(long, value_name = "ADDRESS|SUBNET|INTERFACE")]
+    pub gid: Option<GidSelector>,
+
+    /// The partition, as in 0x8001 [default: VERBS_PKEY, or the first full membership]
+    #[arg(long, value_name = "KEY", value_parser = pkey)]
+    pub pkey: Option<u16>,
+
+    /// The traffic class: on RoCE v2, the DSCP value times four [default: VERBS_TRAFFIC_CLASS, or 0]
+    #[arg(long, value_name = "CLASS", value_parser = traffic_class)]
+    pub tclass: Option<u8>,
+}
+
+fn pkey(text: &str) -> Result<u16, &'static str> {
+    let pkey = integer(text).filter(|pkey: &u16| pkey & 0x7fff != 0);
+    pkey.ok_or("give a partition's key of 16 bits, as in 0x8001")
+}
+
+fn traffic_class(text: &str) -> Result<u8, &'static str> {
+    integer(text).ok_or("give 0 to 255")
+}
+
+/// A decimal number, or a hexadecimal one after `0x`.
+fn integer<T: TryFrom<u32>>(text: &str) -> Option<T> {
+    let value = match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    value.ok()?.try_into().ok()
 }
 
 /// A number of bytes, with K, M or G for a power of 1024.

@@ -4,10 +4,12 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::device::Gid;
+use crate::defaults::{self, GidTable, Wanted};
+use crate::device::{Context, Gid, GidSelector};
 use crate::domain::PdCore;
 use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::Handle;
+use crate::qp::{QpSpec, Transport};
 use crate::sys;
 
 /// The path to a peer's port. [`Qp::path_to`](crate::Qp::path_to) works one out for you.
@@ -17,7 +19,7 @@ use crate::sys;
 pub struct AhAttr {
     /// The local port.
     pub port: u8,
-    /// The peer's LID, on InfiniBand.
+    /// The peer's LID, on InfiniBand. Towards another subnet it is the router's.
     pub dlid: u16,
     /// The service level, 0 to 15.
     pub service_level: u8,
@@ -62,6 +64,31 @@ impl AhAttr {
     /// From `port` along a global route.
     pub fn to_gid(port: u8, route: GlobalRoute) -> Self {
         Self { grh: Some(route), ..Self::to_lid(port, 0) }
+    }
+
+    /// From `port` to `dgid`, with the operator's service level and traffic class. The local GID is
+    /// the one that routes to `dgid`, among those that `from` allows or else the environment does.
+    /// On InfiniBand, set [`dlid`](Self::dlid) too.
+    pub fn resolve(
+        context: &Context,
+        port: u8,
+        from: Option<&GidSelector>,
+        dgid: Gid,
+    ) -> Result<Self> {
+        let mut settings = QpSpec::new(Transport::Ud).port(port).0;
+        // A path has no P_Key, so that variable is not read.
+        (settings.gid, settings.pkey_index) = (from.cloned(), Some(0));
+        let attr = defaults::settle(context, &mut settings)?;
+        let mut wanted = Wanted::new(from, &settings.inherited);
+        wanted.peer = Some(dgid);
+        let local = GidTable::read(context, &attr)?.require(wanted)?;
+        if local.gid.is_ipv4() != dgid.is_ipv4() {
+            let cause = format!("port {port} has no GID of the same IP version as {dgid}");
+            return Err(context.error(ErrorKind::Unreachable, cause));
+        }
+        let route = GlobalRoute::new(dgid, local.index as u8);
+        let route = GlobalRoute { traffic_class: settings.traffic_class(), ..route };
+        Ok(Self { service_level: settings.service_level(), ..Self::to_gid(port, route) })
     }
 
     pub(crate) fn to_c(self) -> sys::ibv_ah_attr {
@@ -132,7 +159,7 @@ impl Ah {
     }
 
     /// The device that the handle is on.
-    pub fn context(&self) -> &crate::Context {
+    pub fn context(&self) -> &Context {
         self.0.parents().context()
     }
 

@@ -48,7 +48,8 @@ impl Endpoint {
         }
     }
 
-    /// Sets the LID.
+    /// Sets the LID. For a peer in another InfiniBand subnet, give that of the router which leads
+    /// there: a connection by endpoints does not ask the subnet manager for it.
     #[must_use]
     pub fn with_lid(self, lid: u16) -> Self {
         Self { lid, ..self }

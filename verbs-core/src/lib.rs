@@ -15,6 +15,7 @@ mod arena;
 pub mod cm;
 mod counter;
 mod cq;
+pub mod defaults;
 mod device;
 mod domain;
 mod endpoint;
@@ -41,8 +42,8 @@ pub use ah::{Ah, AhAttr, GlobalRoute};
 pub use counter::{CompCntr, CompCntrCaps, CompCntrOps, CompCntrType};
 pub use cq::{CompChannel, CompletionQueue, Cq, CqOptions, WcStatus};
 pub use device::{
-    AsyncEvent, AtomicCap, Context, Device, DeviceAttr, DeviceCaps, Gid, GidEntry, GidType, Guid,
-    LinkLayer, Mtu, OdpOps, PortAttr, PortState,
+    AsyncEvent, AtomicCap, Context, Device, DeviceAttr, DeviceCaps, Gid, GidEntry, GidSelector,
+    GidType, Guid, LinkLayer, Mtu, OdpOps, PkeyEntry, PortAttr, PortState,
 };
 pub use domain::{
     AllocRequest, Allocation, Allocator, ParentDomain, ParentDomainBuilder, Pd, ProtectionDomain,

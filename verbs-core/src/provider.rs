@@ -7,6 +7,7 @@ use std::sync::Arc;
 pub use crate::arena::Arena;
 pub use crate::counter::create_comp_cntr_with;
 pub use crate::cq::{CqExtra, CqVendor, create_cq_with, refuse_polling};
+pub use crate::defaults::for_providers::{choose_device, operators_device};
 pub use crate::device::{list_devices, open_with};
 pub use crate::error::ErrorExt;
 pub use crate::handle::{Destructor, Handle, lock, sole_owner};
@@ -137,8 +138,8 @@ pub fn modify_qp_with(
 }
 
 /// What [`Qp::start`] would pass to move `qp` from RESET to INIT.
-pub fn init_attr(qp: &Qp) -> QpAttr {
-    qp.init_attr()
+pub fn init_attr(qp: &Qp) -> Result<QpAttr> {
+    Ok(qp.init_attr(qp.entering_partition()?))
 }
 
 /// [`Qp::endpoint`] for a queue pair that peers know by another number than libibverbs does.

@@ -10,7 +10,7 @@ const LAYERS: [&str; 5] = [
     "requests",
     "backend",
     "completion grh recovery",
-    "mod Worker peer recv ring send setup wait",
+    "mod Worker addresses peer recv ring send setup wait",
 ];
 
 fn layer(module: &str) -> Option<usize> {

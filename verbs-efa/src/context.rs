@@ -87,10 +87,10 @@ impl EfaContext {
         Context::open(name)?.try_into()
     }
 
-    /// Opens the first EFA device.
+    /// As [`Context::open_first`], among the EFA devices.
     pub fn open_first() -> Result<Self> {
-        match Device::list()?.into_iter().find(Self::is_supported) {
-            Some(device) => device.open()?.try_into(),
+        match provider::choose_device(&Device::list()?, Self::is_supported, Device::open)? {
+            Some(chosen) => chosen.value.try_into(),
             None => Err(Error::new(ErrorKind::NoDevice, "there is no EFA device")),
         }
     }

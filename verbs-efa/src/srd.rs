@@ -115,7 +115,7 @@ impl Options {
         if self.unsolicited_writes {
             efa.require(EfaFlags::UNSOLICITED_WRITE_RECV, "unsolicited writes", 52)?;
         }
-        if settings.service_level != 0 {
+        if settings.service_level() != 0 {
             sys::require_release(efa, "service levels", 55)?;
         }
         if settings.rnr_retries != FOR_EVER {
@@ -130,7 +130,7 @@ impl Options {
             driver_qp_type: sys::EFADV_QP_DRIVER_TYPE_SRD,
             flags: when(self.inline_writes, sys::EFADV_QP_FLAGS_INLINE_WRITE)
                 | when(self.unsolicited_writes, sys::EFADV_QP_FLAGS_UNSOLICITED_WRITE_RECV),
-            sl: settings.service_level,
+            sl: settings.service_level(),
             ..Default::default()
         }
     }
@@ -186,13 +186,12 @@ unsafe impl QpVendor for Options {
         })
     }
 
-    fn start(&self, qp: &Qp, settings: &Settings, route: &Route) -> Option<Result<()>> {
-        let init = QpAttr::to(QpState::INIT).port(route.port.port).qkey(settings.qkey);
+    fn start(&self, qp: &Qp, settings: &Settings, _: &Route, init: QpAttr) -> Option<Result<()>> {
         let mut rts = QpAttr::to(QpState::RTS).sq_psn(0);
         if settings.rnr_retries != FOR_EVER {
             rts = rts.rnr_retry(settings.rnr_retries);
         }
-        let steps = [init.pkey_index(settings.pkey_index), QpAttr::to(QpState::RTR), rts];
+        let steps = [init.qkey(settings.qkey), QpAttr::to(QpState::RTR), rts];
         Some(steps.iter().try_for_each(|step| qp.modify(step)))
     }
 

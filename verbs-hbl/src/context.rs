@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use verbs_core::provider::{ContextExt, ErrorExt, open_with, sole_owner};
+use verbs_core::provider::{self, ContextExt, ErrorExt, open_with, sole_owner};
 use verbs_core::sys::ibv_context;
 use verbs_core::{Context, Device, Error, ErrorKind, Result};
 
@@ -89,11 +89,15 @@ impl HblContext {
         Self::open_with(device, &OpenOptions::new())
     }
 
-    /// Opens the first device that opens, which skips those in use. If none does, the error is the
-    /// first one's.
+    /// Opens the hbl device that `VERBS_DEVICE` names, or else the first that opens, which skips
+    /// those in use. If none does, the error is the first one's.
     pub fn open_first() -> Result<Self> {
         let devices = HblLibrary::system()?.devices()?;
         let open = |device| Self::open_with(device, &OpenOptions::new());
+        let name = provider::operators_device()?;
+        if let Some(named) = devices.iter().find(|device| Some(device.name()) == name.as_deref()) {
+            return open(named);
+        }
         open(&devices[0])
             .or_else(|error| devices[1..].iter().find_map(|d| open(d).ok()).ok_or(error))
     }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use verbs_core::provider::{ErrorExt, display_flags, open_with};
+use verbs_core::provider::{self, ErrorExt, display_flags, open_with};
 use verbs_core::{Context, Device, Error, ErrorKind, Result};
 
 use crate::{Mlx5Caps, sys};
@@ -42,23 +42,15 @@ impl Mlx5Context {
         Self::open_with(&Device::find(name)?, OpenFlags::empty())
     }
 
-    /// Opens the first mlx5 device that has an active port, or else the first that opens at all.
+    /// As [`Context::open_first`], among the mlx5 devices.
     pub fn open_first() -> Result<Self> {
         let devices = Device::list()?;
         sys::functions()?;
-        let mut fallback: Option<Result<Self>> = None;
-        for device in devices.iter().filter(|device| Self::is_supported(device)) {
-            let opened = Self::open_with(device, OpenFlags::empty());
-            if opened.as_ref().is_ok_and(|context| context.default_port().is_ok()) {
-                return opened;
-            }
-            if fallback.as_ref().is_none_or(|first| first.is_err() && opened.is_ok()) {
-                fallback = Some(opened);
-            }
-        }
-        fallback.unwrap_or_else(|| {
+        let open = |device: &Device| Self::open_with(device, OpenFlags::empty());
+        let chosen = provider::choose_device(&devices, Self::is_supported, open)?;
+        chosen.map(|chosen| chosen.value).ok_or_else(|| {
             let names = devices.iter().map(Device::name).collect::<Vec<_>>().join(", ");
-            Err(Error::new(ErrorKind::NoDevice, format!("there is no mlx5 device; found {names}")))
+            Error::new(ErrorKind::NoDevice, format!("there is no mlx5 device; found {names}"))
         })
     }
 

@@ -55,6 +55,9 @@ enum Task {
 
 fn run(task: Task) -> Result<ExitCode> {
     let done = |()| ExitCode::SUCCESS;
+    if matches!(task, Task::Test(_) | Task::Bench(_) | Task::Ci(_)) {
+        forget_the_operators_defaults();
+    }
     match task {
         Task::Demo => demo::run(),
         Task::Test(args) if args.list => matrix::list(&args).map(done),
@@ -66,6 +69,14 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Bindgen { check } => bindgen::run(check).map(done),
         Task::Semver(args) => semver::run(&args).map(done),
         Task::Ci(args) => Ok(conclude(ci::run(&args))),
+    }
+}
+
+/// Doc tests, benchmarks and a release's own suite all expect the library's own defaults.
+fn forget_the_operators_defaults() {
+    for name in ["DEVICE", "GID_SUBNET", "TRAFFIC_CLASS", "SERVICE_LEVEL", "PKEY"] {
+        // SAFETY: no task has begun, so the process has one thread.
+        unsafe { std::env::remove_var(format!("VERBS_{name}")) };
     }
 }
 

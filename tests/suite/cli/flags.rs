@@ -13,6 +13,11 @@ fn a_value_that_is_always_wrong_is_a_usage_error(env: &Env) {
         ("pingpong --loopback -i 0", "--ib-port"),
         ("pingpong --loopback -l 16", "--sl"),
         ("pingpong --loopback -g 256", "--gid-idx"),
+        ("pingpong --loopback --gid 192.0.2.0/33", "selects no GID"),
+        ("pingpong --loopback --gid eth0 -g 1", "cannot be used with"),
+        ("pingpong --loopback --pkey 0x8000", "as in 0x8001"),
+        ("pingpong --loopback --tclass 256", "0 to 255"),
+        ("bench send --loopback --gid eth0 -x 1", "cannot be used with"),
         ("pingpong --loopback -m 1500", "256, 512, 1024, 2048 or 4096"),
         ("pingpong --loopback -s 4294967297", "longer than 2G"),
         ("pingpong --loopback -s 4KB", "as in 4096, 64K or 1M"),
@@ -41,6 +46,8 @@ fn a_value_that_the_device_refuses_is_named(env: &Env) {
         ("mlx5", "pingpong -d absent_9", "absent_9"),
         ("mlx5", "pingpong -i 7", "port"),
         ("mlx5", "pingpong -g 200", "no GID in slot 200"),
+        ("mlx5:link=roce", "pingpong --gid 192.0.2.0/24", "no GID in 192.0.2.0/24"),
+        ("mlx5", "bench write --pkey 0x8001", "no P_Key 0x8001"),
         ("mlx5:mtu=1024", "pingpong -m 2048", "above the 1024 bytes"),
         ("mlx5", "pingpong -s 2G", "at most 1073741824"),
         ("efa", "pingpong -s 64K", "--size is 65536"),
@@ -58,6 +65,24 @@ fn a_value_that_the_device_refuses_is_named(env: &Env) {
         ("mlx6", "pingpong", "--sim"),
     ] {
         fails(bare(env, &format!("--sim {device} {flags} --loopback")).start(), 1, words);
+    }
+}
+
+test!(flags_overrule_the_environment_and_find_their_device, Sim, Infiniband, !Memcheck);
+fn flags_overrule_the_environment_and_find_their_device(env: &Env) {
+    let run = |flags: &str| {
+        let devices = "mlx5,mlx5:pkeys=7fff+8001,mlx5:link=roce";
+        let mut command = bare(env, &format!("--sim {devices} {flags} --loopback -n 5 -s 8"));
+        command.env("VERBS_PKEY", "0x8002").env("VERBS_TRAFFIC_CLASS", "high").start()
+    };
+    fails(run("pingpong"), 1, "VERBS_TRAFFIC_CLASS is \"high\"");
+    fails(run("bench send --tclass 0 -d mlx5_0"), 1, "VERBS_PKEY");
+    for (flags, device) in [
+        ("pingpong --pkey 0x8001", "mlx5_1"),
+        ("bench send --pkey 1", "mlx5_1"),
+        ("pingpong --gid 198.18.0.0/16", "mlx5_2"),
+    ] {
+        assert!(run(&format!("{flags} --tclass 0x6a")).succeed().contains(device), "{flags}");
     }
 }
 

@@ -44,7 +44,10 @@ test!(the_json_keeps_its_keys, Sim, Mlx5, !Memcheck, !Direct);
 fn the_json_keeps_its_keys(env: &Env) -> Result {
     let report: Value = serde_json::from_str(&info(env, Some("--json")))?;
     for (path, expected) in [
-        ("", "devices error library locked_memory_limit version"),
+        (
+            "",
+            "default_device devices environment error library locked_memory_limit version warnings",
+        ),
         ("/library", "path rdma_core"),
         (
             "/devices/0",
@@ -55,7 +58,12 @@ fn the_json_keeps_its_keys(env: &Env) -> Result {
             "/devices/0/ports/0",
             "active_mtu error gids lid link_layer max_msg_sz max_mtu port rate_mbps sm_lid state",
         ),
-        ("/devices/0/ports/0/gids/0", "default gid index netdev type"),
+        ("/devices/0/ports/0/gids/0", "default gid index netdev type usable"),
+        ("/devices/0/ports/0/pkeys/0", "default full_member index pkey"),
+        ("/devices/0/ports/0/default_gid", "error index reason"),
+        ("/devices/0/ports/0/default_pkey", "error index reason"),
+        ("/devices/0/default_port", "error port reason"),
+        ("/default_device", "error name reason"),
         (
             "/devices/0/capabilities",
             "atomics clock_khz comp_vectors flags iwarp odp_rc odp_uc odp_ud on_demand_paging \
@@ -101,5 +109,41 @@ fn it_lists_every_device_and_port(env: &Env) -> Result {
         devices.map(|device| device["ports"].as_array().map(Vec::len)).collect();
     ports.sort();
     assert_eq!(ports, [Some(1), Some(2)]);
+    Ok(())
+}
+
+test!(it_explains_the_defaults_and_warns_of_what_will_bite, Sim, Infiniband, !Memcheck);
+fn it_explains_the_defaults_and_warns_of_what_will_bite(env: &Env) -> Result {
+    let low = libc::rlimit { rlim_cur: 32 << 10, rlim_max: 32 << 10 };
+    // SAFETY: the pointer is to a live local.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &low) }, 0);
+    let run = |flags| {
+        let mut command =
+            bare(env, &format!("--sim mlx5:pkeys=7fff,mlx5:pkeys=7fff+0+8001 {flags}"));
+        command.env("VERBS_TRAFFIC_CLASS", "0x6a").env("VERBS_SERVICE_LEVEL", "\x1b[2J").succeed()
+    };
+    let report: Value = serde_json::from_str(&run("info --json"))?;
+    let (good, bad) = (&report["environment"][0], &report["environment"][1]);
+    assert_eq!(good, &json!({"name": "VERBS_TRAFFIC_CLASS", "value": "106", "error": null}));
+    assert_eq!((&bad["name"], &bad["value"]), (&json!("VERBS_SERVICE_LEVEL"), &Value::Null));
+    assert_eq!(report["default_device"]["name"], report["devices"][1]["name"]);
+    let port = &report["devices"][1]["ports"][0];
+    let full = json!({"index": 2, "pkey": 0x8001, "full_member": true, "default": true});
+    assert_eq!((&port["pkeys"][1], &port["pkeys"][0]["default"]), (&full, &json!(false)));
+    assert_eq!(report["warnings"].as_array().map(Vec::len), Some(3), "{}", report["warnings"]);
+
+    let text = run("info");
+    for words in [
+        "the locked-memory limit is only 32 KiB",
+        r#"VERBS_SERVICE_LEVEL is "\u{1b}[2J": give 0 to 15"#,
+        "mlx5_0: port 1 has only limited memberships",
+        "it is the first device that is active",
+        "it is the only active port",
+        "it is the first full membership",
+        "0x8001",
+    ] {
+        assert!(text.contains(words), "{words} is not in: {text}");
+    }
+    assert!(!text.contains('\x1b'));
     Ok(())
 }

@@ -38,6 +38,11 @@ const TEST: &str = "--run-test";
 const PEER: &str = "--run-peer";
 
 pub fn main() -> ExitCode {
+    // Tests expect the library's own defaults, whatever the shell of this host has set.
+    for variable in rdma_verbs::defaults::variables() {
+        // SAFETY: the process has no other thread yet.
+        unsafe { std::env::remove_var(variable.name) };
+    }
     let args: Vec<String> = std::env::args().skip(1).collect();
     let result = match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [protocol::RUN] => env::plan().and_then(runner::run_row),

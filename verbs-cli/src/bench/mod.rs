@@ -38,22 +38,17 @@ pub struct Args {
     #[command(flatten)]
     device: flags::Device,
 
-    /// The slot of the local GID [default: the one that `verbs info` marks]
-    #[arg(short = 'x', long, value_name = "INDEX")]
+    /// The slot of the local GID, in place of --gid
+    #[arg(short = 'x', long, value_name = "INDEX", conflicts_with = "gid")]
     gid_index: Option<u8>,
 
     /// An MTU below the port's. The smaller of the two ends' counts
     #[arg(short, long, value_name = "BYTES", value_parser = flags::mtu)]
     mtu: Option<Mtu>,
 
-    /// The service level
-    #[arg(short = 'S', long, value_name = "LEVEL", default_value_t = 0)]
-    #[arg(value_parser = value_parser!(u8).range(..16))]
-    sl: u8,
-
-    /// The traffic class: on RoCE v2, the DSCP value times four
-    #[arg(long, value_name = "CLASS", default_value_t = 0)]
-    tclass: u8,
+    /// The service level [default: VERBS_SERVICE_LEVEL, or 0]
+    #[arg(short = 'S', long, value_name = "LEVEL", value_parser = value_parser!(u8).range(..16))]
+    sl: Option<u8>,
 
     /// On mlx5 and EFA, write the rings without the vendor's library. That has not yet run on a NIC
     #[arg(long)]
@@ -165,12 +160,7 @@ fn message_size(text: &str) -> Result<u32, String> {
 
 pub fn run(args: &Args) -> Result<()> {
     let nic = Nic::open(&args.device)?;
-    let path = Path {
-        gid_index: args.gid_index,
-        mtu: args.mtu,
-        service_level: args.sl,
-        traffic_class: args.tclass,
-    };
+    let path = Path { gid_index: args.gid_index, mtu: args.mtu, service_level: args.sl };
     let site =
         &Site { waiter: Waiter::new(&args.peer, &nic.context), nic, path, direct: args.direct };
     let timeout = args.peer.timeout;
@@ -185,12 +175,13 @@ pub fn run(args: &Args) -> Result<()> {
             first_cause(measured, served)
         })?
     } else if args.peer.host.is_some() {
-        let plan = client::Plan::new(site, args)?;
-        Control::new(tcp::meet(&args.peer)?, timeout)?.talk(|control| plan.run(control))?
+        client::Plan::new(site, args)?;
+        let (site, control) = meet(site, &args.peer)?;
+        control.talk(|control| client::Plan::new(&site, args)?.run(control))?
     } else {
         site.check()?;
-        let control = Control::new(tcp::meet(&args.peer)?, timeout)?;
-        let report = control.talk(|control| server::run(site, args.operation, control))?;
+        let (site, control) = meet(site, &args.peer)?;
+        let report = control.talk(|control| server::run(&site, args.operation, control))?;
         if !args.json {
             report.print_heading()?;
             report.results.iter().try_for_each(report::Row::print)?;
@@ -198,6 +189,11 @@ pub fn run(args: &Args) -> Result<()> {
         report
     };
     if args.json { output::json(&report) } else { Ok(()) }
+}
+
+fn meet(site: &Site, peer: &flags::Peer) -> Result<(Site, Control)> {
+    let stream = tcp::meet(peer)?;
+    Ok((site.towards(&stream)?, Control::new(stream, peer.timeout)?))
 }
 
 /// The client's result, unless it only says that the server has failed.

@@ -1,5 +1,6 @@
 //! What one end's own flags decide: its device, its path to the peer, and its kind of worker.
 
+use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
@@ -22,8 +23,13 @@ pub struct Site {
 }
 
 impl Site {
+    /// With the port and the GID that the connection to the peer suggests.
+    pub fn towards(&self, stream: &TcpStream) -> Result<Self> {
+        Ok(Self { nic: self.nic.towards(stream, &self.path)?, ..*self })
+    }
+
     pub fn end(&self) -> End {
-        let Nic { context, port } = &self.nic;
+        let Nic { context, port, .. } = &self.nic;
         End {
             device: context.name().into(),
             port: port.port,

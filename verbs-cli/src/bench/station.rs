@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use rdma_verbs::Mtu;
 use rdma_verbs::Pages;
 use rdma_verbs::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -113,11 +114,12 @@ impl Station {
     /// Connects the queue pairs, and returns the path's MTU in bytes.
     pub fn connect(&mut self, peer: &Addresses) -> Result<usize> {
         ensure!(peer.endpoints.len() == self.qps.len(), "the peer has other queue pairs");
-        let mut mtu = self.worker.endpoint(self.qps[0])?.mtu();
+        let mut mtu = Mtu::B8192;
         for (&qp, endpoint) in self.qps.iter().zip(&peer.endpoints) {
             let endpoint = Endpoint::from_bytes(endpoint)?;
             self.worker.connect(qp, &endpoint)?;
-            mtu = mtu.min(endpoint.mtu());
+            // Asked for any earlier, the server's endpoint would have a GID chosen without the peer.
+            mtu = mtu.min(endpoint.mtu()).min(self.worker.endpoint(qp)?.mtu());
         }
         self.remote = RemoteRegion::from_bytes(&peer.region)?;
         Ok(mtu.bytes())

@@ -1,12 +1,14 @@
 //! What every device can tell.
 
-use rdma_verbs::{Context, Device, DeviceAttr, LinkLayer, PortAttr, Result};
+use rdma_verbs::{Context, Device, DeviceAttr};
 
 use super::providers::PROVIDERS;
 use super::section::{Section, Value};
+use super::warnings::Warnings;
+use super::{defaults, port};
 
 /// The device's report, and the reason if it does not open.
-pub fn describe(device: &Device) -> (Section, Option<String>) {
+pub fn describe(device: &Device, warnings: &mut Warnings) -> (Section, Option<String>) {
     let (mut opened, mut extra) = (None, None);
     if let Some(provider) = PROVIDERS.iter().find(|provider| provider.drives(device)) {
         let section = match provider.open(device) {
@@ -33,7 +35,8 @@ pub fn describe(device: &Device) -> (Section, Option<String>) {
 
     let attr = context.attr();
     let ports = context.ports().map(|number| {
-        let port = context.query_port(number).and_then(|attr| port(&context, &attr));
+        let port =
+            context.query_port(number).and_then(|attr| port::report(&context, &attr, warnings));
         port.unwrap_or_else(|error| Section::new().with("port", number).text("error", error))
     });
     report = report
@@ -43,6 +46,7 @@ pub fn describe(device: &Device) -> (Section, Option<String>) {
         .with("vendor_part_id", attr.vendor_part_id)
         .hex("hw_ver", attr.hw_ver)
         .text("fw_ver", &attr.fw_ver)
+        .with("default_port", defaults::port(&context))
         .with("ports", Value::Blocks(ports.collect()))
         .with("capabilities", capabilities(&context))
         .with("limits", limits(attr));
@@ -50,31 +54,6 @@ pub fn describe(device: &Device) -> (Section, Option<String>) {
         report = report.with(key, section);
     }
     (report, None)
-}
-
-fn port(context: &Context, attr: &PortAttr) -> Result<Section> {
-    let default = context.default_gid(attr.port).ok();
-    let gids = context.gids(attr.port)?.into_iter().map(|entry| {
-        Section::new()
-            .with("index", entry.index)
-            .text("gid", entry.gid)
-            .text("type", entry.gid_type)
-            .with("netdev", context.gid_netdev(&entry))
-            .with("default", default.as_ref() == Some(&entry))
-    });
-    let on_infiniband = |lid: u16| (attr.link_layer == LinkLayer::INFINIBAND).then_some(lid);
-    Ok(Section::new()
-        .with("port", attr.port)
-        .with("error", Value::Unknown)
-        .text("state", attr.state)
-        .text("link_layer", attr.link_layer)
-        .with("rate_mbps", known(attr.rate_mbps.into()))
-        .with("active_mtu", known(attr.active_mtu.bytes() as u64))
-        .with("max_mtu", known(attr.max_mtu.bytes() as u64))
-        .with("max_msg_sz", attr.max_msg_sz)
-        .with("lid", on_infiniband(attr.lid))
-        .with("sm_lid", on_infiniband(attr.sm_lid))
-        .with("gids", Value::Table(gids.collect())))
 }
 
 fn capabilities(context: &Context) -> Section {
@@ -112,6 +91,6 @@ fn limits(attr: &DeviceAttr) -> Section {
 }
 
 /// The library gives 0 for a figure that the device does not report.
-fn known(figure: u64) -> Option<u64> {
+pub fn known(figure: u64) -> Option<u64> {
     (figure != 0).then_some(figure)
 }

@@ -1,8 +1,11 @@
 //! `verbs info`: what this machine has, or why it has nothing.
 
+mod defaults;
 mod device;
+mod port;
 mod providers;
 mod section;
+mod warnings;
 
 use anyhow::{Result, bail};
 use rdma_verbs::{Device, Library, Region};
@@ -10,6 +13,7 @@ use rdma_verbs::{Device, Library, Region};
 use crate::output;
 use providers::PROVIDERS;
 use section::{Section, Value};
+use warnings::Warnings;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,7 +28,13 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let listed = list(args.ib_dev.as_deref());
-    let (devices, errors): (Vec<_>, Vec<_>) = listed.iter().flatten().map(device::describe).unzip();
+    let mut warnings = Warnings::default();
+    warnings.check_locked_memory(Region::locked_memory_limit());
+    let environment = defaults::environment(&mut warnings);
+    // A host whose devices only a vendor's library lists has no default among libibverbs'.
+    let default_device = Device::list().is_ok().then(|| defaults::device(&mut warnings));
+    let describe = |device| device::describe(device, &mut warnings);
+    let (devices, errors): (Vec<_>, Vec<_>) = listed.iter().flatten().map(describe).unzip();
     let error = match listed {
         Err(error) => Some(error.to_string()),
         Ok(_) => errors.into_iter().collect::<Option<Vec<_>>>().map(|errors| errors.join("; ")),
@@ -40,7 +50,11 @@ pub fn run(args: &Args) -> Result<()> {
         None if !args.json => report.with("locked_memory_limit", "unlimited"),
         limit => report.with("locked_memory_limit", limit),
     };
-    let report = report.with("devices", Value::Blocks(devices));
+    let report = report
+        .with("environment", environment)
+        .with("default_device", default_device)
+        .with("warnings", warnings)
+        .with("devices", Value::Blocks(devices));
     if args.json {
         output::json(&report.with("error", error.clone()))?;
     } else {

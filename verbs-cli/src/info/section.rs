@@ -22,6 +22,8 @@ pub enum Value {
     Hex(u64),
     Text(String),
     Words(Vec<String>),
+    /// Sentences, which the text shows one below the other.
+    Lines(Vec<String>),
     Section(Section),
     /// Sections that the text heads each with its first fact.
     Blocks(Vec<Section>),
@@ -97,12 +99,18 @@ impl Value {
             Self::Bool(value) => if *value { "yes" } else { "no" }.into(),
             Self::Number(value) => value.to_string(),
             Self::Hex(value) => format!("{value:#x}"),
-            Self::Text(text) => text.clone(),
-            Self::Words(words) if words.is_empty() => "none".into(),
+            Self::Text(text) => printable(text),
+            Self::Words(words) | Self::Lines(words) if words.is_empty() => "none".into(),
             Self::Table(rows) if rows.is_empty() => "none".into(),
             _ => return None,
         })
     }
+}
+
+/// Names of devices and interfaces may hold characters that a terminal would obey.
+fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(escape).collect()
 }
 
 fn render(facts: &[(&str, Value)], indent: usize, lines: &mut Vec<String>) {
@@ -112,6 +120,12 @@ fn render(facts: &[(&str, Value)], indent: usize, lines: &mut Vec<String>) {
         match (value, value.cell()) {
             (_, Some(cell)) => lines.push(format!("{label} {cell}")),
             (Value::Words(words), _) => wrap(label, words, lines),
+            (Value::Lines(sentences), _) => {
+                lines.push(label.trim_end().into());
+                lines.extend(
+                    sentences.iter().map(|it| format!("{:indent$}  {}", "", printable(it))),
+                );
+            }
             (Value::Section(section), _) => {
                 lines.push(label.trim_end().into());
                 render(&section.0, indent + 2, lines);

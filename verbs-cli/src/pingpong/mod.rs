@@ -3,6 +3,7 @@
 mod player;
 mod wire;
 
+use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
@@ -41,85 +42,125 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u32).range(1..))]
     rx_depth: u32,
 
-    /// The slot of the local GID [default: the one that `verbs info` marks]
-    #[arg(short, long, value_name = "INDEX")]
+    /// The slot of the local GID, in place of --gid
+    #[arg(short, long, value_name = "INDEX", conflicts_with = "gid")]
     gid_idx: Option<u8>,
 
-    /// The service level
-    #[arg(short = 'l', long, value_name = "LEVEL", default_value_t = 0)]
-    #[arg(value_parser = value_parser!(u8).range(..16))]
-    sl: u8,
+    /// The service level [default: VERBS_SERVICE_LEVEL, or 0]
+    #[arg(short = 'l', long, value_name = "LEVEL", value_parser = value_parser!(u8).range(..16))]
+    sl: Option<u8>,
 
     /// Check every byte that arrives; give it to the client too. --loopback always checks
     #[arg(short, long)]
     chk: bool,
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    let nic = Nic::open(&args.device)?;
-    // The C program's messages carry no MTU, so its default must be ours.
-    let mtu = args.mtu.or(Some(Mtu::B1024.min(nic.port.active_mtu)));
-    let path = Path { gid_index: args.gid_idx, mtu, service_level: args.sl, traffic_class: 0 };
-    let spec = nic.on_path(nic.reliable(), &path)?;
-    let rules = Rules {
-        size: args.size as usize,
-        exchanges: args.iters,
-        receives: affordable_receives(args.rx_depth, args.size.into()),
-        check: args.chk || args.peer.loopback,
-    };
-    let roles: &[Role] = match (args.peer.loopback, &args.peer.host) {
-        (true, _) => &[Role::Client, Role::Server],
-        (false, Some(_)) => &[Role::Client],
-        (false, None) => &[Role::Server],
-    };
+impl Args {
+    fn path(&self, nic: &Nic) -> Path {
+        // The C program's messages carry no MTU, so its default must be ours.
+        let mtu = self.mtu.or(Some(Mtu::B1024.min(nic.port.active_mtu)));
+        Path { gid_index: self.gid_idx, mtu, service_level: self.sl }
+    }
 
-    let waiter = Waiter::new(&args.peer, &nic.context);
-    let cq = nic.context.create_cq(waiter.cq((rules.receives + 1) * roles.len() as u32))?;
-    let mut worker = Worker::new(&nic.context.alloc_pd()?, cq)?;
-    let players = roles.iter().map(|&role| Player::new(&mut worker, spec.clone(), role, rules));
-    let mut players = players.collect::<Result<Vec<_>>>()?;
-
-    let local = worker.endpoint(players[0].qp)?;
-    output::line(format_args!("  device:         {}, {}", nic, local.transport()))?;
-    show("local address: ", &local)?;
-    let remote = match &players[..] {
-        [client, server] => {
-            let remote = worker.endpoint(server.qp)?;
-            worker.connect(client.qp, &remote)?;
-            worker.connect(server.qp, &local)?;
-            remote
+    fn rules(&self) -> Rules {
+        Rules {
+            size: self.size as usize,
+            exchanges: self.iters,
+            receives: affordable_receives(self.rx_depth, self.size.into()),
+            check: self.chk || self.peer.loopback,
         }
-        _ => meet(&args.peer, &mut worker, players[0].qp, &local)?,
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut nic = Nic::open(&args.device)?;
+    let (mut worker, mut players) = set_up(args, &nic)?;
+    // This end finds what is wrong with its own flags before it looks for the other.
+    let local = worker.endpoint(players[0].qp)?;
+    let remote = if let [client, server] = &players[..] {
+        show_local(&nic, &local)?;
+        let remote = worker.endpoint(server.qp)?;
+        worker.connect(client.qp, &remote)?;
+        worker.connect(server.qp, &local)?;
+        remote
+    } else {
+        // That queue pair has its GID, and the connection may suggest another.
+        drop((worker, players));
+        let stream = tcp::meet(&args.peer)?;
+        nic = nic.towards(&stream, &args.path(&nic))?;
+        (worker, players) = set_up(args, &nic)?;
+        let end = End { nic: &nic, worker: &mut worker, qp: players[0].qp, stream, like: local };
+        if args.peer.host.is_some() { end.call()? } else { end.answer()? }
     };
     show("remote address:", &remote)?;
 
+    let waiter = Waiter::new(&args.peer, &nic.context);
     let elapsed = play(&mut worker, &mut players, waiter, args.iters).with_context(|| {
         let over = players.iter().map(Player::exchanges).min().unwrap_or(0);
         format!("after {over} of {} exchanges", args.iters)
     })?;
     worker.close()?;
-    summarize(rules, elapsed)
+    summarize(args.rules(), elapsed)
 }
 
-/// Connects `qp` to the other process, and returns that one's endpoint.
-fn meet(peer: &flags::Peer, worker: &mut Worker, qp: QpId, local: &Endpoint) -> Result<Endpoint> {
-    let (stream, is_client) = (&tcp::meet(peer)?, peer.host.is_some());
-    if is_client {
-        wire::send(stream, local, local.needs_gid())?;
+/// A worker with the ends that this process plays, not yet connected.
+fn set_up(args: &Args, nic: &Nic) -> Result<(Worker, Vec<Player>)> {
+    let (spec, rules) = (nic.on_path(nic.reliable(), &args.path(nic))?, args.rules());
+    let roles: &[Role] = match (args.peer.loopback, &args.peer.host) {
+        (true, _) => &[Role::Client, Role::Server],
+        (false, Some(_)) => &[Role::Client],
+        (false, None) => &[Role::Server],
+    };
+    let cq = Waiter::new(&args.peer, &nic.context).cq((rules.receives + 1) * roles.len() as u32);
+    let mut worker = Worker::new(&nic.context.alloc_pd()?, nic.context.create_cq(cq)?)?;
+    let players = roles.iter().map(|&role| Player::new(&mut worker, spec.clone(), role, rules));
+    let players = players.collect::<Result<_>>()?;
+    Ok((worker, players))
+}
+
+/// A queue pair that is to be connected to another process's.
+struct End<'a> {
+    nic: &'a Nic,
+    worker: &'a mut Worker,
+    qp: QpId,
+    stream: TcpStream,
+    /// An endpoint of the same transport and link.
+    like: Endpoint,
+}
+
+impl End<'_> {
+    /// Connects as the client, and returns the server's endpoint.
+    fn call(mut self) -> Result<Endpoint> {
+        self.announce(self.like.needs_gid())?;
+        let remote = self.connect()?;
+        wire::send_done(&self.stream)?;
+        Ok(remote)
     }
-    let remote = wire::receive(stream, local.transport()).context("no address came")?;
-    ensure!(
-        remote.needs_gid() || !local.needs_gid() || local.transport() != Transport::Rc,
-        "the peer gave no GID, and this end needs one: run the peer with -g"
-    );
-    worker.connect(qp, &remote)?;
-    if is_client {
-        wire::send_done(stream)?;
-    } else {
-        wire::send(stream, local, remote.needs_gid())?;
-        wire::receive_done(stream)?;
+
+    /// Connects as the server, which takes the GID that routes to the client's.
+    fn answer(mut self) -> Result<Endpoint> {
+        let remote = self.connect()?;
+        self.announce(remote.needs_gid())?;
+        wire::receive_done(&self.stream)?;
+        Ok(remote)
     }
-    Ok(remote)
+
+    fn announce(&self, with_gid: bool) -> Result<()> {
+        let local = self.worker.endpoint(self.qp)?;
+        show_local(self.nic, &local)?;
+        wire::send(&self.stream, &local, with_gid)
+    }
+
+    fn connect(&mut self) -> Result<Endpoint> {
+        let transport = self.like.transport();
+        let remote = wire::receive(&self.stream, transport).context("no address came")?;
+        ensure!(
+            remote.needs_gid() || !self.like.needs_gid() || transport != Transport::Rc,
+            "the peer gave no GID, and this end needs one: run the peer with -g"
+        );
+        self.worker.connect(self.qp, &remote)?;
+        Ok(remote)
+    }
 }
 
 fn play(worker: &mut Worker, players: &mut [Player], waiter: Waiter, all: u64) -> Result<Duration> {
@@ -131,6 +172,11 @@ fn play(worker: &mut Worker, players: &mut [Player], waiter: Waiter, all: u64) -
         player.context("a completion of another queue pair")?.advance(worker, done)?;
     }
     Ok(started.elapsed())
+}
+
+fn show_local(nic: &Nic, local: &Endpoint) -> Result<()> {
+    output::line(format_args!("  device:         {nic}, {}", local.transport()))?;
+    show("local address: ", local)
 }
 
 fn show(label: &str, end: &Endpoint) -> Result<()> {

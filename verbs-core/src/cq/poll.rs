@@ -227,7 +227,8 @@ impl<'cq> Poll<'cq> {
         self.when_ok(|| read!(self, read_slid) as u16)
     }
 
-    /// The service level that a datagram came with.
+    /// The service level that a datagram came with, on InfiniBand. On Ethernet mlx5 puts the
+    /// packet's type here, so a reply must not copy it.
     #[inline]
     pub fn service_level(&self) -> Option<u8> {
         self.when_ok(|| read!(self, read_sl))

@@ -171,7 +171,8 @@ impl Wc {
         self.when_ok(self.0.slid)
     }
 
-    /// The service level that a datagram came with.
+    /// The service level that a datagram came with, on InfiniBand. On Ethernet mlx5 puts the
+    /// packet's type here, so a reply must not copy it.
     #[inline]
     pub fn service_level(&self) -> Option<u8> {
         self.when_ok(self.0.sl)

@@ -63,25 +63,11 @@ impl Context {
         Device::find(name)?.open()
     }
 
-    /// Opens the first device that can move data and has an active port, or else the first that
-    /// opens at all.
+    /// Opens the device that `VERBS_DEVICE` names, or else the first that can move data and has a
+    /// port that [can carry this process's traffic](Self::default_port). Failing that, it is the
+    /// first with an active port, or the first that opens at all.
     pub fn open_first() -> Result<Self> {
-        let (mut usable, others): (Vec<_>, Vec<_>) =
-            Device::list()?.into_iter().partition(|device| device.guess_quirks().has_data_path);
-        if usable.is_empty() {
-            usable = others;
-        }
-        let mut fallback: Option<Result<Self>> = None;
-        for device in usable {
-            let opened = device.open();
-            if opened.as_ref().is_ok_and(|context| context.default_port().is_ok()) {
-                return opened;
-            }
-            if fallback.as_ref().is_none_or(|first| first.is_err() && opened.is_ok()) {
-                fallback = Some(opened);
-            }
-        }
-        fallback.unwrap_or_else(|| Err(super::diagnose::no_devices()))
+        Ok(crate::defaults::device()?.value)
     }
 
     /// The device that was opened.

@@ -13,7 +13,7 @@ fn sysfs() -> PathBuf {
 }
 
 /// Why the list is empty.
-pub(super) fn no_devices() -> Error {
+pub(crate) fn no_devices() -> Error {
     explain(&sysfs(), Path::new(DEVICE_NODES))
 }
 

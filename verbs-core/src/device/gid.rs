@@ -1,10 +1,11 @@
-//! GIDs: the addresses in a port's table, and which of them to use.
+//! GIDs: the addresses in a port's table.
 
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
-use super::{Context, PortAttr};
+use super::{Context, GidSelector, PortAttr};
+use crate::defaults::{self, GidTable, Inherited, Wanted};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys;
 
@@ -36,6 +37,16 @@ impl Gid {
         address.to_ipv4_mapped().map_or(address.is_unicast_link_local(), |v4| v4.is_link_local())
     }
 
+    /// The address as people write it, with a mapped IPv4 one unmapped.
+    pub(crate) fn to_ip(self) -> IpAddr {
+        Ipv6Addr::from(self).to_canonical()
+    }
+
+    /// How many leading bits the two have in common.
+    pub(crate) fn bits_shared_with(self, other: Self) -> u32 {
+        (u128::from_be_bytes(self.0) ^ u128::from_be_bytes(other.0)).leading_zeros()
+    }
+
     pub(crate) fn to_c(self) -> sys::ibv_gid {
         sys::ibv_gid { raw: self.0 }
     }
@@ -58,6 +69,15 @@ impl From<Ipv6Addr> for Gid {
     }
 }
 
+impl From<IpAddr> for Gid {
+    fn from(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().into(),
+            IpAddr::V6(address) => address.into(),
+        }
+    }
+}
+
 impl From<Gid> for Ipv6Addr {
     fn from(gid: Gid) -> Self {
         gid.0.into()
@@ -68,14 +88,10 @@ impl FromStr for Gid {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text.parse() {
-            Ok(std::net::IpAddr::V4(address)) => Ok(address.to_ipv6_mapped().into()),
-            Ok(std::net::IpAddr::V6(address)) => Ok(address.into()),
-            Err(_) => {
-                let cause = format!("{text:?} is no GID: write it as an IPv6 or IPv4 address");
-                Err(Error::new(ErrorKind::InvalidData, cause))
-            }
-        }
+        text.parse::<IpAddr>().map(Self::from).map_err(|_| {
+            let cause = format!("{text:?} is no GID: write it as an IPv6 or IPv4 address");
+            Error::new(ErrorKind::InvalidData, cause)
+        })
     }
 }
 
@@ -122,6 +138,15 @@ pub struct GidEntry {
 }
 
 impl GidEntry {
+    /// Whether a socket with this local address sends from the entry's address and interface.
+    pub fn has_address(&self, local: SocketAddr) -> bool {
+        let scope = match local {
+            SocketAddr::V6(v6) if v6.scope_id() != 0 => Some(v6.scope_id()),
+            _ => None,
+        };
+        self.gid == local.ip().into() && scope.is_none_or(|scope| self.ifindex == Some(scope))
+    }
+
     fn from_c(entry: &sys::ibv_gid_entry) -> Self {
         Self {
             gid: Gid::from_c(entry.gid),
@@ -133,22 +158,9 @@ impl GidEntry {
     }
 }
 
-/// The entry most likely to reach a peer: RoCE v2 before v1, routable before link-local, IPv4
-/// before IPv6, then the lowest slot. If the peer's GID is known, its kind of address comes first.
-pub(crate) fn best_gid(table: &[GidEntry], peer: Option<Gid>) -> Option<&GidEntry> {
-    // An address handle has eight bits for the slot.
-    table.iter().filter(|entry| entry.index <= u8::MAX.into()).min_by_key(|entry| {
-        let (gid, roce) = (entry.gid, entry.gid_type != GidType::IB);
-        let unlike = |peer: Gid| {
-            (peer.is_ipv4() != gid.is_ipv4(), peer.is_link_local() != gid.is_link_local())
-        };
-        let rank = (entry.gid_type != GidType::ROCE_V2, gid.is_link_local(), !gid.is_ipv4());
-        (roce.then(|| (peer.map(unlike), rank)), entry.index)
-    })
-}
-
 impl Context {
-    /// The used slots of a port's GID table, as it is now.
+    /// The used slots of a port's GID table, as it is now. On RoCE it has the addresses of every
+    /// network namespace.
     #[doc(alias = "ibv_query_gid_table")]
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         self.gids_of(&self.query_port(port)?)
@@ -210,10 +222,24 @@ impl Context {
         }
     }
 
-    /// The GID that queue pairs on `port` use unless told otherwise: RoCE v2 before v1, routable
-    /// before link-local, IPv4 before IPv6, then the lowest slot.
+    /// Those of [`gids`](Self::gids) that can carry this process's traffic: on RoCE, the addresses
+    /// of the calling thread's network namespace whose interfaces are up.
+    pub fn usable_gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        Ok(GidTable::read(self, &self.query_port(port)?)?.usable().cloned().collect())
+    }
+
+    /// The GID that queue pairs on `port` announce unless told otherwise, before they know their
+    /// peer. On RoCE it lies in `VERBS_GID_SUBNET`, and is [usable](Self::usable_gids) if any is.
+    /// Of those it takes RoCE v2 before v1, routable before link-local, IPv4 before IPv6, then the
+    /// lowest slot.
     pub fn default_gid(&self, port: u8) -> Result<GidEntry> {
-        best_gid(&self.gids(port)?, None).cloned().ok_or_else(|| self.no_gid(port))
+        Ok(defaults::gid(self, port)?.value)
+    }
+
+    /// As [`default_gid`](Self::default_gid), among the GIDs that `selector` allows.
+    pub fn find_gid(&self, port: u8, selector: &GidSelector) -> Result<GidEntry> {
+        let table = GidTable::read(self, &self.query_port(port)?)?;
+        table.require(Wanted::new(Some(selector), &Inherited::default()))
     }
 
     /// The name of the network interface behind a RoCE GID, such as `eth0`.
@@ -224,44 +250,5 @@ impl Context {
     pub(crate) fn no_gid(&self, port: u8) -> Error {
         self.error(ErrorKind::Unreachable, format!("port {port} has no GID"))
             .with_remedy("give its network interface an IP address")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn table(gids: &[(&str, GidType)]) -> Vec<GidEntry> {
-        let entry = |(index, &(gid, gid_type)): (u32, &(&str, GidType))| GidEntry {
-            gid: gid.parse().unwrap(),
-            port: 1,
-            index,
-            gid_type,
-            ifindex: None,
-        };
-        (0..).zip(gids).map(entry).collect()
-    }
-
-    #[test]
-    fn the_default_is_routable_roce_v2_of_the_peers_kind() {
-        let (v1, v2) = (GidType::ROCE_V1, GidType::ROCE_V2);
-        let table = table(&[
-            ("fe80::1", v1),
-            ("fe80::1", v2),
-            ("169.254.0.1", v2),
-            ("2001:db8::1", v2),
-            ("192.0.2.1", v1),
-            ("192.0.2.1", v2),
-        ]);
-        let best = |peer: Option<&str>| best_gid(&table, peer.map(|p| p.parse().unwrap()));
-        assert_eq!(best(None).unwrap().index, 5);
-        assert_eq!(best(Some("2001:db8::2")).unwrap().index, 3);
-        assert_eq!(best(Some("fe80::2")).unwrap().index, 1);
-    }
-
-    #[test]
-    fn infiniband_keeps_its_first_gid() {
-        let table = table(&[("fe80::1", GidType::IB), ("2001:db8::1", GidType::IB)]);
-        assert_eq!(best_gid(&table, None).unwrap().index, 0);
     }
 }

@@ -6,8 +6,10 @@ mod diagnose;
 mod event;
 mod gid;
 mod held_events;
+mod pkey;
 mod port;
 mod removal;
+mod selector;
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::fmt;
@@ -18,13 +20,17 @@ use std::sync::Arc;
 
 pub use attr::{AtomicCap, DeviceAttr, DeviceCaps, Guid, OdpOps};
 pub use context::{Context, open_with};
+pub(crate) use diagnose::no_devices;
 pub use event::AsyncEvent;
-pub(crate) use gid::best_gid;
 pub use gid::{Gid, GidEntry, GidType};
 pub(crate) use held_events::LastWqe;
+pub use pkey::PkeyEntry;
+pub(crate) use pkey::require_partition;
 pub(crate) use port::PORT_REMEDY;
 pub use port::{LinkLayer, Mtu, PortAttr, PortState};
 pub(crate) use removal::Presence;
+pub use selector::GidSelector;
+pub(crate) use selector::Subnet;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::quirks::{Family, Quirks};

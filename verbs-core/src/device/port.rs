@@ -1,7 +1,7 @@
 //! Ports.
 
 use super::Context;
-use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::error::Result;
 use crate::sys;
 
 pub(crate) const PORT_REMEDY: &str =
@@ -144,34 +144,16 @@ impl Context {
         })
     }
 
-    /// The first active port: the one that queue pairs use unless told otherwise.
+    /// The port that queue pairs use unless told otherwise: the one that `VERBS_DEVICE` names, or
+    /// else the first active one. One with a routable address in this network namespace, or with a
+    /// full membership of a partition, comes before one without.
     pub fn default_port(&self) -> Result<PortAttr> {
-        let mut states = Vec::new();
-        for port in self.ports() {
-            let attr = self.query_port(port)?;
-            if attr.state == PortState::ACTIVE {
-                return Ok(attr);
-            }
-            states.push(format!("port {port} is {}", attr.state));
-        }
-        let cause = format!("no port is active ({})", states.join(", "));
-        Err(self.error(ErrorKind::Unreachable, cause).with_remedy(PORT_REMEDY))
+        Ok(crate::defaults::port(self)?.value)
     }
 
-    /// The partition key in a slot of the port's table.
-    #[doc(alias = "ibv_query_pkey")]
-    pub fn query_pkey(&self, port: u8, index: u16) -> Result<u16> {
-        let slots = self.query_port(port)?.pkey_tbl_len;
-        if index >= slots {
-            let cause = format!("port {port} has {slots} partition keys, so none in slot {index}");
-            return Err(self.error(ErrorKind::InvalidInput, cause));
-        }
-        let (query, mut pkey) = (self.verbs().ibv_query_pkey.get()?, 0);
-        // SAFETY: the context is live and `pkey` is a local.
-        self.status("ibv_query_pkey", || unsafe {
-            query(self.raw(), port, index.into(), &mut pkey)
-        })?;
-        Ok(u16::from_be(pkey))
+    /// Whether the port's GIDs are the IP addresses of network interfaces.
+    pub(crate) fn is_roce(&self, port: &PortAttr) -> bool {
+        port.link_layer == LinkLayer::ETHERNET && !self.device().is_iwarp()
     }
 
     pub(crate) fn require_port(&self, port: u8) -> Result<()> {

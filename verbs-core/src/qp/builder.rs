@@ -5,9 +5,9 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use super::{Abilities, Control, Parents, Qp, QpCaps, QpSpec, SendOps, Settings, Transport, post};
+use super::{Abilities, Control, Parents, Qp, QpCaps, QpSpec, SendOps, Transport, post};
 use crate::cq::{CompletionQueue, CqCore};
-use crate::device::{AtomicCap, Context, PortAttr};
+use crate::device::{AtomicCap, PortAttr};
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
@@ -114,9 +114,9 @@ impl QpBuilder {
     /// # Safety
     /// One thread at a time uses or drops the queues of that thread domain, those CQs and all their
     /// QPs, and no [`Worker`](crate::Worker) is on the thread domain meanwhile.
-    pub unsafe fn build_unchecked(self) -> Result<Qp> {
+    pub unsafe fn build_unchecked(mut self) -> Result<Qp> {
+        let port = crate::defaults::settle(self.pd.context(), &mut self.spec.0)?;
         let (context, settings) = (self.pd.context(), &self.spec.0);
-        let port = choose_port(context, settings)?;
         let abilities = self.abilities(&port)?;
         self.check(&abilities)?;
         let destroy = context.verbs().ibv_destroy_qp.named()?;
@@ -156,7 +156,9 @@ impl QpBuilder {
         let caps = self.granted(&attr.cap, &abilities);
         let control = Mutex::new(Control { in_worker: self.in_worker, ..Control::default() });
         let route = Mutex::default();
-        let qp = Qp { handle, posting, caps, id, port: port.port, control, route, spec: self.spec };
+        let PortAttr { port, link_layer, .. } = port;
+        let qp =
+            Qp { handle, posting, caps, id, port, link_layer, control, route, spec: self.spec };
         self.recv_cq.orphans.as_ref().inspect(|orphans| orphans.add_qp(qp.qp_num()));
         for (counter, ops) in &qp.spec.0.comp_cntrs {
             qp.attach_comp_cntr(counter, *ops)?;
@@ -266,7 +268,7 @@ impl QpBuilder {
             let cause = format!("max_inline is {}, beyond any device's", cap.max_inline_data);
             return Err(context.error(ErrorKind::InvalidInput, cause));
         }
-        context.require_within("service_level", settings.service_level.into(), 0, 15)?;
+        context.require_within("service_level", settings.service_level().into(), 0, 15)?;
         context.require_within("flow_label", settings.flow_label, 0, 0xf_ffff)?;
         context.require_within("retries", settings.retries.into(), 0, 7)?;
         context.require_within("rnr_retries", settings.rnr_retries.into(), 0, 7)?;
@@ -353,17 +355,6 @@ impl QpBuilder {
             max_send_len: abilities.max_send_len,
             max_rdma_len: abilities.max_rdma_len,
         }
-    }
-}
-
-/// A queue pair can be created while no port is up; connecting it is what fails.
-fn choose_port(context: &Context, settings: &Settings) -> Result<PortAttr> {
-    match settings.port {
-        Some(port) => context.query_port(port),
-        None => context.default_port().or_else(|error| match error.kind() {
-            ErrorKind::Unreachable => context.query_port(1),
-            _ => Err(error),
-        }),
     }
 }
 

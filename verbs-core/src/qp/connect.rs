@@ -1,51 +1,18 @@
 //! Connecting a queue pair in one call, with defaults that suit real fabrics.
 
-use std::hash::{BuildHasher, RandomState};
-
-use super::{Qp, QpAttr, QpState, Settings, Transport};
-use crate::ah::{AhAttr, GlobalRoute};
-use crate::device::{Gid, GidEntry, LinkLayer, Mtu, PortAttr, PortState, best_gid};
-use crate::endpoint::{Endpoint, MASK_24};
+use super::{Qp, QpAttr, QpState, Route, Transport};
+use crate::ah::AhAttr;
+use crate::device::{LinkLayer, PortAttr, PortState};
+use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::lock;
 use crate::memory::Access;
 
-/// The local side of a queue pair's paths: what its endpoint announces.
-#[derive(Clone, Debug)]
-pub struct Route {
-    /// The port.
-    pub port: PortAttr,
-    /// The GID, unless the port has none.
-    pub gid: Option<GidEntry>,
-    /// The port's MTU, or the spec's if that is lower.
-    pub mtu: Mtu,
-    /// The first packet sequence number to send.
-    pub psn: u32,
-    /// What peers may do.
-    pub access: Access,
-    /// How many reads and atomics it serves at once.
-    pub max_reads_in: u8,
-    /// How many reads and atomics it may have under way.
-    pub max_reads_out: u8,
-    /// Whether peers must address it by GID.
-    pub needs_grh: bool,
-}
-
-impl Route {
-    /// The path to the port with this LID and GID.
-    pub fn path(&self, settings: &Settings, lid: u16, gid: Option<Gid>) -> AhAttr {
-        let grh = gid.zip(self.gid.as_ref()).map(|(dgid, local)| GlobalRoute {
-            hop_limit: settings.hop_limit,
-            traffic_class: settings.traffic_class,
-            flow_label: settings.flow_label,
-            ..GlobalRoute::new(dgid, local.index as u8)
-        });
-        AhAttr { grh, service_level: settings.service_level, ..AhAttr::to_lid(self.port.port, lid) }
-    }
-}
-
 impl Qp {
     /// What a peer needs to reach this queue pair.
+    ///
+    /// A connection then comes from the GID that this announces. So a side that has its peer's
+    /// endpoint should [`connect`](Self::connect) first, which takes the GID that routes to the peer.
     pub fn endpoint(&self) -> Result<Endpoint> {
         if self.context().quirks().hides_qp_numbers {
             let cause = "peers know an hbl QP by a hardware number that only libhbl can tell";
@@ -65,10 +32,14 @@ impl Qp {
         }
         let settled = self.caps.transport.is_connected() && self.known_state() >= QpState::RTR;
         let route = match &*held {
-            Some(route) if settled => route.clone(),
-            _ => self.refresh_route(&mut held, None, false)?,
+            Some(route) if settled => self.with_current_lid(route.clone()),
+            _ => self.find_route(held.as_ref(), None, false)?,
         };
         self.require_active(&route.port)?;
+        if !self.caps.transport.is_connected() {
+            self.require_same_partition()?;
+        }
+        *held = Some(route.clone());
         let settings = &self.spec.0;
         let key = settings.vendor.as_ref().and_then(|vendor| vendor.key());
         Ok(Endpoint {
@@ -88,8 +59,7 @@ impl Qp {
     /// Takes the queue pair out of RESET, if it is there, so that it takes receives. A connected
     /// transport stops in INIT; the others are then ready for use.
     pub fn start(&self) -> Result<()> {
-        let _held = lock(&self.route);
-        self.start_locked()
+        self.start_locked(&mut lock(&self.route))
     }
 
     /// Connects an RC or UC queue pair to `peer`, and takes it to RTS. The peer does the same with
@@ -112,14 +82,16 @@ impl Qp {
         }
         let mut held = lock(&self.route);
         self.require_new()?;
-        let (route, path) = self.resolve(&mut held, peer)?;
-        self.start_locked()?;
+        let (route, path) = self.resolve(held.as_ref(), peer)?;
+        let moved_pkey = self.moved_pkey()?;
+        self.start_locked(&mut held)?;
 
         let mut rtr = QpAttr::to(QpState::RTR)
             .path(path)
             .mtu(route.mtu.min(peer.mtu))
             .dest_qp_num(peer.qp_num)
             .rq_psn(peer.psn);
+        rtr.pkey_index = moved_pkey;
         let mut rts = QpAttr::to(QpState::RTS).sq_psn(route.psn);
         if transport == Transport::Rc {
             rtr =
@@ -131,46 +103,64 @@ impl Qp {
                 .max_rd_atomic(route.max_reads_out.min(peer.max_reads));
         }
         modify(&rtr)?;
+        // Only now, so that a peer which cannot be reached does not decide the GID for the next.
+        *held = Some(route);
         modify(&rts)
     }
 
     /// The path from this queue pair to `peer`, as its spec would have it: for an address handle,
     /// or for connecting by hand.
     pub fn path_to(&self, peer: &Endpoint) -> Result<AhAttr> {
-        Ok(self.resolve(&mut lock(&self.route), peer)?.1)
+        Ok(self.route_to(peer)?.1)
     }
 
-    fn start_locked(&self) -> Result<()> {
+    /// As [`path_to`](Self::path_to), with the local side that the path was made from.
+    pub(crate) fn route_to(&self, peer: &Endpoint) -> Result<(Route, AhAttr)> {
+        let mut held = lock(&self.route);
+        let (route, path) = self.resolve(held.as_ref(), peer)?;
+        if self.caps.transport.is_connected() {
+            *held = Some(route.clone());
+        }
+        Ok((route, path))
+    }
+
+    fn start_locked(&self, held: &mut Option<Route>) -> Result<()> {
         if self.known_state() != QpState::RESET {
             return Ok(());
         }
-        let (settings, transport) = (&self.spec.0, self.caps.transport);
-        if let Some(vendor) = &settings.vendor
-            && let Some(started) =
-                vendor.start(self, settings, &self.find_route(None, None, false)?)
-        {
-            return started;
+        let init = self.entering_partition()?;
+        if !self.start_by_vendor(held, init)? {
+            self.modify(&self.init_attr(init))?;
+            if !self.caps.transport.is_connected() {
+                self.modify(&QpAttr::to(QpState::RTR))?;
+                self.modify(&QpAttr::to(QpState::RTS).sq_psn(0))?;
+            }
         }
-        self.modify(&self.init_attr())?;
-        if transport.is_connected() {
-            return Ok(());
-        }
-        self.modify(&QpAttr::to(QpState::RTR))?;
-        self.modify(&QpAttr::to(QpState::RTS).sq_psn(0))
+        self.entered_partition(&init);
+        Ok(())
     }
 
-    /// The move from RESET to INIT, as the spec would have it.
-    pub(crate) fn init_attr(&self) -> QpAttr {
+    /// Whether the spec's vendor has started the queue pair.
+    fn start_by_vendor(&self, held: &mut Option<Route>, init: QpAttr) -> Result<bool> {
         let settings = &self.spec.0;
-        let init = QpAttr::to(QpState::INIT).port(self.port).pkey_index(settings.pkey_index);
+        let Some(vendor) = &settings.vendor else { return Ok(false) };
+        let route = self.find_route(held.as_ref(), None, false)?;
+        let Some(started) = vendor.start(self, settings, &route, init) else { return Ok(false) };
+        // A DC target answers from the GID that it was started with, so it must announce that one.
+        *held = Some(route);
+        started.map(|()| true)
+    }
+
+    /// Completes the move from RESET to INIT, as the spec would have it.
+    pub(crate) fn init_attr(&self, init: QpAttr) -> QpAttr {
         match self.caps.transport.is_connected() {
             true => init.access(self.access()),
-            false => init.qkey(settings.qkey),
+            false => init.qkey(self.spec.0.qkey),
         }
     }
 
     /// Checks that `peer` can be reached, and finds the way.
-    fn resolve(&self, held: &mut Option<Route>, peer: &Endpoint) -> Result<(Route, AhAttr)> {
+    fn resolve(&self, announced: Option<&Route>, peer: &Endpoint) -> Result<(Route, AhAttr)> {
         let refuse = |kind, cause: String| {
             Err(self.context().error(kind, format!("cannot reach {peer}: {cause}")))
         };
@@ -188,8 +178,10 @@ impl Qp {
         let peer_gid = Some(peer.gid).filter(|gid| !gid.is_zero());
         // A connection must come from the GID that the peer was told. Datagrams need not.
         let route = match transport.is_connected() {
-            true => self.refresh_route(held, peer_gid, true)?,
-            false => self.find_route(None, peer_gid, false)?,
+            true => self.find_route(announced, peer_gid, true)?,
+            false => self
+                .require_same_partition()
+                .and_then(|()| self.find_route(None, peer_gid, false))?,
         };
         self.require_active(&route.port)?;
         let link = route.port.link_layer;
@@ -214,79 +206,15 @@ impl Qp {
             (true, None, _) => Err(self.context().no_gid(self.port)),
             (true, Some(local), Some(remote)) if local.is_ipv4() != remote.is_ipv4() => {
                 let cause = format!("the local GID is {local}, and IPv4 and IPv6 do not mix");
-                refuse(ErrorKind::Unreachable, cause)
-                    .map_err(|error: Error| error.with_remedy("choose alike GIDs with gid_index"))
+                refuse(ErrorKind::Unreachable, cause).map_err(|error: Error| {
+                    error.with_remedy("choose alike GIDs with gid, gid_index or VERBS_GID_SUBNET")
+                })
             }
             _ => {
                 let path = route.path(&self.spec.0, peer.lid, peer_gid.filter(|_| global));
                 Ok((route, path))
             }
         }
-    }
-
-    fn refresh_route(
-        &self,
-        held: &mut Option<Route>,
-        peer: Option<Gid>,
-        keep_gid: bool,
-    ) -> Result<Route> {
-        let route = self.find_route(held.as_ref(), peer, keep_gid)?;
-        Ok(held.insert(route).clone())
-    }
-
-    /// Reads the port as it is now. What was `announced` stays where it can: its sequence number,
-    /// and its GID wherever in the table that has moved. With `keep_gid`, losing that is an error.
-    fn find_route(
-        &self,
-        announced: Option<&Route>,
-        peer: Option<Gid>,
-        keep_gid: bool,
-    ) -> Result<Route> {
-        let (context, settings) = (self.context(), &self.spec.0);
-        let port = context.query_port(self.port)?;
-        let table = context.gids_of(&port)?;
-        let gid = match (settings.gid_index, announced.and_then(|route| route.gid.as_ref())) {
-            (Some(index), _) => {
-                let entry = table.iter().find(|entry| entry.index == index.into());
-                Some(entry.ok_or_else(|| {
-                    let used: Vec<_> = table.iter().map(|entry| entry.index).collect();
-                    let cause =
-                        format!("port {} has no GID in slot {index}, only in {used:?}", self.port);
-                    context.error(ErrorKind::InvalidInput, cause)
-                })?)
-            }
-            (None, Some(old)) => {
-                let same = |new: &&GidEntry| (new.gid, new.gid_type) == (old.gid, old.gid_type);
-                match table.iter().filter(|entry| entry.index <= u8::MAX.into()).find(same) {
-                    None if keep_gid => {
-                        let cause = format!("the announced GID {} has left the table", old.gid);
-                        let error = context.error(ErrorKind::Unreachable, cause);
-                        return Err(error.with_remedy("exchange endpoints again"));
-                    }
-                    None => best_gid(&table, peer),
-                    found => found,
-                }
-            }
-            (None, None) => best_gid(&table, peer),
-        };
-        let by_lid = port.link_layer == LinkLayer::INFINIBAND && !port.grh_required;
-        let needs_grh = !by_lid || settings.gid_index.is_some();
-        if needs_grh && gid.is_none() {
-            self.require_active(&port)?;
-            return Err(context.no_gid(self.port));
-        }
-        let (max_reads_in, max_reads_out) = self.max_reads();
-        let fresh_psn = || RandomState::new().hash_one(self.id) as u32 & MASK_24;
-        Ok(Route {
-            gid: gid.cloned(),
-            mtu: settings.mtu.map_or(port.active_mtu, |mtu| mtu.min(port.active_mtu)),
-            psn: announced.map_or_else(fresh_psn, |route| route.psn),
-            access: self.access(),
-            max_reads_in,
-            max_reads_out,
-            needs_grh,
-            port,
-        })
     }
 
     fn require_endpoints(&self) -> Result<()> {
@@ -313,9 +241,9 @@ impl Qp {
     /// Starts a new queue pair, and keeps it for one connection of the manager's.
     #[cfg(feature = "cm")]
     pub(crate) fn reserve_for_manager(&self) -> Result<()> {
-        let _held = lock(&self.route);
+        let mut held = lock(&self.route);
         self.require_new()?;
-        self.start_locked()?;
+        self.start_locked(&mut held)?;
         lock(&self.control).managed = true;
         Ok(())
     }
@@ -339,7 +267,7 @@ impl Qp {
         self.spec.0.access.map_or(all, |access| access & all)
     }
 
-    fn require_active(&self, port: &PortAttr) -> Result<()> {
+    pub(super) fn require_active(&self, port: &PortAttr) -> Result<()> {
         if port.state == PortState::ACTIVE {
             return Ok(());
         }

@@ -4,7 +4,9 @@ mod attr;
 mod batch;
 mod builder;
 mod connect;
+mod partition;
 mod post;
+mod route;
 mod spec;
 mod vendor;
 mod wr;
@@ -17,16 +19,16 @@ pub use attr::{QpAttr, QpState};
 pub use batch::Batch;
 pub(crate) use batch::Builder;
 pub use builder::QpBuilder;
-pub use connect::Route;
 pub use post::PostError;
 pub(crate) use post::{Excess, PostRecv, RecvCall, post_list};
+pub use route::Route;
 pub(crate) use spec::DEFAULT_QKEY;
 pub use spec::{QpSpec, Rc, Settings, Transport, Uc, Ud};
 pub use vendor::{Abilities, Destination, QpVendor, SetAddress};
 pub use wr::{RecvWr, SendFlags, SendOps, SendWr, Sge};
 
 use crate::cq::CqCore;
-use crate::device::Context;
+use crate::device::{Context, LinkLayer};
 use crate::domain::PdCore;
 use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::{Handle, ObjectId, lock};
@@ -73,7 +75,8 @@ pub struct Qp {
     caps: QpCaps,
     id: ObjectId,
     spec: QpSpec,
-    port: u8,
+    pub(crate) port: u8,
+    pub(crate) link_layer: LinkLayer,
     /// libibverbs writes fields of the C struct during a modify or a query, without a lock.
     control: Mutex<Control>,
     /// Held across the steps of connecting, which take `control` one by one.
@@ -96,6 +99,8 @@ struct Control {
     managed: bool,
     /// A worker has it, and would not know that a reset had rewound its queues.
     in_worker: bool,
+    /// The slot of its P_Key, if [`Qp::start`] looked that up and no modify has set another.
+    chosen_pkey: Option<u16>,
 }
 
 struct Parents {
@@ -172,6 +177,7 @@ impl Qp {
             if attr.path.is_some() { crate::ah::unresolved(error) } else { error }
         })?;
         control.managed &= attr.state != Some(QpState::RESET);
+        control.chosen_pkey = control.chosen_pkey.filter(|_| attr.pkey_index.is_none());
         control.no_reads = attr.max_rd_atomic.map_or(control.no_reads, |most| most == 0);
         control.used |= attr.state.is_some_and(|state| state != QpState::RESET);
         Ok(())

@@ -1,12 +1,14 @@
 //! Specs: what kind of queue pair to create, and how it is to connect.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::QpVendor;
 use crate::counter::{CompCntr, CompCntrOps};
-use crate::device::Mtu;
+use crate::defaults::Inherited;
+use crate::device::{GidSelector, Mtu};
 use crate::memory::Access;
 use crate::worker::SrqId;
 
@@ -65,11 +67,16 @@ pub struct Settings {
     pub access: Option<Access>,
     pub qkey: u32,
     pub port: Option<u8>,
+    pub gid: Option<GidSelector>,
     pub gid_index: Option<u8>,
-    pub pkey_index: u16,
+    pub gid_hint: Option<SocketAddr>,
+    pub pkey: Option<u16>,
+    pub pkey_index: Option<u16>,
     pub mtu: Option<Mtu>,
-    pub service_level: u8,
-    pub traffic_class: u8,
+    pub service_level: Option<u8>,
+    pub traffic_class: Option<u8>,
+    /// What the environment said when the queue pair was created. No setter sets it.
+    pub inherited: Inherited,
     pub hop_limit: u8,
     pub flow_label: u32,
     pub ack_timeout: Duration,
@@ -89,11 +96,12 @@ pub struct QpSpec(pub(crate) Settings);
 
 /// Defines the setters on [`QpSpec`], and a macro that forwards them all from another spec.
 macro_rules! setters {
-    ($d:tt $($(#[$doc:meta])* $name:ident: $type:ty;)*) => {
+    ($d:tt $($(#[$doc:meta])* $name:ident: $type:ty $(, replaces $other:ident)?;)*) => {
         impl QpSpec {$(
             $(#[$doc])*
             pub fn $name(mut self, $name: $type) -> Self {
                 self.0.$name = $name.into();
+                $(self.0.$other = None;)?
                 self
             }
         )*}
@@ -104,8 +112,9 @@ macro_rules! setters {
         macro_rules! __forward_spec {
             ($d spec:ty) => {
                 const _: () = {
+                    use ::std::net::SocketAddr;
                     use ::std::time::Duration;
-                    use $crate::{Access, Mtu, SrqId};
+                    use $crate::{Access, GidSelector, Mtu, SrqId};
 
                     /// The options that every spec has.
                     impl $d spec {$(
@@ -150,18 +159,32 @@ setters! { $
     access: Access;
     /// The key that datagrams to it must carry. The default is `0x11111111`.
     qkey: u32;
-    /// The local port. The default is the first active one.
+    /// The local port. The default is the first active one that has the GID and the P_Key to use,
+    /// unless `VERBS_DEVICE` names another.
     port: u8;
-    /// The slot of the local GID. The default is chosen from the table as it is when connecting.
-    /// On InfiniBand, setting it makes packets carry a global route.
-    gid_index: u8;
-    /// The slot of the partition key. The default is 0.
-    pkey_index: u16;
+    /// The local GID, by address, subnet or interface. On InfiniBand, setting it makes packets carry
+    /// a global route.
+    ///
+    /// On RoCE the default is an address of this network namespace, within `VERBS_GID_SUBNET`. If
+    /// the peer is known before this side's endpoint is asked for, it is the one that routes to it.
+    gid: GidSelector, replaces gid_index;
+    /// The slot of the local GID, in place of [`gid`](Self::gid). Slots differ between hosts, and
+    /// move. On InfiniBand, setting it makes packets carry a global route.
+    gid_index: u8, replaces gid;
+    /// The local address of a socket that reaches the peer, such as the one that carries the
+    /// endpoints. Where several GIDs would do, the one with that address is taken.
+    gid_hint: SocketAddr;
+    /// The partition, by its key, whose top bit does not matter. On InfiniBand the default is that
+    /// of `VERBS_PKEY`, or else the port's first full membership.
+    pkey: u16, replaces pkey_index;
+    /// The slot of the partition key, in place of [`pkey`](Self::pkey).
+    pkey_index: u16, replaces pkey;
     /// An MTU lower than the port's. A connection uses the smaller of the two sides'.
     mtu: Mtu;
-    /// The service level, 0 to 15. The default is 0.
+    /// The service level, 0 to 15. The default is `VERBS_SERVICE_LEVEL`, or else 0.
     service_level: u8;
-    /// The traffic class: on RoCE v2, the DSCP value times four. The default is 0.
+    /// The traffic class: on RoCE v2, the DSCP value times four. The default is
+    /// `VERBS_TRAFFIC_CLASS`, or else 0.
     traffic_class: u8;
     /// How many routers a packet may pass. The default is 64. On RoCE v2, Linux takes it from the
     /// IP route instead.
@@ -198,11 +221,15 @@ impl QpSpec {
             access: None,
             qkey: DEFAULT_QKEY,
             port: None,
+            gid: None,
             gid_index: None,
-            pkey_index: 0,
+            gid_hint: None,
+            pkey: None,
+            pkey_index: None,
             mtu: None,
-            service_level: 0,
-            traffic_class: 0,
+            service_level: None,
+            traffic_class: None,
+            inherited: Inherited::default(),
             hop_limit: 64,
             flow_label: 0,
             ack_timeout: Duration::from_millis(268),
@@ -227,6 +254,16 @@ impl QpSpec {
 }
 
 impl Settings {
+    /// The program's service level, or else the operator's, or else 0.
+    pub fn service_level(&self) -> u8 {
+        self.service_level.or(self.inherited.service_level).unwrap_or(0)
+    }
+
+    /// The program's traffic class, or else the operator's, or else 0.
+    pub fn traffic_class(&self) -> u8 {
+        self.traffic_class.or(self.inherited.traffic_class).unwrap_or(0)
+    }
+
     /// [`ack_timeout`](Self::ack_timeout) in the specification's code.
     pub fn timeout_code(&self) -> u8 {
         let covers = |&code: &u8| Duration::from_nanos(4096 << code) >= self.ack_timeout;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ptr::NonNull;
 
-use super::{Qp, Route, SendOps, Settings};
+use super::{Qp, QpAttr, Route, SendOps, Settings};
 use crate::ah::Ah;
 use crate::device::Context;
 use crate::error::Result;
@@ -89,8 +89,15 @@ pub unsafe trait QpVendor: fmt::Debug + Send + Sync {
     ) -> Result<NonNull<sys::ibv_qp>>;
 
     /// Takes the queue pair out of RESET, as [`Qp::start`] does. `None` leaves that to the core,
-    /// which treats a transport that is not connected as UD.
-    fn start(&self, _qp: &Qp, _settings: &Settings, _route: &Route) -> Option<Result<()>> {
+    /// which treats a transport that is not connected as UD. `init` is the move to INIT, with the
+    /// port and the P_Key's slot.
+    fn start(
+        &self,
+        _qp: &Qp,
+        _settings: &Settings,
+        _route: &Route,
+        _init: QpAttr,
+    ) -> Option<Result<()>> {
         None
     }
 

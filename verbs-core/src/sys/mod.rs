@@ -7,5 +7,6 @@ pub mod fd;
 pub mod inline;
 pub mod library;
 pub mod loader;
+pub(crate) mod netlink;
 
 pub use bindings::*;

@@ -14,6 +14,7 @@
 
 #![deny(unsafe_code)]
 
+mod addresses;
 mod backend;
 mod completion;
 mod event;
@@ -113,7 +114,7 @@ pub fn direct(path: impl DataPath) -> Direct {
 /// ```
 pub struct Worker {
     engine: Engine,
-    peers: peer::Addresses,
+    peers: addresses::Addresses,
     #[cfg(feature = "tokio")]
     pub(crate) registration: Option<crate::reactor::Registration>,
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
@@ -130,7 +131,7 @@ impl Worker {
         let completions = Completions::new(cq.vendor.unsolicited);
         Ok(Self {
             engine: Engine::new(pd, cq, completions)?,
-            peers: peer::Addresses::default(),
+            peers: addresses::Addresses::default(),
             #[cfg(feature = "tokio")]
             registration: None,
             _not_sync: Default::default(),

@@ -1,36 +1,30 @@
 //! Peers: the destinations of requests on UD, SRD and DC.
 
-use std::collections::HashMap;
-
 use super::Worker;
+use super::addresses::{Address, Lookup, Origin};
 use super::event::Sender;
-use super::id::{IdMap, PeerId, QpId, unknown};
-use crate::device::Gid;
+use super::id::{PeerId, QpId, unknown};
+use crate::device::{Gid, LinkLayer};
 use crate::endpoint::Endpoint;
 use crate::error::{ErrorExt, ErrorKind, Result};
-
-/// A QP number, at a GID or else at a LID.
-type Address = (u32, Result<Gid, u16>);
-
-/// Where a worker's peers are, so that a reply finds the one that it has.
-#[derive(Default)]
-pub(super) struct Addresses {
-    by_address: HashMap<Address, PeerId>,
-    by_id: IdMap<PeerId, Address>,
-}
 
 impl Worker {
     /// Adds a peer that requests can name with [`Op::to`](crate::Op::to). The path to it follows
     /// the spec of `qp`; the worker's other queue pairs of that transport and port can use it too.
+    ///
+    /// A peer keeps its path, as a connection does. Add it again after its LID has changed, or the
+    /// local address has left its slot.
     pub fn add_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<PeerId> {
-        let (id, address) = self.new_peer(qp, endpoint)?;
-        self.peers.by_address.insert(address, id);
-        self.peers.by_id.insert(id, address);
+        let (id, origin) = self.new_peer(qp, endpoint)?;
+        self.peers.insert(id, origin);
         Ok(id)
     }
 
     /// The peer that a datagram came from, which is added if it is not known. An added peer is
     /// taken to have the Q_Key of the queue pair that received the datagram.
+    ///
+    /// A known peer is added anew, under another id, if it has a new LID or the local GID has moved.
+    /// The earlier id stays until it is removed.
     pub fn reply_to(&mut self, sender: &Sender) -> Result<PeerId> {
         let gid = match sender.gid {
             None if self.context().quirks().names_senders_by_ah => {
@@ -38,8 +32,11 @@ impl Worker {
             }
             gid => gid,
         };
-        if let Some(&known) = self.peers.by_address.get(&(sender.qp_num, gid.ok_or(sender.lid))) {
-            return Ok(known);
+        let address = Address::new(self.qp(sender.received_on)?, sender.qp_num, sender.lid, gid);
+        match self.peers.look_up(self.engine.context(), address)? {
+            Lookup::Current(known) => return Ok(known),
+            Lookup::Outdated(endpoint) => return self.add_peer(sender.received_on, &endpoint),
+            Lookup::Unknown => {}
         }
         let spec = &self.qp(sender.received_on)?.spec().0;
         let endpoint = Endpoint::new(spec.transport, sender.qp_num)
@@ -51,9 +48,8 @@ impl Worker {
 
     /// Removes a peer. Its outstanding requests go on, and its address handle lasts as long.
     pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
-        let address = self.peers.by_id.remove(&peer).ok_or_else(|| unknown("peer"))?;
-        if self.peers.by_address.get(&address) == Some(&peer) {
-            self.peers.by_address.remove(&address);
+        if !self.peers.remove(peer) {
+            return Err(unknown("peer"));
         }
         self.engine.remove_peer(peer.0);
         Ok(())
@@ -72,19 +68,21 @@ impl Worker {
         Ok(())
     }
 
-    fn new_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<(PeerId, Address)> {
+    fn new_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<(PeerId, Origin)> {
         let transport = self.qp(qp)?.caps().transport;
         if transport.is_connected() {
             let cause = format!("{transport} has one peer; use `connect`");
             return Err(self.context().error(ErrorKind::InvalidInput, cause));
         }
-        let path = self.qp(qp)?.path_to(endpoint)?;
+        let (route, path) = self.qp(qp)?.route_to(endpoint)?;
         let (id, ah_number) = self.engine.add_peer(qp.0, &path, (endpoint.qp_num, endpoint.key))?;
         let gid = path.grh.map(|route| route.dgid);
         if let Some((number, gid)) = ah_number.zip(gid) {
             self.context().address_numbers().insert(number, gid);
         }
-        Ok((PeerId(id), (endpoint.qp_num, gid.ok_or(path.dlid))))
+        let address = Address::new(self.qp(qp)?, endpoint.qp_num, path.dlid, gid);
+        let source = route.gid.filter(|_| route.port.link_layer == LinkLayer::ETHERNET);
+        Ok((PeerId(id), Origin { address, endpoint: *endpoint, source }))
     }
 
     /// EFA names a sender by the number of the address handle that this side has for it.

@@ -92,7 +92,7 @@ impl HblQp {
 
     /// Takes it from RESET to INIT, where it gets its [number](Self::qp_num).
     pub fn start(&mut self, attr: &HblQpAttr) -> Result<()> {
-        self.modify(&provider::init_attr(&self.qp), attr)
+        self.modify(&provider::init_attr(&self.qp)?, attr)
     }
 
     /// What a peer needs to reach it, once it is [started](Self::start).

@@ -141,10 +141,16 @@ unsafe impl QpVendor for Vendor {
         })
     }
 
-    fn start(&self, qp: &Qp, settings: &Settings, route: &Route) -> Option<Result<()>> {
+    fn start(
+        &self,
+        qp: &Qp,
+        settings: &Settings,
+        route: &Route,
+        init: QpAttr,
+    ) -> Option<Result<()>> {
         match settings.transport {
-            Transport::Dci => Some(start_initiator(qp, settings, route)),
-            Transport::Dct => Some(start_target(qp, settings, route)),
+            Transport::Dci => Some(start_initiator(qp, settings, route, init)),
+            Transport::Dct => Some(start_target(qp, settings, route, init)),
             _ => None,
         }
     }
@@ -174,20 +180,16 @@ unsafe fn set_dc_address(qp: *mut c_void, to: &Destination) {
     unsafe { (*qp).wr_set_dc_addr.unwrap_unchecked()(qp, to.ah, to.qp_num, to.key) }
 }
 
-fn init(settings: &Settings, route: &Route) -> QpAttr {
-    QpAttr::to(QpState::INIT).port(route.port.port).pkey_index(settings.pkey_index)
-}
-
 /// DC has no peer to name at RTR. The path gives the port, the local GID and the traffic's class.
 fn own_path(settings: &Settings, route: &Route) -> AhAttr {
     let gid = route.gid.as_ref().filter(|_| route.needs_grh).map(|entry| entry.gid);
     route.path(settings, route.port.lid, gid)
 }
 
-fn start_initiator(qp: &Qp, settings: &Settings, route: &Route) -> Result<()> {
+fn start_initiator(qp: &Qp, settings: &Settings, route: &Route, init: QpAttr) -> Result<()> {
     let limit = Mlx5Caps::cached(qp.context())?.max_dc_init_rd_atom.filter(|&limit| limit > 0);
     let max_reads = limit.unwrap_or(u64::MAX).min(route.max_reads_out.into()) as u8;
-    qp.modify(&init(settings, route))?;
+    qp.modify(&init)?;
     qp.modify(&QpAttr::to(QpState::RTR).mtu(route.mtu).path(own_path(settings, route)))?;
     qp.modify(
         &QpAttr::to(QpState::RTS)
@@ -200,8 +202,8 @@ fn start_initiator(qp: &Qp, settings: &Settings, route: &Route) -> Result<()> {
 }
 
 /// A target ends in RTR, which is also where the device gives it its number.
-fn start_target(qp: &Qp, settings: &Settings, route: &Route) -> Result<()> {
-    qp.modify(&init(settings, route).access(route.access))?;
+fn start_target(qp: &Qp, settings: &Settings, route: &Route, init: QpAttr) -> Result<()> {
+    qp.modify(&init.access(route.access))?;
     qp.modify(
         &QpAttr::to(QpState::RTR)
             .mtu(route.mtu)

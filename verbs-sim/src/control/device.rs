@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use crate::fabric::PORTS_PER_NODE;
 use crate::interpose::{self, Entry};
 use crate::nic::faults::CommandFault;
-use crate::nic::port::Port;
+use crate::nic::port::{Layer, Port};
 use crate::nic::qp::State;
 use crate::nic::{Core, Nic, Shared, events};
 use crate::{Builder, Error, Fabric, FailedCommand, Gid, LiveObject, Model, Status, Trace};
@@ -270,6 +271,22 @@ impl Device {
         self.with(|core| port_of(core, port).pkeys[index] = pkey);
         self.entry.show(port, |tree, place, now| tree.write_pkey(place, port, now, index));
         self.with(|core| core.broadcast(events::PKEY_CHANGE, port));
+    }
+
+    /// Gives an InfiniBand port another LID, with `IBV_EVENT_LID_CHANGE`. Traffic to the old one stops
+    /// arriving. The port keeps its GIDs, and gets other [IP addresses](Self::ip_addresses).
+    ///
+    /// # Panics
+    /// If the port is not on InfiniBand, or the device has four ports and so no LID to spare.
+    pub fn change_lid(&self, port: u8) {
+        self.with(|core| {
+            assert!(port_of(core, port).layer == Layer::InfiniBand, "only InfiniBand has LIDs");
+            let mut own = (0..PORTS_PER_NODE).map(|i| core.wires.node * PORTS_PER_NODE + i);
+            let spare = own.find(|&lid| core.ports.iter().all(|port| port.address != lid));
+            port_of(core, port).address = spare.expect("the device has no LID to spare");
+        });
+        self.entry.show(port, |tree, place, now| tree.write_lid(place, port, now));
+        self.with(|core| core.broadcast(events::LID_CHANGE, port));
     }
 
     /// Unplugs the device. It leaves the list, contexts get `IBV_EVENT_DEVICE_FATAL`, nothing more

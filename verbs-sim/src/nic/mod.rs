@@ -188,7 +188,7 @@ impl Nic {
 
 impl Core {
     pub fn guid(&self) -> u64 {
-        port::guid(self.ports[0].address)
+        port::guid(self.wires.node * PORTS_PER_NODE)
     }
 
     pub fn context(&mut self, handle: u32) -> Reply<&mut Context> {

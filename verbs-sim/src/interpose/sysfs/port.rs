@@ -44,20 +44,20 @@ impl Tree {
         spec: &Spec,
     ) -> io::Result<()> {
         let directory = self.port_directory(place, number);
-        let (layer, lid, manager) = match port.layer {
-            Layer::Unspecified => ("Unknown", 0, 0),
-            Layer::InfiniBand => ("InfiniBand", port.address, 1),
-            Layer::Ethernet => ("Ethernet", 0, 0),
+        let (layer, manager) = match port.layer {
+            Layer::Unspecified => ("Unknown", 0),
+            Layer::InfiniBand => ("InfiniBand", 1),
+            Layer::Ethernet => ("Ethernet", 0),
         };
         for (name, text) in [
             ("link_layer", layer),
             ("rate", &rate(spec.width_and_speed)),
-            ("lid", &format!("{lid:#x}")),
             ("lid_mask_count", "0"),
             ("sm_lid", &format!("{manager:#x}")),
         ] {
             write(&directory, name, text)?;
         }
+        self.write_lid(place, number, port)?;
         self.write_state(place, number, port)?;
         (0..port.pkeys.len()).try_for_each(|index| self.write_pkey(place, number, port, index))?;
         let mut used = (0..port.gids.len()).filter(|&index| port.gid(index).is_some());
@@ -81,6 +81,11 @@ impl Tree {
         empty.map(|index| directory.join(index.to_string())).try_for_each(|path| {
             fs::hard_link(&first, &path).or_else(|_| fs::copy(&first, &path).map(drop))
         })
+    }
+
+    pub fn write_lid(&self, place: &Place, number: u8, port: &Port) -> io::Result<()> {
+        let lid = if port.layer == Layer::InfiniBand { port.address } else { 0 };
+        replace(&self.port_directory(place, number), "lid", Some(&format!("{lid:#x}")))
     }
 
     pub fn write_state(&self, place: &Place, number: u8, port: &Port) -> io::Result<()> {

@@ -1,0 +1,79 @@
+//! The device, port, GID and P_Key that a program gets when it chooses none, and the reasons.
+//!
+//! Each is chosen from the tables as they are at that moment, as one that can carry traffic from
+//! the calling thread's network namespace. An operator can steer the choice. The program's own wins,
+//! and a variable is ignored where it does not apply.
+//!
+//! | Variable | Example | Applies to |
+//! |---|---|---|
+//! | `VERBS_DEVICE` | `mlx5_1`, `mlx5_1:2` | `open_first`, and the default port of that device |
+//! | `VERBS_GID_SUBNET` | `192.0.2.0/24,2001:db8::/32` | RoCE |
+//! | `VERBS_TRAFFIC_CLASS` | `106`, `0x6a` | RoCE, and InfiniBand's global routes |
+//! | `VERBS_SERVICE_LEVEL` | `3` | InfiniBand, and RoCE if it is below 8 |
+//! | `VERBS_PKEY` | `0x8001` | InfiniBand |
+//!
+//! ```no_run
+//! let device = verbs_core::defaults::device()?;
+//! println!("using {}, since {}", device.value.name(), device.reason);
+//! # Ok::<(), verbs_core::Error>(())
+//! ```
+
+mod device;
+pub(crate) mod environment;
+mod gid;
+mod namespace;
+mod port;
+
+pub(crate) use environment::Inherited;
+pub use environment::{Variable, variables};
+pub(crate) use gid::{GidTable, Wanted};
+pub(crate) use port::{choose_pkey, settle};
+
+use crate::device::{Context, Device, GidEntry, PkeyEntry, PortAttr, no_devices};
+use crate::error::Result;
+
+/// For the provider crates, through `provider`.
+pub(crate) mod for_providers {
+    pub use super::device::{choose_device, operators_device};
+}
+
+/// A default, and why it is the one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Chosen<T> {
+    /// What was chosen.
+    pub value: T,
+    /// A clause for people to read, such as "it is the only active port". Its words may change.
+    pub reason: String,
+}
+
+impl<T> Chosen<T> {
+    fn new(value: T, reason: impl Into<String>) -> Self {
+        Self { value, reason: reason.into() }
+    }
+}
+
+/// Opens the device of [`Context::open_first`].
+pub fn device() -> Result<Chosen<Context>> {
+    device::choose_device(&Device::list()?, |_| true, Device::open)?.ok_or_else(no_devices)
+}
+
+/// The port of [`Context::default_port`].
+pub fn port(context: &Context) -> Result<Chosen<PortAttr>> {
+    port::choose_port(context, &port::unchosen())
+}
+
+/// The GID of [`Context::default_gid`].
+pub fn gid(context: &Context, port: u8) -> Result<Chosen<GidEntry>> {
+    let port = context.query_port(port)?;
+    let inherited = Inherited { gid_subnet: environment::gid_subnet()?, ..Inherited::default() };
+    GidTable::read(context, &port)?.explain(Wanted::new(None, &inherited.on(context, &port)))
+}
+
+/// The P_Key that queue pairs on `port` use unless told otherwise: that of `VERBS_PKEY`, or else
+/// the first full membership, or else the first limited one.
+pub fn pkey(context: &Context, port: u8) -> Result<Chosen<PkeyEntry>> {
+    let port = context.query_port(port)?;
+    let inherited = Inherited { pkey: environment::pkey()?, ..Inherited::default() };
+    choose_pkey(context, &port, None, &inherited.on(context, &port))
+}
