@@ -33,7 +33,7 @@ async fn serve(pd: Pd, clients: u32, mut hellos: mpsc::Receiver<Hello>) -> Resul
         tokio::select! {
             hello = hellos.recv() => {
                 let Some((theirs, answer)) = hello else { return Ok(echoed) };
-                let qp = worker.create_qp(Rc::new().send_depth(4).srq(srq))?;
+                let qp = worker.create_qp(Rc::new().wait_for_receives().send_depth(4).srq(srq))?;
                 worker.connect(qp, &theirs)?;
                 let _ = answer.send(worker.endpoint(qp)?);
             }
@@ -55,7 +55,7 @@ async fn serve(pd: Pd, clients: u32, mut hellos: mpsc::Receiver<Hello>) -> Resul
 /// Checks each echo. Returns its worker, and how many waits it cancelled.
 async fn client(pd: Pd, name: u32, server: mpsc::Sender<Hello>) -> Result<(Worker, u64)> {
     let mut worker = Worker::new(&pd, pd.context().create_cq(4)?)?;
-    let qp = worker.create_qp(Rc::new().send_depth(2).recv_depth(2))?;
+    let qp = worker.create_qp(Rc::new().wait_for_receives().send_depth(2).recv_depth(2))?;
     let (answer, theirs) = oneshot::channel();
     server.send((worker.endpoint(qp)?, answer)).await?;
     worker.connect(qp, &theirs.await?)?;

@@ -89,9 +89,10 @@ fn open(ctx: &Context) -> Result<(Worker, QpId)> {
     }
     let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(2 * BATCH as u32)?)?;
     #[cfg(feature = "efa")]
-    let qp = worker.create_qp(rdma_verbs::efa::reliable(ctx))?; // SRD on EFA, otherwise RC
+    let spec = rdma_verbs::efa::reliable(ctx); // SRD on EFA, otherwise RC
     #[cfg(not(feature = "efa"))]
-    let qp = worker.create_qp(Rc::new())?;
+    let spec = Rc::new();
+    let qp = worker.create_qp(spec.wait_for_receives().random_qkey())?;
     Ok((worker, qp))
 }
 

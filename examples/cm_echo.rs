@@ -17,7 +17,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 fn queue_on(device: &str) -> Result<(Worker, QpId)> {
     let ctx = Context::open(device)?;
     let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(16)?)?;
-    let qp = worker.create_qp(Rc::new())?;
+    let qp = worker.create_qp(Rc::new().wait_for_receives())?;
     worker.recv(qp, worker.pd().alloc_buf(256)?, 0)?;
     Ok((worker, qp))
 }

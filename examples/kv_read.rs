@@ -41,7 +41,7 @@ fn serve(address: &str, entries: &[String]) -> Result {
         table.write(free.ok_or("the table is full")?, entry.as_bytes())?;
     }
     for socket in TcpListener::bind(address)?.incoming() {
-        let qp = worker.create_qp(efa::reliable(worker.context()))?;
+        let qp = worker.create_qp(efa::reliable(worker.context()).random_qkey())?;
         if let Err(error) = host(&mut worker, qp, &table, &socket?) {
             eprintln!("a client failed: {error}");
         }
@@ -62,7 +62,7 @@ fn host(worker: &mut Worker, qp: QpId, table: &Region, mut socket: &TcpStream) -
 
 fn get(address: &str, keys: &[String]) -> Result {
     let mut worker = open()?;
-    let qp = worker.create_qp(efa::reliable(worker.context()))?;
+    let qp = worker.create_qp(efa::reliable(worker.context()).random_qkey())?;
     let socket = TcpStream::connect(address)?;
     socket.set_read_timeout(Some(PATIENCE))?;
     worker.endpoint(qp)?.write_to(&socket)?;

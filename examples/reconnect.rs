@@ -71,7 +71,9 @@ fn receive(address: &str) -> Result {
 
 /// Runs one connection. A queue pair is connected once, so each attempt gets its own.
 fn with_new_qp(worker: &mut Worker, run: impl FnOnce(&mut Worker, QpId) -> Result) -> Result {
-    let qp = worker.create_qp(efa::reliable(worker.context()))?;
+    // On EFA it gets the number of the last one, so only its Q_Key keeps old messages out.
+    let spec = efa::reliable(worker.context()).wait_for_receives().random_qkey();
+    let qp = worker.create_qp(spec)?;
     // A dead peer shows as a failed `Done`, a refused post or a timeout, whichever comes first.
     if let Err(error) = run(worker, qp) {
         eprintln!("starting over: {error}");

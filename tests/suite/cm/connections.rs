@@ -1,8 +1,9 @@
 //! Connections that succeed, and how they end.
 
 use super::{Side, assert_padded, await_end, link, listen};
-use crate::fixture::{PATIENCE, READ_WRITE, Reports, pattern, region_of};
+use crate::fixture::{PATIENCE, READ_WRITE, Reports, pattern, region_of, worker};
 use crate::harness::{Env, Launch, Link, Result, eventually, peer, test};
+use crate::qp::late_receiver::{LONG, SHORT};
 use rdma_verbs::cm::{ConnectionEvent, Connector};
 use rdma_verbs::prelude::*;
 use rdma_verbs::raw::{RecvWr, SendFlags, SendWr};
@@ -179,4 +180,25 @@ fn the_example_echoes(env: &Env) {
     let address = server.stdout().trim().replace("listening on ", "");
     assert_eq!(env.example("cm_echo").args(["client", &address]).succeed(), "the echo is hello\n");
     assert!(server.succeed().contains("says hello"));
+}
+
+test!(the_rnr_delay_is_short_only_if_both_sides_wait_for_receives, IpAddress, Rc);
+fn the_rnr_delay_is_short_only_if_both_sides_wait_for_receives(env: &Env) -> Result {
+    for (waits, delay) in [([true, true], SHORT), ([true, false], LONG), ([false, true], LONG)] {
+        let [client, server] = waits.map(|waits| {
+            let mut worker = worker(env)?;
+            let spec = if waits { Rc::new().wait_for_receives() } else { Rc::new() };
+            anyhow::Ok(Side { qp: worker.create_qp(spec)?, worker })
+        });
+        let (mut client, mut server) = (client?, server?);
+        let (mut listener, address) = listen(env)?;
+        let connecting = Connector::resolve(address, PATIENCE)?.start(client.target(), b"")?;
+        let _accepted = listener.wait_request(PATIENCE)?.accept(server.target(), b"")?;
+        let _connected = connecting.finish(client.target(), PATIENCE)?;
+        for (side, waits) in [client, server].iter().zip(waits) {
+            let attr = side.worker.query_qp(side.qp)?;
+            assert_eq!((attr.min_rnr_timer, attr.rnr_retry), (delay, Some(6 + u8::from(waits))));
+        }
+    }
+    Ok(())
 }

@@ -2,7 +2,9 @@
 
 mod connect;
 mod create;
+pub mod late_receiver;
 mod modify;
+mod qkeys;
 
 use crate::fixture::on_port;
 use crate::harness::Env;

@@ -126,7 +126,7 @@ fn a_send_that_finds_no_receive_fails_by_default(env: &Env) -> Result {
     worker.post(a, Op::send_inline(b"anyone?"), 0)?;
     let done = worker.report()?;
     assert_eq!(status(&done), WcStatus::RNR_RETRY_EXC_ERR);
-    refused(done.result(), ErrorKind::RequestFailed, &["no receive"]);
+    refused(done.result(), ErrorKind::RequestFailed, &["no receive", "wait_for_receives"]);
     Ok(())
 }
 

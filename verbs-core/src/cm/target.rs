@@ -88,6 +88,9 @@ pub(super) fn offer<'a>(id: &Id, qp: &Qp, private_data: &'a [u8]) -> Result<Offe
 /// Takes `qp` to RTS along the path that `id` has agreed on, with these limits on reads.
 pub(super) fn bring_up(id: &mut Id, qp: &Qp, (reads_in, reads_out): (u8, u8)) -> Result<()> {
     let settings = &qp.spec().0;
+    // The manager suggests the retries that the peer has offered, which are also its own.
+    let peer_waits = settings.waits_for_receives
+        && id.qp_attr(QpState::RTS)?.rnr_retry == Some(crate::qp::FOR_EVER);
     for state in [QpState::INIT, QpState::RTR, QpState::RTS] {
         let mut attr = id.qp_attr(state)?;
         // On iWARP the kernel takes the last step itself.
@@ -98,7 +101,7 @@ pub(super) fn bring_up(id: &mut Id, qp: &Qp, (reads_in, reads_out): (u8, u8)) ->
         for (field, own) in [
             (&mut attr.max_dest_rd_atomic, reads_in),
             (&mut attr.max_rd_atomic, reads_out),
-            (&mut attr.min_rnr_timer, settings.rnr_timer_code()),
+            (&mut attr.min_rnr_timer, settings.rnr_timer_code(peer_waits)),
             (&mut attr.timeout, settings.timeout_code()),
             (&mut attr.retry_cnt, settings.retries),
             (&mut attr.rnr_retry, settings.rnr_retries),

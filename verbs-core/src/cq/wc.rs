@@ -60,7 +60,9 @@ impl WcStatus {
             Self::RETRY_EXC_ERR | Self::RESP_TIMEOUT_ERR => {
                 "the peer is gone, not connected, or out of reach"
             }
-            Self::RNR_RETRY_EXC_ERR => "the peer posted no receive in time",
+            Self::RNR_RETRY_EXC_ERR => {
+                "the peer posted no receive in time; a spec's `wait_for_receives` waits for one"
+            }
             Self::REM_OP_ERR => {
                 "the peer's receive is faulty or, on EFA, it has no address handle for this side"
             }

@@ -115,6 +115,9 @@ impl QpBuilder {
     /// One thread at a time uses or drops the queues of that thread domain, those CQs and all their
     /// QPs, and no [`Worker`](crate::Worker) is on the thread domain meanwhile.
     pub unsafe fn build_unchecked(mut self) -> Result<Qp> {
+        if self.spec.0.random_qkey {
+            self.spec.0.qkey = super::qkey::draw();
+        }
         let port = crate::defaults::settle(self.pd.context(), &mut self.spec.0)?;
         let (context, settings) = (self.pd.context(), &self.spec.0);
         let abilities = self.abilities(&port)?;

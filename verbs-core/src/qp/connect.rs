@@ -51,7 +51,7 @@ impl Qp {
             lid: route.port.lid,
             qp_num,
             psn: route.psn,
-            key: key.unwrap_or(settings.qkey.into()),
+            key: key.unwrap_or(u64::from(settings.qkey) | settings.key_marks()),
             gid: route.gid.map(|entry| entry.gid).unwrap_or_default(),
         })
     }
@@ -94,8 +94,8 @@ impl Qp {
         rtr.pkey_index = moved_pkey;
         let mut rts = QpAttr::to(QpState::RTS).sq_psn(route.psn);
         if transport == Transport::Rc {
-            rtr =
-                rtr.max_dest_rd_atomic(route.max_reads_in).min_rnr_timer(settings.rnr_timer_code());
+            let rnr_timer = settings.rnr_timer_code(peer.waits_for_receives());
+            rtr = rtr.max_dest_rd_atomic(route.max_reads_in).min_rnr_timer(rnr_timer);
             rts = rts
                 .timeout(settings.timeout_code())
                 .retry_cnt(settings.retries)

@@ -5,15 +5,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::QpVendor;
+use super::rnr::FOR_EVER;
+use super::{DEFAULT_QKEY, QpVendor};
 use crate::counter::{CompCntr, CompCntrOps};
 use crate::defaults::Inherited;
 use crate::device::{GidSelector, Mtu};
 use crate::memory::Access;
 use crate::worker::SrqId;
-
-/// The Q_Key that rdma-core's own tools use.
-pub(crate) const DEFAULT_QKEY: u32 = 0x1111_1111;
 
 /// The service that a queue pair gives.
 #[doc(alias = "ibv_qp_type")]
@@ -66,6 +64,7 @@ pub struct Settings {
     pub srq: Option<SrqId>,
     pub access: Option<Access>,
     pub qkey: u32,
+    pub random_qkey: bool,
     pub port: Option<u8>,
     pub gid: Option<GidSelector>,
     pub gid_index: Option<u8>,
@@ -82,7 +81,8 @@ pub struct Settings {
     pub ack_timeout: Duration,
     pub retries: u8,
     pub rnr_retries: u8,
-    pub rnr_delay: Duration,
+    pub rnr_delay: Option<Duration>,
+    pub waits_for_receives: bool,
     pub max_reads: Option<u8>,
     pub comp_cntrs: Vec<(CompCntr, CompCntrOps)>,
 }
@@ -101,7 +101,7 @@ macro_rules! setters {
             $(#[$doc])*
             pub fn $name(mut self, $name: $type) -> Self {
                 self.0.$name = $name.into();
-                $(self.0.$other = None;)?
+                $(self.0.$other = Default::default();)?
                 self
             }
         )*}
@@ -124,6 +124,18 @@ macro_rules! setters {
                             self
                         }
                     )*
+
+                        /// As [`QpSpec::wait_for_receives`]($crate::QpSpec::wait_for_receives).
+                        pub fn wait_for_receives(mut self) -> Self {
+                            self.spec = self.spec.wait_for_receives();
+                            self
+                        }
+
+                        /// As [`QpSpec::random_qkey`]($crate::QpSpec::random_qkey).
+                        pub fn random_qkey(mut self) -> Self {
+                            self.spec = self.spec.random_qkey();
+                            self
+                        }
 
                         /// Has `counter` count `ops`. Each call adds a counter, and each operation
                         /// takes one.
@@ -158,7 +170,7 @@ setters! { $
     /// What peers may do through it, where a region allows that too. The default is everything.
     access: Access;
     /// The key that datagrams to it must carry. The default is `0x11111111`.
-    qkey: u32;
+    qkey: u32, replaces random_qkey;
     /// The local port. The default is the first active one that has the GID and the P_Key to use,
     /// unless `VERBS_DEVICE` names another.
     port: u8;
@@ -200,7 +212,7 @@ setters! { $
     /// on SRD.
     rnr_retries: u8;
     /// How long a peer waits before such a retry, rounded up to one of 32 steps from 10 µs to
-    /// 655 ms. The default is 82 ms.
+    /// 655 ms. The default is 82 ms, unless both sides [wait](Self::wait_for_receives).
     rnr_delay: Duration;
     /// How many reads and atomics are under way at once, each way. The default is 16, or less if
     /// either side needs it. With 0 on either side, the connection has neither.
@@ -220,6 +232,7 @@ impl QpSpec {
             srq: None,
             access: None,
             qkey: DEFAULT_QKEY,
+            random_qkey: false,
             port: None,
             gid: None,
             gid_index: None,
@@ -235,10 +248,35 @@ impl QpSpec {
             ack_timeout: Duration::from_millis(268),
             retries: 6,
             rnr_retries: 6,
-            rnr_delay: Duration::from_micros(81_920),
+            rnr_delay: None,
+            waits_for_receives: false,
             max_reads: None,
             comp_cntrs: Vec::new(),
         })
+    }
+
+    /// Makes a send wait for as long as the peer has no receive posted, as in NCCL and UCX, where by
+    /// default it fails after half a second. A dead peer is still an error.
+    ///
+    /// Set it on both sides. Each then retries for ever, and has the other retry after 0.64 ms, not
+    /// 82 ms. A peer that does not say that it waits too, such as an older release, keeps the long
+    /// delay. A DC target cannot know, so all its initiators need this if it has it.
+    #[doc(alias = "rnr_retry", alias = "min_rnr_timer")]
+    pub fn wait_for_receives(mut self) -> Self {
+        self.0.waits_for_receives = true;
+        self.rnr_retries(FOR_EVER)
+    }
+
+    /// Gives each UD or SRD queue pair a Q_Key of its own, as libfabric does. Its endpoint carries that.
+    ///
+    /// Devices use QP numbers again, EFA at once. With a shared key, a datagram for a closed queue
+    /// pair, or for the previous job, reaches its successor, and both sides see success.
+    ///
+    /// A datagram does not tell its sender's key. So [`reply_to`](crate::Worker::reply_to) then finds
+    /// only peers that were added, and a peer must add this side before it can reply.
+    pub fn random_qkey(mut self) -> Self {
+        self.0.random_qkey = true;
+        self
     }
 
     /// Has `counter` count `ops`. Each call adds a counter, and each operation takes one.
@@ -268,14 +306,6 @@ impl Settings {
     pub fn timeout_code(&self) -> u8 {
         let covers = |&code: &u8| Duration::from_nanos(4096 << code) >= self.ack_timeout;
         (1..=31).find(covers).unwrap_or(0)
-    }
-
-    /// [`rnr_delay`](Self::rnr_delay) in the specification's code.
-    pub fn rnr_timer_code(&self) -> u8 {
-        // From code 2 on the steps double every second code: 20, 30, 40, 60, 80, 120 µs and so on.
-        let micros =
-            |code: u8| if code == 1 { 10 } else { (10 + 5 * u64::from(code % 2)) << (code / 2) };
-        (1..=31).find(|&code| Duration::from_micros(micros(code)) >= self.rnr_delay).unwrap_or(0)
     }
 }
 
@@ -329,14 +359,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn durations_round_up_to_the_specifications_codes() {
+    fn timeouts_round_up_to_the_specifications_codes() {
         let spec = || QpSpec::new(Transport::Rc);
-        assert_eq!((spec().0.timeout_code(), spec().0.rnr_timer_code()), (16, 26));
-        for (micros, code) in
-            [(0, 1), (10, 1), (11, 2), (30, 3), (640, 12), (491_520, 31), (500_000, 0)]
-        {
-            assert_eq!(spec().rnr_delay(Duration::from_micros(micros)).0.rnr_timer_code(), code);
-        }
+        assert_eq!(spec().0.timeout_code(), 16);
         for (timeout, code) in
             [(Duration::ZERO, 1), (Duration::from_millis(67), 14), (Duration::MAX, 0)]
         {

@@ -21,7 +21,8 @@ impl Worker {
     }
 
     /// The peer that a datagram came from, which is added if it is not known. An added peer is
-    /// taken to have the Q_Key of the queue pair that received the datagram.
+    /// taken to have the Q_Key of the queue pair that received the datagram. If that has a
+    /// [random one](crate::QpSpec::random_qkey), a peer that is not known is `NoDestination`.
     ///
     /// A known peer is added anew, under another id, if it has a new LID or the local GID has moved.
     /// The earlier id stays until it is removed.
@@ -39,6 +40,11 @@ impl Worker {
             Lookup::Unknown => {}
         }
         let spec = &self.qp(sender.received_on)?.spec().0;
+        if spec.random_qkey {
+            let cause = format!("the Q_Key of the sender, QP {:#x}, is not known", sender.qp_num);
+            let error = self.context().error(ErrorKind::NoDestination, cause);
+            return Err(error.with_remedy("with `random_qkey`, give its endpoint to `add_peer`"));
+        }
         let endpoint = Endpoint::new(spec.transport, sender.qp_num)
             .with_lid(sender.lid)
             .with_gid(gid.unwrap_or_default())

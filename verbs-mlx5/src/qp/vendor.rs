@@ -208,6 +208,6 @@ fn start_target(qp: &Qp, settings: &Settings, route: &Route, init: QpAttr) -> Re
         &QpAttr::to(QpState::RTR)
             .mtu(route.mtu)
             .path(own_path(settings, route))
-            .min_rnr_timer(settings.rnr_timer_code()),
+            .min_rnr_timer(settings.rnr_timer_code(true)),
     )
 }
