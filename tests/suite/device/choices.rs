@@ -142,6 +142,8 @@ fn a_reply_follows_the_local_gid_to_its_new_slot(env: &Env) -> Result {
     let slot = server.0.context().default_gid(1)?.index as usize;
     nic.set_gid(1, 9, nic.gid(1, slot));
     add_address(nic, 1, slot, "2001:db8::");
+    // A worker trusts its last look at a slot for 100 µs.
+    std::thread::sleep(std::time::Duration::from_millis(1));
     let after = client.ask(&mut server)?;
     assert!(after != before && client.ask(&mut server)? == after);
     Ok(server.0.remove_peer(before)?)

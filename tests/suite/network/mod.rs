@@ -7,6 +7,7 @@
 //! there, and a container has GIDs but carries no RoCE traffic.
 
 mod capture;
+mod gids;
 mod interface;
 mod place;
 mod scenes;
