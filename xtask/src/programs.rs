@@ -44,9 +44,7 @@ impl Programs {
     /// Runs `cargo build SELECTION`.
     pub fn build(selection: &str) -> Result<Self> {
         let build = format!("build --message-format=json-render-diagnostics {selection}");
-        let messages = cargo(&build).read()?;
-        let directory = tempfile::Builder::new().prefix("verbs-programs").tempdir()?;
-        fs::create_dir(directory.path().join("examples"))?;
+        let (messages, programs) = (cargo(&build).read()?, Self::empty()?);
         for line in messages.lines() {
             let Ok(Artifact { target, filenames, executable }) = serde_json::from_str(line) else {
                 continue;
@@ -59,11 +57,17 @@ impl Programs {
                 (_, Some(file)) if is("cdylib") => (file, format!("lib{}.so", target.name)),
                 _ => continue,
             };
-            let link = directory.path().join(&name);
+            let link = programs.directory().join(&name);
             if !link.exists() {
                 std::os::unix::fs::symlink(file, link)?;
             }
         }
+        Ok(programs)
+    }
+
+    pub fn empty() -> Result<Self> {
+        let directory = tempfile::Builder::new().prefix("verbs-programs").tempdir()?;
+        fs::create_dir(directory.path().join("examples"))?;
         Ok(Self(directory))
     }
 

@@ -178,8 +178,8 @@ fn suite_command(host: &Host, programs: &Path, plan: Plan) -> Result<String> {
     for (name, path) in [("LD_LIBRARY_PATH", &host.library_path), ("PATH", &host.program_path)] {
         if let Some(path) = path.as_ref().map(quote) {
             // Else the system's rdma-core would quietly stand in for the one that was asked for.
-            script +=
-                &format!("[ -d {path} ] || {{ echo {path} is not a directory >&2; exit 1; }}; ");
+            let complain = format!("printf '%s is not a directory\\n' {path} >&2");
+            script += &format!("[ -d {path} ] || {{ {complain}; exit 1; }}; ");
             script += &format!("export {name}={path}\"${{{name}:+:${name}}}\"; ");
         }
     }

@@ -5,7 +5,7 @@
 
 use crate::programs::Programs;
 use crate::shell::{Log, Run, Running, command, join, quote};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -98,11 +98,7 @@ impl Copy {
         log: &Log,
     ) -> Result<Self> {
         let mut session = Session::open(&route, log)?;
-        let parent = parent.map_or(r#""${TMPDIR:-/tmp}""#.into(), quote);
-        let make = format!("echo {ANSWER}\"$(mktemp -d {parent}/verbs-suite.XXXXXX)\"");
-        let directory = PathBuf::from(session.ask(&make, REACH)?);
-        ensure!(directory.is_absolute(), "cannot make a directory on the host");
-        let copy = Self { route, directory };
+        let copy = Self { route, directory: make_directory(&mut session, parent)? };
 
         let archive = tempfile::NamedTempFile::new()?;
         let mut tar = command("tar --create --dereference --file - .");
@@ -125,10 +121,67 @@ impl Copy {
     }
 }
 
+/// Makes a new directory on the host, and returns exactly its path, since that is removed later.
+fn make_directory(session: &mut Session, parent: Option<&Path>) -> Result<PathBuf> {
+    let parent = parent.map_or(r#""${TMPDIR:-/tmp}""#.into(), quote);
+    // In hexadecimal, because `echo` interprets backslashes and an answer ends at a newline.
+    let answer = format!(r#"echo {ANSWER} $(printf %s "$made" | od -An -v -tx1)"#);
+    let hex =
+        session.ask(&format!("made=$(mktemp -d {parent}/verbs-suite.XXXXXX); {answer}"), REACH)?;
+    let bytes = hex.split_whitespace().map(|byte| u8::from_str_radix(byte, 16).ok());
+    match bytes.collect::<Option<_>>().and_then(|bytes| String::from_utf8(bytes).ok()) {
+        Some(path) if path.starts_with('/') => Ok(path.into()),
+        _ => {
+            session.ask(&format!(r#"[ -z "$made" ] || rmdir -- "$made"; echo {ANSWER}"#), REACH)?;
+            bail!("cannot make a directory on the host, with an absolute path in UTF-8")
+        }
+    }
+}
+
 impl Drop for Copy {
     fn drop(&mut self) {
         if let Err(error) = self.remove() {
             eprintln!("xtask: {} is left on its host: {error:#}", self.directory.display());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::fs;
+
+    fn copy(variable: &str, parent: Option<&Path>) -> Result<Copy> {
+        let programs = Programs::empty()?;
+        fs::write(programs.directory().join("suite"), "")?;
+        Copy::new(vec![vec!["env".into(), variable.into()]], parent, &programs, &Log::new()?)
+    }
+
+    #[test]
+    fn only_the_directory_that_was_made_is_removed() {
+        let root = tempfile::tempdir().unwrap();
+        let sibling = root.path().join("a");
+        fs::create_dir(&sibling).unwrap();
+        for name in [r"a\c", r"a\nb", r"a\0", "a\nb", "a\n", "a\r\n", "a *", "a'\"$(b)`c`", "é"] {
+            let parent = root.path().join(name);
+            fs::create_dir(&parent).unwrap();
+            let variable = format!("TMPDIR={}", parent.display());
+            for copy in [copy("A=1", Some(&parent)).unwrap(), copy(&variable, None).unwrap()] {
+                assert_eq!(copy.directory.parent(), Some(&*parent));
+                assert!(copy.directory.join("suite").exists(), "{name:?}");
+            }
+            fs::remove_dir(&parent).expect("it is still there, and is empty");
+            assert_eq!(fs::read_dir(&sibling).unwrap().count(), 0, "{name:?}");
+        }
+    }
+
+    #[test]
+    fn a_directory_that_cannot_be_used_is_an_error_and_leaves_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        assert!(copy("A=1", Some(&root.path().join("missing"))).is_err());
+        let depth = std::env::current_dir().unwrap().components().count();
+        let relative = format!("TMPDIR={}{}", "../".repeat(depth), root.path().display());
+        assert!(copy(&relative, None).is_err());
+        assert_eq!(fs::read_dir(root.path()).unwrap().count(), 0);
     }
 }

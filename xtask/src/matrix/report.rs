@@ -126,7 +126,7 @@ fn write_suite(xml: &mut Writer<Vec<u8>>, outcome: &Outcome) -> io::Result<()> {
     let records: Vec<&Record> = outcome.records.iter().chain(&not_run).collect();
     let totals = Totals::of(records.iter().copied());
     xml.create_element("testsuite")
-        .with_attribute(("name", &*outcome.row))
+        .with_attribute(("name", &*clean(&outcome.row)))
         .with_attribute(("tests", &*records.len().to_string()))
         .with_attribute(("failures", &*totals.failed.to_string()))
         .with_attribute(("errors", "0"))
@@ -139,14 +139,8 @@ fn write_suite(xml: &mut Writer<Vec<u8>>, outcome: &Outcome) -> io::Result<()> {
 }
 
 fn write_case(xml: &mut Writer<Vec<u8>>, row: &str, record: &Record) -> io::Result<()> {
-    // XML 1.0 has no way to write most control characters.
-    let clean = |text: &str| {
-        let illegal =
-            |c| matches!(c, '\0'..'\t' | '\x0b' | '\x0c' | '\x0e'..' ' | '\u{fffe}' | '\u{ffff}');
-        text.replace(illegal, "\u{fffd}")
-    };
     xml.create_element("testcase")
-        .with_attribute(("classname", row))
+        .with_attribute(("classname", &*clean(row)))
         .with_attribute(("name", &*clean(&record.name)))
         .with_attribute(("time", &*format!("{:.3}", record.seconds)))
         .write_inner_content(|xml| {
@@ -161,6 +155,13 @@ fn write_case(xml: &mut Writer<Vec<u8>>, row: &str, record: &Record) -> io::Resu
         .map(drop)
 }
 
+/// Replaces what XML 1.0 has no way to write: most control characters, and two non-characters.
+fn clean(text: &str) -> String {
+    let illegal =
+        |c| matches!(c, '\0'..'\t' | '\x0b' | '\x0c' | '\x0e'..' ' | '\u{fffe}' | '\u{ffff}');
+    text.replace(illegal, "\u{fffd}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -170,6 +171,20 @@ mod tests {
         let totals = Totals { passed: 30, failed: 2, skipped: 1 };
         assert_eq!(Totals::parse(&totals.to_string()), Some(totals));
         assert_eq!(Totals::parse(&format!("rxe: {totals}")), None);
+    }
+
+    #[test]
+    fn junit_has_only_the_characters_of_xml_whatever_the_text() {
+        let text: String = ('\0'..='\u{ff}').chain('\u{fff0}'..='\u{10000}').collect();
+        let mut record = Record::new(&text, Verdict::Failed(text.clone()));
+        record.output = text.clone();
+        let (row, records) = (text.clone(), vec![record]);
+        let xml = junit(&[Outcome { row, records, not_run: Some(text), seconds: 0.0 }]).unwrap();
+        // The production `Char` of XML 1.0.
+        let is_char = |c: &char| matches!(c, '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'..);
+        let xml = String::from_utf8(xml).unwrap();
+        assert_eq!(xml.chars().find(|c| !is_char(c)), None);
+        assert_eq!(xml.matches(":;&lt;=&gt;?").count(), 7);
     }
 
     #[test]

@@ -260,22 +260,18 @@ fn parse(bytes: &[u8]) -> Result<Vec<Row>, Mistake> {
 
 /// The text of a file in UTF-8 or, as Windows tools write it, in UTF-16 with a byte order mark.
 fn decode(bytes: &[u8]) -> Result<String, Mistake> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).map_err(|_| (1, "the file is not valid UTF-16".to_owned()))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => {
-            str::from_utf8(text).map(str::to_owned).map_err(|e| {
-                (
-                    line_after(&text[..e.valid_up_to()]),
-                    "this is not UTF-8: save the file as that".into(),
-                )
-            })
-        }
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
+    // `echo >> FILE` leaves half a code unit at the end of UTF-16, and version 1 reads such a file.
+    let has_stray_byte = encoding != encoding_rs::UTF_8 && bytes.len() % 2 == 1;
+    if has_stray_byte {
+        return decode(&bytes[..bytes.len() - 1]);
     }
+    if malformed {
+        let before = text.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+        let error = format!("this is not {}: save the file as UTF-8", encoding.name());
+        return Err((line_after(before.as_bytes()), error));
+    }
+    Ok(text.into_owned())
 }
 
 fn line_after(bytes: &[u8]) -> usize {

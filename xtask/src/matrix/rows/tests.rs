@@ -83,6 +83,16 @@ fn files_saved_on_windows_read_the_same() {
 }
 
 #[test]
+fn utf_16_may_end_in_a_stray_byte_but_not_have_half_a_pair() {
+    let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    let whole = utf16(&format!("\u{feff}{VERSION_1}# \u{fffd} \u{1f980}"));
+    assert_eq!(parse(&[&whole[..], b"\n"].concat()), parse(VERSION_1.as_bytes()));
+    let (line, error) =
+        parse(&[utf16("\u{feff}version = 1\n#"), vec![0, 0xd8]].concat()).unwrap_err();
+    assert_eq!((line, &*error), (2, "this is not UTF-16LE: save the file as UTF-8"));
+}
+
+#[test]
 fn a_mistake_is_reported_with_its_line() {
     for (right, wrong, line, words) in [
         ("version = 1", "version = 2\ncolour = 1", 1, "reads version 1, not 2"),
