@@ -1,6 +1,14 @@
 //! Test data, in which a stale or a misplaced byte shows.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+
+/// Room for a message. A lack of memory is an error, where `vec!` would abort.
+pub fn zeroes(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).ok().with_context(|| format!("no memory for {len} bytes"))?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}
 
 /// Fills `bytes` with values that differ with the seed and the position.
 pub fn fill(bytes: &mut [u8], seed: u64) {

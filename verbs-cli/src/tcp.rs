@@ -1,8 +1,9 @@
 //! The TCP connection over which two ends find each other.
 
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
@@ -10,20 +11,55 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use crate::flags::Peer;
 use crate::output;
 
-/// Connects to the server, or waits for one client. Reads and writes have the peer's timeout.
+/// Connects to the server, or waits for one client. Read and write through [`Timed`].
 pub fn meet(peer: &Peer) -> Result<TcpStream> {
     let stream = match &peer.host {
         Some(host) => connect(host, peer.port, peer.timeout)?,
         None => accept(peer.bind, peer.port)?,
     };
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(peer.timeout))?;
-    stream.set_write_timeout(Some(peer.timeout))?;
     // A host that loses power closes nothing. Linux counts these in whole seconds.
     let idle = peer.timeout.clamp(Duration::from_secs(1), Duration::from_secs(3600));
     let probes = TcpKeepalive::new().with_time(idle).with_interval(Duration::from_secs(1));
     SockRef::from(&stream).set_tcp_keepalive(&probes)?;
     Ok(stream)
+}
+
+/// A socket for one message. Its timeout is for all of that, so a peer that gives or takes a byte
+/// now and then cannot stretch it.
+pub struct Timed<'a> {
+    socket: SockRef<'a>,
+    deadline: Instant,
+}
+
+impl<'a> Timed<'a> {
+    pub fn new(socket: &'a impl AsFd, timeout: Duration) -> Self {
+        Self { socket: socket.into(), deadline: Instant::now() + timeout }
+    }
+
+    fn time_left(&self) -> io::Result<Duration> {
+        let left = self.deadline.checked_duration_since(Instant::now());
+        // The kernel takes a timeout that rounds to zero for none.
+        Ok(left.ok_or(io::ErrorKind::TimedOut)?.max(Duration::from_millis(1)))
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.socket.set_read_timeout(Some(self.time_left()?))?;
+        (&*self.socket).read(into)
+    }
+}
+
+impl Write for Timed<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.socket.set_write_timeout(Some(self.time_left()?))?;
+        (&*self.socket).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Says what a failed read or write tells about the peer.

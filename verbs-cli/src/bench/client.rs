@@ -73,7 +73,7 @@ impl<'a> Plan<'a> {
             transport: shape.connection,
             loopback: args.peer.loopback,
             client: self.site.end(),
-            server: control.greet(shape.operation, self.site.end())?,
+            server: control.greet_server(shape.operation, self.site.end())?,
             mtu: 0,
             qps: shape.qps,
             tx_depth: shape.tx_depth,

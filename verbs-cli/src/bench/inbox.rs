@@ -39,6 +39,7 @@ impl FirstMessage {
     fn note(&mut self, message: &[u8]) -> Result<Option<Outcome>> {
         ensure!(message.len() == self.size, "{} bytes came, not {}", message.len(), self.size);
         if self.bytes.is_empty() {
+            self.bytes.try_reserve_exact(self.size).context("no memory to keep a message")?;
             self.bytes.extend_from_slice(message);
         }
         Ok(Some(Outcome::Received))

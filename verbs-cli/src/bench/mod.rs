@@ -11,6 +11,7 @@ mod server;
 mod shape;
 mod site;
 mod station;
+mod untrusted;
 
 use std::time::Duration;
 use std::{fmt, panic, thread};
@@ -53,6 +54,10 @@ pub struct Args {
     /// On mlx5 and EFA, write the rings without the vendor's library. That has not yet run on a NIC
     #[arg(long)]
     direct: bool,
+
+    /// As the server, refuse work that would take more memory than this
+    #[arg(long, value_name = "MIB", default_value_t = 1024, conflicts_with_all = ["host", "loopback"])]
+    max_memory: u32,
 
     /// Print one JSON object in place of the table
     #[arg(long)]
@@ -169,7 +174,8 @@ pub fn run(args: &Args) -> Result<()> {
         let plan = client::Plan::new(site, args)?;
         let (near, far) = Control::pair(timeout)?;
         thread::scope(|scope| {
-            let server = scope.spawn(|| far.talk(|far| server::run(site, args.operation, far)));
+            let server =
+                scope.spawn(|| far.talk(|far| server::run(site, args.operation, u32::MAX, far)));
             let measured = near.talk(|near| plan.run(near));
             let served = server.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
             first_cause(measured, served)
@@ -181,7 +187,8 @@ pub fn run(args: &Args) -> Result<()> {
     } else {
         site.check()?;
         let (site, control) = meet(site, &args.peer)?;
-        let report = control.talk(|control| server::run(&site, args.operation, control))?;
+        let report =
+            control.talk(|control| server::run(&site, args.operation, args.max_memory, control))?;
         if !args.json {
             report.print_heading()?;
             report.results.iter().try_for_each(report::Row::print)?;

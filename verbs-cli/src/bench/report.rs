@@ -12,6 +12,7 @@ use crate::output;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Report {
+    #[serde(deserialize_with = "super::untrusted::name")]
     pub version: String,
     pub operation: Operation,
     pub transport: Connection,
@@ -26,11 +27,13 @@ pub struct Report {
     pub pages: Option<u16>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ring: bool,
+    #[serde(deserialize_with = "super::untrusted::list")]
     pub results: Vec<Row>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct End {
+    #[serde(deserialize_with = "super::untrusted::name")]
     pub device: String,
     pub port: u8,
     pub simulated: bool,

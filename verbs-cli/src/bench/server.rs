@@ -1,9 +1,9 @@
 //! The end that answers, and checks what arrived.
 //!
-//! It cannot know how long a measurement lasts, so it has no timeout during one. It learns of a
-//! dead client from the control connection.
+//! It cannot know how long a measurement lasts, and sees nothing of a read. So during one, its timeout
+//! counts from the client's last message or heartbeat.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -11,24 +11,31 @@ use super::Operation;
 use super::control::{Control, Message, out_of_turn};
 use super::inbox::Outcome;
 use super::report::Report;
+use super::shape::Shape;
 use super::site::Site;
 use super::station::Station;
 use crate::wait::{self, Waiter};
 
-/// Serves one client, and returns its report.
-pub fn run(site: &Site, operation: Operation, control: &Control) -> Result<Report> {
-    control.greet(operation, site.end())?;
+/// How often a server with nothing to do looks at the time.
+const NAP: Duration = Duration::from_millis(100);
+
+/// Serves one client with at most `max_mib` of memory, and returns its report.
+pub fn run(site: &Site, operation: Operation, max_mib: u32, control: &Control) -> Result<Report> {
+    control.greet_client(operation, site.end())?;
     loop {
         let (shape, addresses) = match control.receive()? {
             Message::Queues(shape, addresses) if shape.operation == operation => (shape, addresses),
             Message::Report(report) => return Ok(report),
             _ => return out_of_turn(),
         };
+        admit(site, &shape, max_mib)?;
+        addresses.decode(shape.qps)?;
         let mut station = Station::new(site, shape, shape.rx_depth)?;
         station.connect(&addresses)?;
         control.send(&Message::Queues(shape, station.addresses()?))?;
 
-        let mut server = Server { station, control, waiter: site.waiter, answering: false };
+        let (waiter, quiet_since) = (site.waiter, None);
+        let mut server = Server { station, control, waiter, answering: false, quiet_since };
         let Message::Stream = server.answer()? else { return out_of_turn() };
         server.settle()?;
         server.station.reset()?;
@@ -38,12 +45,29 @@ pub fn run(site: &Site, operation: Operation, control: &Control) -> Result<Repor
     }
 }
 
+/// Holds what a client asks for to the limits, before anything is made for it.
+fn admit(site: &Site, shape: &Shape, max_mib: u32) -> Result<()> {
+    shape.check()?;
+    let name = site.nic.context.name();
+    let longest = site.longest(&Shape { tx_depth: 1, inline_size: None, ..*shape })?;
+    ensure!(shape.size <= longest, "on {name} a {} has at most {longest} bytes", shape.operation);
+    let mib = shape.server_memory().div_ceil(1 << 20);
+    ensure!(
+        mib <= u64::from(max_mib),
+        "this would take {mib} MiB on the server, more than the limit of {max_mib} MiB: \
+         raise the server's --max-memory"
+    );
+    Ok(())
+}
+
 struct Server<'a> {
     station: Station,
     control: &'a Control,
     waiter: Waiter,
     /// The last answer has not completed.
     answering: bool,
+    /// When it was first found with nothing to do, since the client's last message.
+    quiet_since: Option<Instant>,
 }
 
 impl Server<'_> {
@@ -56,6 +80,7 @@ impl Server<'_> {
                 Operation::Send => {
                     if let Some(outcome) = self.station.next()? {
                         self.answer_send(outcome)?;
+                        self.quiet_since = None;
                         continue;
                     }
                 }
@@ -66,13 +91,13 @@ impl Server<'_> {
                         self.post()?;
                         // The source may change again only once this write is complete.
                         self.settle()?;
-                        answered = mark;
+                        (answered, self.quiet_since) = (mark, None);
                         continue;
                     }
                     wait::poll(&mut self.station.worker)?;
                 }
             }
-            if let Some(message) = self.control.receive_within(Duration::ZERO)? {
+            if let Some(message) = self.listen(Duration::ZERO)? {
                 return Ok(message);
             }
         }
@@ -117,8 +142,8 @@ impl Server<'_> {
         let mut received = 0;
         let sent = loop {
             if self.station.next()?.is_some() {
-                received += 1;
-            } else if let Some(message) = self.control.receive_within(Duration::ZERO)? {
+                (received, self.quiet_since) = (received + 1, None);
+            } else if let Some(message) = self.listen(Duration::ZERO)? {
                 let Message::Sent(sent) = message else { return out_of_turn() };
                 break sent;
             }
@@ -131,7 +156,22 @@ impl Server<'_> {
     }
 
     /// Sleeps until the client speaks.
-    fn idle(&self) -> Result<Message> {
-        self.control.receive_within(Duration::MAX)?.map_or_else(out_of_turn, Ok)
+    fn idle(&mut self) -> Result<Message> {
+        loop {
+            if let Some(message) = self.listen(NAP)? {
+                return Ok(message);
+            }
+        }
+    }
+
+    /// What the client says within `limit`. It is an error if it has shown no life for the timeout.
+    fn listen(&mut self, limit: Duration) -> Result<Option<Message>> {
+        let since = self.quiet_since.take().unwrap_or_else(Instant::now);
+        let message = self.control.receive_within(limit)?;
+        if message.is_none() {
+            self.control.expect_life_since(since)?;
+            self.quiet_since = Some(since);
+        }
+        Ok(message)
     }
 }

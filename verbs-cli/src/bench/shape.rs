@@ -9,6 +9,11 @@ use crate::nic::affordable_receives;
 /// The most bytes in the pages of one request, and in all the rings of one end.
 const MOST_BYTES: u64 = 256 << 20;
 
+/// Generous guesses at what a provider and a worker take for a queue pair, and for each work request
+/// that can be outstanding.
+const QP_BYTES: u64 = 16 << 10;
+const REQUEST_BYTES: u64 = 512;
+
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     pub operation: Operation,
@@ -55,6 +60,24 @@ impl Shape {
             None => return u32::MAX,
         };
         (MOST_BYTES / count.max(1)) as u32
+    }
+
+    /// About how many bytes a server takes for this.
+    pub fn server_memory(&self) -> u64 {
+        let (size, receives) = (u64::from(self.size), u64::from(self.receives(self.rx_depth)));
+        // The source, the target or else the first message, and what they are compared with.
+        let messages = 3 * size * u64::from(self.messages_per_request());
+        let send = REQUEST_BYTES + u64::from(self.inline_size.unwrap_or(0));
+        let sends = u64::from(self.send_entries()) * send;
+        let each_qp = QP_BYTES + sends + receives * (REQUEST_BYTES + size);
+        messages.saturating_add(each_qp.saturating_mul(self.qps.into()))
+    }
+
+    /// The entries of the CQ for each queue pair's sends.
+    pub fn send_entries(&self) -> u32 {
+        // A worker rations pages if its queues, as the device rounds them up, could overfill the CQ.
+        let depth = u32::from(self.tx_depth);
+        if self.pages.is_some() { 2 * depth + 64 } else { depth }
     }
 
     /// The messages in one request of the bandwidth measurement.

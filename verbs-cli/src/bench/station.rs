@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use rdma_verbs::Mtu;
 use rdma_verbs::Pages;
 use rdma_verbs::prelude::*;
@@ -18,8 +18,18 @@ use crate::wait::Waiter;
 /// What the other end needs, in the library's encodings.
 #[derive(Serialize, Deserialize)]
 pub struct Addresses {
+    #[serde(deserialize_with = "super::untrusted::list")]
     endpoints: Vec<Vec<u8>>,
     region: Vec<u8>,
+}
+
+impl Addresses {
+    /// The endpoints, of which there must be `count`, and the region.
+    pub fn decode(&self, count: u16) -> Result<(Vec<Endpoint>, RemoteRegion)> {
+        ensure!(self.endpoints.len() == usize::from(count), "the peer has other queue pairs");
+        let endpoints = self.endpoints.iter().map(|bytes| Endpoint::from_bytes(bytes));
+        Ok((endpoints.collect::<Result<_, _>>()?, RemoteRegion::from_bytes(&self.region)?))
+    }
 }
 
 pub struct Station {
@@ -42,20 +52,10 @@ pub struct Station {
 }
 
 impl Station {
-    /// Makes the queues, and for sends posts up to `receives` receives on each.
+    /// Makes the queues, and for sends posts up to `receives` receives on each. The shape has been checked.
     pub fn new(site: &Site, shape: Shape, receives: u16) -> Result<Self> {
-        shape.check()?;
-        let (name, longest) = (site.nic.context.name(), site.longest(&shape)?);
-        ensure!(
-            shape.size <= longest,
-            "on {name} a {} has at most {longest} bytes",
-            shape.operation
-        );
         let (count, receives) = (u32::from(shape.qps), shape.receives(receives));
-        // A worker rations pages if its queues, as the device rounds them up, could overfill the CQ.
-        let depth = u32::from(shape.tx_depth);
-        let sends = if shape.pages.is_some() { 2 * depth + 64 } else { depth };
-        let entries = count.saturating_mul(sends + receives);
+        let entries = count.saturating_mul(shape.send_entries() + receives);
         let mut worker = site.worker(entries)?;
         let spec = site.spec(&shape)?.recv_depth(receives.max(1));
         let qps = (0..count).map(|_| worker.create_qp(spec.clone()));
@@ -79,7 +79,7 @@ impl Station {
         };
         let source = worker.pd().alloc_region(size, source_access)?;
         let target = worker.pd().alloc_region(target_size, target_access)?;
-        let mut message = vec![0; size];
+        let mut message = pattern::zeroes(size)?;
         pattern::fill(&mut message, shape.size.into());
         source.write(0, &message)?;
         let inbox = Inbox::new(&mut worker, &qps, &shape, receives)?;
@@ -113,15 +113,14 @@ impl Station {
 
     /// Connects the queue pairs, and returns the path's MTU in bytes.
     pub fn connect(&mut self, peer: &Addresses) -> Result<usize> {
-        ensure!(peer.endpoints.len() == self.qps.len(), "the peer has other queue pairs");
+        let (endpoints, remote) = peer.decode(self.shape.qps)?;
         let mut mtu = Mtu::B8192;
-        for (&qp, endpoint) in self.qps.iter().zip(&peer.endpoints) {
-            let endpoint = Endpoint::from_bytes(endpoint)?;
+        for (&qp, endpoint) in self.qps.iter().zip(endpoints) {
             self.worker.connect(qp, &endpoint)?;
             // Asked for any earlier, the server's endpoint would have a GID chosen without the peer.
             mtu = mtu.min(endpoint.mtu()).min(self.worker.endpoint(qp)?.mtu());
         }
-        self.remote = RemoteRegion::from_bytes(&peer.region)?;
+        self.remote = remote;
         Ok(mtu.bytes())
     }
 
@@ -190,8 +189,10 @@ impl Station {
         self.inbox.take_first();
         pattern::fill(&mut self.message, self.shape.size.into());
         self.source.write(0, &self.message)?;
-        let wrong: Vec<u8> = self.message[..self.target.len()].iter().map(|byte| !byte).collect();
-        Ok(self.target.write(0, &wrong)?)
+        for (at, part) in parts(&self.message[..self.target.len()]) {
+            self.target.write(at, &part.iter().map(|byte| !byte).collect::<Vec<_>>())?;
+        }
+        Ok(())
     }
 
     /// Checks the first message that has come since the reset.
@@ -201,6 +202,15 @@ impl Station {
 
     /// Checks what writes or reads have left.
     pub fn verify_target(&self) -> Result<()> {
-        pattern::compare(&self.target.to_vec(..)?, &self.message)
+        parts(&self.message).try_for_each(|(at, part)| {
+            let found = self.target.to_vec(at..at + part.len())?;
+            pattern::compare(&found, part).with_context(|| format!("counting from byte {at}"))
+        })
     }
+}
+
+/// The parts of a message with their offsets, so that no copy of a whole one is needed.
+fn parts(message: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+    const PART: usize = 1 << 20;
+    (0..).step_by(PART).zip(message.chunks(PART))
 }

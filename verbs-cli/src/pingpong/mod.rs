@@ -89,7 +89,8 @@ pub fn run(args: &Args) -> Result<()> {
         let stream = tcp::meet(&args.peer)?;
         nic = nic.towards(&stream, &args.path(&nic))?;
         (worker, players) = set_up(args, &nic)?;
-        let end = End { nic: &nic, worker: &mut worker, qp: players[0].qp, stream, like: local };
+        let (qp, timeout) = (players[0].qp, args.peer.timeout);
+        let end = End { nic: &nic, worker: &mut worker, qp, stream, timeout, like: local };
         if args.peer.host.is_some() { end.call()? } else { end.answer()? }
     };
     show("remote address:", &remote)?;
@@ -124,6 +125,7 @@ struct End<'a> {
     worker: &'a mut Worker,
     qp: QpId,
     stream: TcpStream,
+    timeout: Duration,
     /// An endpoint of the same transport and link.
     like: Endpoint,
 }
@@ -133,7 +135,7 @@ impl End<'_> {
     fn call(mut self) -> Result<Endpoint> {
         self.announce(self.like.needs_gid())?;
         let remote = self.connect()?;
-        wire::send_done(&self.stream)?;
+        wire::send_done(self.stream())?;
         Ok(remote)
     }
 
@@ -141,19 +143,23 @@ impl End<'_> {
     fn answer(mut self) -> Result<Endpoint> {
         let remote = self.connect()?;
         self.announce(remote.needs_gid())?;
-        wire::receive_done(&self.stream)?;
+        wire::receive_done(self.stream())?;
         Ok(remote)
+    }
+
+    fn stream(&self) -> tcp::Timed<'_> {
+        tcp::Timed::new(&self.stream, self.timeout)
     }
 
     fn announce(&self, with_gid: bool) -> Result<()> {
         let local = self.worker.endpoint(self.qp)?;
         show_local(self.nic, &local)?;
-        wire::send(&self.stream, &local, with_gid)
+        wire::send(self.stream(), &local, with_gid)
     }
 
     fn connect(&mut self) -> Result<Endpoint> {
         let transport = self.like.transport();
-        let remote = wire::receive(&self.stream, transport).context("no address came")?;
+        let remote = wire::receive(self.stream(), transport).context("no address came")?;
         ensure!(
             remote.needs_gid() || !self.like.needs_gid() || transport != Transport::Rc,
             "the peer gave no GID, and this end needs one: run the peer with -g"

@@ -50,7 +50,7 @@ impl Player {
 
         // Two more: the one being sent, and the one that waits for that.
         let pool = worker.pd().alloc_pool(rules.receives as usize + 2, size.max(1))?;
-        let expected = vec![0; if rules.check { size } else { 0 }];
+        let expected = pattern::zeroes(if rules.check { size } else { 0 })?;
         let player = Self {
             qp,
             role,
