@@ -11,6 +11,7 @@ compile_error!("rdma-verbs supports 64-bit Linux only");
 
 mod ah;
 mod arena;
+mod barrier;
 #[cfg(feature = "cm")]
 pub mod cm;
 mod counter;

@@ -21,6 +21,12 @@ pub use crate::worker::{
 pub use crate::{__display_flags as display_flags, __open_enum as open_enum, __symbols as symbols};
 use crate::{Context, Error, ErrorKind, Qp, QpAttr, QpSpec, Result, Transport, sys};
 
+/// The barriers of the direct paths.
+#[cfg(target_arch = "x86_64")]
+pub mod barrier {
+    pub use crate::barrier::{around_register_write, from_device, to_device, write_combining};
+}
+
 /// The helpers that the core's own verbs are written with.
 pub trait ContextExt {
     /// An error about this device.

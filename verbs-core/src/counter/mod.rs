@@ -133,7 +133,8 @@ impl CompCntr {
         // SAFETY: the counter is live, this is its library's function, and `value` is a local.
         match unsafe { read(self.0.handle.raw(), &mut value) } {
             0 => {
-                wait::order_after_device();
+                // The device writes the data before its count, which the provider loads without a barrier.
+                crate::barrier::acquire();
                 Ok(value)
             }
             result => Err(self.unreadable(verb, result)),

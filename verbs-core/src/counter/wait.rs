@@ -82,23 +82,6 @@ fn reached(count: u64, target: u64, max: u64) -> bool {
     past <= max / 2
 }
 
-/// Keeps later loads behind the load of a count, which the provider makes without a barrier. The
-/// device writes an operation's data before its count, so those loads then see the data.
-#[inline(always)]
-pub(super) fn order_after_device() {
-    // An acquire fence orders only among CPUs here, and the device is in the outer shareable domain.
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier changes no state.
-    unsafe {
-        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
-    }
-    // x86 keeps loads in order, so this only restrains the compiler.
-    #[cfg(target_arch = "x86_64")]
-    std::sync::atomic::fence(Ordering::Acquire);
-    #[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
-    std::sync::atomic::fence(Ordering::SeqCst);
-}
-
 #[cfg(test)]
 mod tests {
     use super::reached;

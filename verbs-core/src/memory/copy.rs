@@ -1,9 +1,13 @@
 //! The CPU's access to a region, which may race with devices and with other threads.
+//!
+//! Each access is ordered against the device too. A peer's flag can therefore announce data, and ours
+//! that data is ready or has been read, whether the flag is a word or is copied.
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Access, Region, resolve};
+use crate::barrier;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 
 /// Copies bytes of which one side may be changing.
@@ -26,9 +30,10 @@ impl Region {
     /// new, each by itself.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let from = self.host_range(offset, into.len(), false)?;
-        fence(Ordering::Acquire);
+        barrier::acquire();
         // SAFETY: the range is within the region, which no Rust reference points into.
         unsafe { racy_copy(into.as_mut_ptr(), from, into.len()) };
+        barrier::acquire();
         Ok(())
     }
 
@@ -41,13 +46,14 @@ impl Region {
             Error::new(ErrorKind::OutOfMemory, format!("no memory for a copy of {len} bytes"))
                 .with_remedy("copy it in parts, with `Region::read`")
         })?;
-        fence(Ordering::Acquire);
+        barrier::acquire();
         // SAFETY: the range is within the region, which no Rust reference points into. The vector
         // has room for `len` bytes, and the copy initialises them.
         unsafe {
             racy_copy(bytes.as_mut_ptr(), from, len);
             bytes.set_len(len);
         }
+        barrier::acquire();
         Ok(bytes)
     }
 
@@ -56,7 +62,7 @@ impl Region {
         let to = self.host_range(offset, from.len(), true)?;
         // SAFETY: the range is within the region, which no Rust reference points into.
         unsafe { racy_copy(to, from.as_ptr(), from.len()) };
-        fence(Ordering::Release);
+        barrier::release();
         Ok(())
     }
 
@@ -64,27 +70,40 @@ impl Region {
     pub fn load_u64(&self, offset: usize) -> Result<u64> {
         // Only a relaxed load is allowed on memory that is mapped read-only.
         let value = self.word(offset, false)?.load(Ordering::Relaxed);
-        fence(Ordering::Acquire);
+        barrier::acquire();
         Ok(value)
     }
 
     /// Stores the aligned word at `offset`, with release ordering.
     pub fn store_u64(&self, offset: usize, value: u64) -> Result<()> {
-        self.word(offset, true).map(|word| word.store(value, Ordering::Release))
+        let word = self.word(offset, true)?;
+        barrier::release();
+        word.store(value, Ordering::Release);
+        Ok(())
     }
 
     /// Adds to the aligned word at `offset` and returns what it held. This is atomic against
     /// peers' atomics only on a device with [`AtomicCap::GLOBAL`](crate::AtomicCap::GLOBAL).
     pub fn fetch_add_u64(&self, offset: usize, amount: u64) -> Result<u64> {
-        Ok(self.word(offset, true)?.fetch_add(amount, Ordering::AcqRel))
+        self.update(offset, |word| word.fetch_add(amount, Ordering::AcqRel))
     }
 
     /// Stores `swap` in the aligned word at `offset` if it holds `compare`, and returns what it
     /// held. It is as atomic as [`fetch_add_u64`](Self::fetch_add_u64).
     pub fn compare_swap_u64(&self, offset: usize, compare: u64, swap: u64) -> Result<u64> {
+        self.update(offset, |word| {
+            let (Ok(old) | Err(old)) =
+                word.compare_exchange(compare, swap, Ordering::AcqRel, Ordering::Acquire);
+            old
+        })
+    }
+
+    #[inline(always)]
+    fn update(&self, offset: usize, change: impl FnOnce(&AtomicU64) -> u64) -> Result<u64> {
         let word = self.word(offset, true)?;
-        let (Ok(old) | Err(old)) =
-            word.compare_exchange(compare, swap, Ordering::AcqRel, Ordering::Acquire);
+        barrier::release();
+        let old = change(word);
+        barrier::acquire();
         Ok(old)
     }
 

@@ -3,7 +3,6 @@
 //! libefa still creates, starts and destroys every queue. It never learns of a request, so its own
 //! counters stay at zero, and the worker never lets it post, poll or arm.
 
-mod barrier;
 mod counter;
 mod cq;
 mod cqe;
@@ -19,7 +18,7 @@ use std::iter;
 
 use verbs_core::provider::{
     ContextExt, CqCursor, DataPath, Destination, Direct, PeerWords, QueueHandle, SendRequest,
-    SendRun, direct,
+    SendRun, barrier, direct,
 };
 use verbs_core::raw::Sge;
 use verbs_core::{CompletionQueue, Cq, Error, ErrorKind, Qp, Result, Srq};

@@ -4,7 +4,6 @@
 //! own counters stay at zero, and the worker never lets it post, poll or arm.
 
 mod address;
-mod barrier;
 mod cq;
 mod cqe;
 mod cursor;
@@ -19,7 +18,7 @@ use std::ptr::NonNull;
 
 use verbs_core::provider::{
     ContextExt, CqCursor, DataPath, Destination, Direct, ErrorExt, Hot, PeerWords, QueueHandle,
-    SendRequest, SendRun, direct, stamps_of,
+    SendRequest, SendRun, barrier, direct, stamps_of,
 };
 use verbs_core::raw::Sge;
 use verbs_core::{CompletionQueue, Context, Cq, Error, ErrorKind, Qp, Result, Srq, Transport};
