@@ -25,6 +25,7 @@ mod efa;
 #[cfg(feature = "efa")]
 mod examples;
 mod faults;
+mod fork;
 #[cfg(feature = "hbl")]
 mod hbl;
 mod memory;

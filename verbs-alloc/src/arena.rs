@@ -6,7 +6,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use verbs_core::provider::ErrorExt;
+use verbs_core::provider::{ErrorExt, origin_of};
 use verbs_core::{AllocRequest, Allocation, Allocator, Block, Error, ErrorKind, Result};
 
 use crate::layout::{self, CACHE_LINE, in_whole, page_size};
@@ -135,6 +135,7 @@ impl Arena {
     }
 
     fn cut(&self, room: Layout, len: usize) -> Result<Block> {
+        origin_of(self.0.whole()).require_here("allocating from an arena")?;
         self.0.cut(room, len).ok_or_else(|| {
             let cause = format!(
                 "the arena has no room for {len} bytes aligned to {}: {} of its {} bytes are in \

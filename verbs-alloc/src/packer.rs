@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use verbs_core::Block;
-use verbs_core::provider::lock;
+use verbs_core::provider::{lock, origin_of};
 
 use crate::free_list::FreeList;
 
@@ -34,8 +34,12 @@ impl Packer {
         Arc::new(Self { whole, state: Mutex::new(State { free, used: 0 }) })
     }
 
-    /// Sets `room` aside, if there is a place for it, and gives its first `len` bytes.
+    /// Sets `room` aside, if there is a place for it, and gives its first `len` bytes. A forked child
+    /// lacks the memory, and so finds no place.
     pub(crate) fn cut(self: &Arc<Self>, room: Layout, len: usize) -> Option<Block> {
+        if origin_of(&self.whole).is_inherited() {
+            return None;
+        }
         let mut state = lock(&self.state);
         let start = state.free.take(room)?;
         state.used += room.size();

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::device::Presence;
 use crate::domain::dropping_blocks_after;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::fork::Origin;
 use crate::sys::call;
 
 /// Names a CQ, QP or SRQ in events. No two objects of a process ever share one.
@@ -38,7 +39,7 @@ pub type Destructor<T> = (&'static str, unsafe extern "C" fn(*mut T) -> c_int);
 /// A C object and `P`, everything that it depends on.
 ///
 /// The parents are dropped only after the object is destroyed. If that fails the device may still
-/// reach them, so they are leaked.
+/// reach them, so they are leaked. So they are in a forked child, which leaves the object alone.
 pub struct Handle<T, P> {
     raw: NonNull<T>,
     destructor: Destructor<T>,
@@ -46,6 +47,7 @@ pub struct Handle<T, P> {
     /// `None` for a context, and for what belongs to no device.
     presence: Option<Arc<Presence>>,
     life: Life,
+    origin: Origin,
     parents: ManuallyDrop<P>,
 }
 
@@ -73,8 +75,8 @@ impl<T, P> Handle<T, P> {
         device: Arc<str>,
         parents: P,
     ) -> Self {
-        let parents = ManuallyDrop::new(parents);
-        Self { raw, destructor, device, presence: None, life: Life::Alive, parents }
+        let (origin, parents) = (Origin::here(), ManuallyDrop::new(parents));
+        Self { raw, destructor, device, presence: None, life: Life::Alive, origin, parents }
     }
 
     /// Lets the object be destroyed after its device is removed. The parents must keep the device's
@@ -96,6 +98,11 @@ impl<T, P> Handle<T, P> {
         &self.parents
     }
 
+    /// The process that made the object, and alone may end it.
+    pub(crate) fn origin(&self) -> Origin {
+        self.origin
+    }
+
     /// Whether no destroy has been tried yet.
     pub(crate) fn is_alive(&self) -> bool {
         self.life == Life::Alive
@@ -113,6 +120,7 @@ impl<T, P> Handle<T, P> {
             return Ok(());
         }
         let (verb, destroy) = self.destructor;
+        self.origin.require_here(verb).inspect_err(|_| self.life = Life::Leaked)?;
         // SAFETY: `new`'s contract, and `life` lets this run once.
         let destroy = || call::status(verb, || unsafe { destroy(self.raw()) });
         let result = dropping_blocks_after(|| match &self.presence {

@@ -21,6 +21,7 @@ mod device;
 mod domain;
 mod endpoint;
 mod error;
+mod fork;
 mod handle;
 mod highest;
 mod memory;
@@ -52,6 +53,7 @@ pub use domain::{
 };
 pub use endpoint::Endpoint;
 pub use error::{Error, ErrorKind, Result};
+pub use fork::ForkStatus;
 pub use handle::ObjectId;
 pub use memory::{
     Access, Block, Buf, BufPool, Bufs, DmaBuf, Region, RegionSlice, RemoteKey, RemoteRegion,

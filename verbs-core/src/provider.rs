@@ -10,6 +10,7 @@ pub use crate::cq::{CqExtra, CqVendor, create_cq_with, refuse_polling};
 pub use crate::defaults::for_providers::{choose_device, operators_device};
 pub use crate::device::{list_devices, open_with};
 pub use crate::error::ErrorExt;
+pub use crate::fork::Origin;
 pub use crate::handle::{Destructor, Handle, lock, sole_owner};
 pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Settings};
 pub use crate::sys::library::{library_from, load_sibling};
@@ -94,6 +95,11 @@ impl ContextExt for Context {
     fn require_within(&self, what: &str, asked: u32, least: u32, most: u32) -> Result<()> {
         Self::require_within(self, what, asked, least, most)
     }
+}
+
+/// The process that has the memory of `block`.
+pub fn origin_of(block: &crate::Block) -> Origin {
+    block.origin()
 }
 
 /// Marks a branch as rare, so that the usual case runs straight through, with no conditional move.

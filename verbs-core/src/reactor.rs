@@ -11,6 +11,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime;
 
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::fork::LeakInChild;
 use crate::sys::bell::Bell;
 use crate::worker::Sleep;
 use crate::{AsyncEvent, CompChannel, Context, Event, ObjectId, Worker};
@@ -18,7 +19,8 @@ use crate::{AsyncEvent, CompChannel, Context, Event, ObjectId, Worker};
 /// A descriptor's place in one runtime's reactor. It is a duplicate, because a descriptor can be
 /// registered only once and several tasks may wait on the same one.
 pub(crate) struct Registration {
-    fd: AsyncFd<OwnedFd>,
+    /// A forked child shares the epoll instance, and would take its parent's entry out of it.
+    fd: LeakInChild<AsyncFd<OwnedFd>>,
     original: RawFd,
     runtime: runtime::Id,
 }
@@ -36,7 +38,7 @@ impl Registration {
         // SAFETY: the registration owns the descriptor, so it stays open and the same.
         let fd = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
         let fd = fd.map_err(|error| Error::from_io("epoll_ctl", &error.into()))?;
-        Ok(Self { fd, original, runtime })
+        Ok(Self { fd: LeakInChild::new(fd), original, runtime })
     }
 
     /// Waits until the descriptor has become readable since this last returned. The caller must

@@ -230,6 +230,7 @@ impl Id {
     }
 
     pub(super) fn reject(&mut self, data: &[u8]) -> Result<()> {
+        self.0.origin().require_here("rdma_reject")?;
         let len = data.len().min(u8::MAX.into()) as u8;
         // SAFETY: as for `connect`.
         unsafe { cm!(self.library(), rdma_reject(self.raw(), data.as_ptr().cast(), len)) }
@@ -241,6 +242,7 @@ impl Id {
     }
 
     pub(super) fn disconnect(&mut self) -> Result<()> {
+        self.0.origin().require_here("rdma_disconnect")?;
         // SAFETY: the id is live.
         unsafe { cm!(self.library(), rdma_disconnect(self.raw())) }
     }

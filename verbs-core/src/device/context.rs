@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use super::held_events::HeldEvents;
 use super::{Device, DeviceAttr, Gid, Presence};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::fork::{self, PerProcess};
 use crate::handle::{Destructor, Handle, lock, sole_owner};
 use crate::quirks::Quirks;
 use crate::sys::library::Verbs;
@@ -293,6 +294,7 @@ unsafe fn open_as(
     let claim = claim.transpose().map_err(named)?;
     let verbs = &device.library().verbs;
     let close = verbs.ibv_close_device.named()?;
+    fork::before_opening();
     let turn = hbl_turn(&guess);
     let raw = call::pointer(verb, || open(device.raw.as_ptr()))
         .map_err(|error| named(super::diagnose::unopened(verb, device, error)))?;
@@ -337,8 +339,8 @@ unsafe fn open_as(
 /// Held while an hbl device is opened or closed. In libhbl every open reads the latest context,
 /// of whatever device, through a global that a close frees without a lock.
 fn hbl_turn(quirks: &Quirks) -> Option<std::sync::MutexGuard<'static, ()>> {
-    static TURN: Mutex<()> = Mutex::new(());
-    quirks.one_context.then(|| lock(&TURN))
+    static TURN: PerProcess<Mutex<()>> = PerProcess::new();
+    quirks.one_context.then(|| lock(TURN.get()))
 }
 
 /// The right to have an hbl device open.

@@ -15,6 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use super::Device;
 use crate::error::Result;
+use crate::fork::PerProcess;
 use crate::sys::fd::{Deadline, Naps};
 use crate::sys::library::Library;
 use crate::sys::{self, call};
@@ -110,13 +111,13 @@ impl Presence {
 /// The flag is the whole process's, and must not excuse another device's `EIO`. So a destroy that
 /// changes it runs alone. One that finds it set by the environment has to clear it.
 fn with_flag<T>(flag: &AtomicBool, wanted: bool, destroy: impl FnOnce() -> T) -> T {
-    static DESTROYS: RwLock<()> = RwLock::new(());
-    let shared = DESTROYS.read();
+    static DESTROYS: PerProcess<RwLock<()>> = PerProcess::new();
+    let shared = DESTROYS.get().read();
     if flag.load(SeqCst) == wanted {
         return destroy();
     }
     drop(shared);
-    let _alone = DESTROYS.write();
+    let _alone = DESTROYS.get().write();
     let before = flag.swap(wanted, SeqCst);
     // It calls C, and so does not unwind.
     let result = destroy();

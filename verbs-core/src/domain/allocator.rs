@@ -147,7 +147,7 @@ impl Callbacks {
             return Err(format!("gave a misaligned block at {start:p} for"));
         }
         // libmlx5 does not clear memory from an allocator, and reads a dirty ring as completions.
-        block.zero(request.size);
+        block.zero(request.size).map_err(|_| "gave a block of the parent of this fork for")?;
         lock(&self.blocks).insert(start.addr(), block);
         Ok(start.cast())
     }

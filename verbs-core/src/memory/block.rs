@@ -4,6 +4,7 @@ use std::fmt;
 use std::ptr::{self, NonNull};
 
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::fork::{LeakInChild, Origin};
 
 /// Fork-safe memory that is yours to give away, and that gives you no access meanwhile.
 ///
@@ -14,7 +15,7 @@ pub struct Block {
     start: NonNull<u8>,
     len: usize,
     known_zero: bool,
-    _owner: Box<dyn Send + Sync>,
+    owner: LeakInChild<Box<dyn Send + Sync>>,
 }
 
 // SAFETY: the block is the memory's only user, and its owner is `Send`.
@@ -46,11 +47,11 @@ impl Block {
         if unsafe { libc::madvise(address, len, libc::MADV_DONTFORK) } != 0 {
             return Err(failed("madvise"));
         }
-        Ok(Self { start, len, known_zero: true, _owner: Box::new(mapping) })
+        Ok(Self { start, len, known_zero: true, owner: LeakInChild::new(Box::new(mapping)) })
     }
 
     /// Wraps memory from anywhere. `owner` is dropped when the memory is no longer in use, which
-    /// is never if a destroy fails.
+    /// is never if a destroy fails, and never in a forked child.
     ///
     /// # Safety
     /// Until `owner` is dropped, the `len` bytes at `start`:
@@ -62,7 +63,7 @@ impl Block {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        Self { start, len, known_zero: false, _owner: Box::new(owner) }
+        Self { start, len, known_zero: false, owner: LeakInChild::new(Box::new(owner)) }
     }
 
     /// The size in bytes.
@@ -80,12 +81,18 @@ impl Block {
         self.start.as_ptr()
     }
 
-    /// Zeroes the first `len` bytes, once, before the block is put to use.
-    pub(crate) fn zero(&mut self, len: usize) {
+    /// Zeroes the first `len` bytes, once, before the block is put to use. A forked child lacks them.
+    pub(crate) fn zero(&mut self, len: usize) -> Result<()> {
+        self.origin().require_here("using a block")?;
         if !self.known_zero {
             // SAFETY: the block is the only user of these bytes.
             unsafe { self.start.write_bytes(0, len.min(self.len)) }
         }
+        Ok(())
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.owner.origin()
     }
 }
 

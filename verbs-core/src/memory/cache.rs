@@ -27,7 +27,7 @@ impl BufCache {
 
     pub(crate) fn get(&self, pd: &Arc<PdCore>, len: usize) -> Result<Buf> {
         let class = (stride(pd, len)?.next_power_of_two() / ALIGN).ilog2() as usize;
-        if class >= CLASSES {
+        if class >= CLASSES || self.lists.is_inherited() {
             return first_of(&BufPool::allocate(pd, 1, len, WhenFull::ReleaseIdle)?, len, pd);
         }
         let mut buf = match self.take(class, len) {

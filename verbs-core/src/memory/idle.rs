@@ -8,24 +8,20 @@
 //! report `Busy`, and it drops nothing of the user's.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::{mem, process};
 
 use super::BufPool;
 use crate::error::{Error, ErrorKind, Result};
+use crate::fork::{LeakInChild, PerProcess};
 use crate::handle::{ObjectId, lock};
 
 /// Pools that only this list and their own buffers refer to.
 type PoolList = Mutex<Vec<BufPool>>;
 
-struct Domain {
-    /// The process that made it. A forked child inherits the entry, and not the registrations.
-    process: u32,
-    lists: Arc<[PoolList]>,
-}
-
-static DOMAINS: Mutex<BTreeMap<ObjectId, Domain>> = Mutex::new(BTreeMap::new());
+/// The lists of each domain that this process has made.
+static DOMAINS: PerProcess<Mutex<BTreeMap<ObjectId, Arc<[PoolList]>>>> = PerProcess::new();
 
 /// How many pools have been released. It rises under a list's lock, which orders it.
 static RELEASED: AtomicU64 = AtomicU64::new(0);
@@ -36,15 +32,24 @@ const MAX_RETRIES: usize = 8;
 /// The `N` pool lists of one domain, which any thread of the process may release idle pools from.
 pub(super) struct Enrolled<const N: usize> {
     id: ObjectId,
-    lists: Arc<[PoolList; N]>,
+    lists: LeakInChild<Arc<[PoolList; N]>>,
 }
 
 impl<const N: usize> Enrolled<N> {
     pub(super) fn new() -> Self {
         let (id, lists) = (ObjectId::next(), Arc::new([const { Mutex::new(Vec::new()) }; N]));
-        let domain = Domain { process: process::id(), lists: Arc::clone(&lists) as _ };
-        lock(&DOMAINS).insert(id, domain);
-        Self { id, lists }
+        lock(DOMAINS.get()).insert(id, Arc::clone(&lists) as _);
+        Self { id, lists: LeakInChild::new(lists) }
+    }
+
+    /// Whether this is a forked child, which has neither the pools' memory nor their registrations.
+    #[inline]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.lists.origin().is_inherited()
+    }
+
+    fn own_lists(&self) -> &[PoolList] {
+        if self.is_inherited() { &[] } else { &self.lists[..] }
     }
 
     #[inline]
@@ -53,19 +58,19 @@ impl<const N: usize> Enrolled<N> {
     }
 
     pub(super) fn release_idle(&self) -> Result<usize> {
-        release_from(&*self.lists)
+        release_from(self.own_lists())
     }
 
     /// Takes every pool out, idle or not.
     pub(super) fn drain(&self) -> impl Iterator<Item = BufPool> {
-        self.lists.iter().flat_map(|list| mem::take(&mut *lock(list)))
+        self.own_lists().iter().flat_map(|list| mem::take(&mut *lock(list)))
     }
 }
 
 impl<const N: usize> Drop for Enrolled<N> {
     fn drop(&mut self) {
         self.drain().for_each(drop);
-        lock(&DOMAINS).remove(&self.id);
+        lock(DOMAINS.get()).remove(&self.id);
     }
 }
 
@@ -84,12 +89,7 @@ fn release_from<'a>(lists: impl IntoIterator<Item = &'a PoolList>) -> Result<usi
 
 /// Releases the idle pools of every domain, and returns their size in bytes.
 pub(super) fn release_all() -> Result<usize> {
-    let this_process = process::id();
-    let domains: Vec<_> = lock(&DOMAINS)
-        .values()
-        .filter(|domain| domain.process == this_process)
-        .map(|domain| Arc::clone(&domain.lists))
-        .collect();
+    let domains: Vec<_> = lock(DOMAINS.get()).values().cloned().collect();
     release_from(domains.iter().flat_map(|lists| lists.iter()))
 }
 

@@ -141,6 +141,10 @@ impl Mr {
         self.handle.raw()
     }
 
+    pub(super) fn origin(&self) -> crate::fork::Origin {
+        self.handle.origin()
+    }
+
     /// The local key and the remote one.
     pub(crate) fn keys(&self) -> (u32, u32) {
         // SAFETY: the registration is live, and its keys never change.

@@ -31,7 +31,22 @@ pub(super) struct Pool {
 
 impl Pool {
     pub(super) fn put(&self, header: OwnedHeader) {
-        lock(&self.free).push(header);
+        match self.free.try_lock() {
+            Ok(mut free) => free.push(header),
+            Err(failure) => {
+                drop(failure);
+                self.put_contended(header);
+            }
+        }
+    }
+
+    /// In a forked child the lock's holder may be a thread that is gone, so the buffer is leaked.
+    #[cold]
+    #[inline(never)]
+    fn put_contended(&self, header: OwnedHeader) {
+        if !self.mr.origin().is_inherited() {
+            lock(&self.free).push(header);
+        }
     }
 }
 
@@ -70,7 +85,7 @@ impl BufPool {
             return Err(pd.context().error(ErrorKind::InvalidInput, cause));
         }
         let (mut headers, mut free) = when_full.run(|| reserve(pd, count, size))?;
-        block.zero(len);
+        block.zero(len)?;
         let mr = Mr::of_pool(pd, block, when_full)?;
         let (first, size, (lkey, _)) = (start.expose_provenance() + skip, size as u32, mr.keys());
         headers.extend((0..count).map(|index| {

@@ -74,14 +74,14 @@ impl Region {
         mut block: Block,
         access: Access,
     ) -> Result<Self> {
-        block.zero(block.len());
+        block.zero(block.len())?;
         let (start, len) = (block.as_ptr(), block.len());
         // SAFETY: a block is the only user of its memory, and it moves into the region.
         unsafe { Self::from_raw(pd, start, len, access | Access::LOCAL_WRITE, block) }
     }
 
     /// Registers host memory that something else owns. `owner` is dropped once the memory is
-    /// deregistered, which is never if that fails.
+    /// deregistered, which is never if that fails, and never in a forked child.
     ///
     /// # Safety
     /// Until `owner` is dropped, the `len` bytes at `start` stay mapped and initialised, and are

@@ -17,6 +17,7 @@ use std::sync::{OnceLock, PoisonError};
 use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use super::sync::{Arc, Mutex};
+use crate::fork::{Origin, PerProcess};
 use crate::handle::{ObjectId, lock};
 
 /// How many requests of one worker use an object. It has a cache line to itself.
@@ -196,17 +197,17 @@ struct Seat {
     place: usize,
 }
 
-/// How many seats there are, and which are free.
-static SEATS: std::sync::Mutex<(usize, BinaryHeap<Reverse<usize>>)> =
-    std::sync::Mutex::new((0, BinaryHeap::new()));
+/// How many seats there are, and which are free. A forked child starts with all of them taken.
+static SEATS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+static FREE_SEATS: PerProcess<std::sync::Mutex<BinaryHeap<Reverse<usize>>>> = PerProcess::new();
 
 impl Seat {
     /// The seats in the first row. Each row has twice as many as the one before.
     const FIRST_ROW: usize = 8;
 
     fn take() -> Self {
-        let (count, free) = &mut *lock(&SEATS);
-        let number = free.pop().map_or_else(|| mem::replace(count, *count + 1), |free| free.0);
+        let free = lock(FREE_SEATS.get()).pop();
+        let number = free.map_or_else(|| SEATS.fetch_add(1, Relaxed), |free| free.0);
         let row = (number / Self::FIRST_ROW + 1).ilog2() as usize;
         Self { number, row, place: number + Self::FIRST_ROW - (Self::FIRST_ROW << row) }
     }
@@ -214,7 +215,7 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        lock(&SEATS).1.push(Reverse(self.number));
+        lock(FREE_SEATS.get()).push(Reverse(self.number));
     }
 }
 
@@ -226,6 +227,7 @@ struct Inner<T> {
     handles: AtomicUsize,
     /// It is never 0.
     serial: u64,
+    origin: Origin,
     /// The first worker's count is in place, so the common case is one comparison and no allocation.
     first: User,
     /// The other workers' counts, by [`Seat`].
@@ -273,7 +275,7 @@ impl<T: Send + Sync + 'static> Shared<T> {
     pub(super) fn new(value: T) -> Self {
         let (value, handles) = (ManuallyDrop::new(value), AtomicUsize::new(1));
         let (serial, first, rows) = (ObjectId::next().0, User::default(), OnceLock::new());
-        Self(Arc::new(Inner { value, handles, serial, first, rows }))
+        Self(Arc::new(Inner { value, handles, serial, origin: Origin::here(), first, rows }))
     }
 
     /// The worker's count, if it is the first user or has asked for it lately. Any other goes on to
@@ -373,6 +375,10 @@ impl<T: Send + Sync + 'static> Drop for Shared<T> {
             return;
         }
         for user in self.0.users().filter(|user| !user.count.is_zero()) {
+            if self.0.origin.is_inherited() {
+                // A mailbox may be locked by a thread that is gone, and the requests need their count.
+                return mem::forget(Arc::clone(&self.0));
+            }
             user.count.orphaned.store(true, Relaxed);
             let Some(mailbox) = user.mailbox().clone() else { continue };
             if let Some(letters) = &mut *mailbox.letters() {

@@ -245,6 +245,8 @@ impl Qp {
         if !self.handle.is_alive() {
             return Ok(());
         }
+        // Before the locks and the held events, which a forked child must not touch either.
+        self.handle.origin().require_here("ibv_destroy_qp")?;
         let (context, recv_cq) =
             (self.context().clone(), Arc::clone(&self.handle.parents().cqs[1]));
         let _no_polls = recv_cq.orphans.as_ref().map(|orphans| orphans.remove_qp(self.qp_num()));

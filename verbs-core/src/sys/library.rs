@@ -18,6 +18,8 @@ const OVERRIDE: &str = "VERBS_IBVERBS_LIB";
 crate::__symbols! {
     /// The exported verbs. Many also exist at `IBVERBS_1.0` with other layouts, hence the versions.
     pub struct Verbs {
+        ibv_fork_init: PFN_ibv_fork_init = "IBVERBS_1.1" since 0,
+        ibv_is_fork_initialized: PFN_ibv_is_fork_initialized = "IBVERBS_1.13" since 35,
         ibv_get_device_list: PFN_ibv_get_device_list = "IBVERBS_1.1" since 0,
         ibv_free_device_list: PFN_ibv_free_device_list = "IBVERBS_1.1" since 0,
         ibv_get_device_guid: PFN_ibv_get_device_guid = "IBVERBS_1.1" since 0,

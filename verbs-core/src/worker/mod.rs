@@ -62,6 +62,7 @@ use crate::cq::CompletionQueue;
 use crate::device::Context;
 use crate::domain::{Pd, ProtectionDomain};
 use crate::error::{Error, Result};
+use crate::fork::LeakInChild;
 use completion::Completions;
 use id::Id;
 use recovery::Engine;
@@ -113,7 +114,7 @@ pub fn direct(path: impl DataPath) -> Direct {
 /// }
 /// ```
 pub struct Worker {
-    engine: Engine,
+    engine: LeakInChild<Engine>,
     peers: addresses::Addresses,
     #[cfg(feature = "tokio")]
     pub(crate) registration: Option<crate::reactor::Registration>,
@@ -130,7 +131,7 @@ impl Worker {
         let (pd, cq) = (pd.as_pd().clone(), Box::new(cq).into_cq());
         let completions = Completions::new(cq.vendor.unsolicited);
         Ok(Self {
-            engine: Engine::new(pd, cq, completions)?,
+            engine: LeakInChild::new(Engine::new(pd, cq, completions)?),
             peers: addresses::Addresses::default(),
             #[cfg(feature = "tokio")]
             registration: None,
@@ -180,7 +181,7 @@ impl Worker {
     /// Destroys everything now and reports the first failure, which dropping does not. Outstanding
     /// requests are not reported, and their buffers return to their pools.
     pub fn close(self) -> Result<()> {
-        self.engine.close()
+        self.engine.take_for("closing a Worker")?.close()
     }
 
     /// Puts the reason for a refusal into words.

@@ -42,6 +42,7 @@ impl Worker {
     /// after 100 ms without progress. If the destroy fails, the id is closed and the requests are
     /// reported all the same, but their buffers and regions are leaked.
     pub fn close_qp(&mut self, qp: QpId) -> Result<()> {
+        self.engine.origin().require_here("closing a QP")?;
         self.queue(qp.0, "QP")?;
         recovery::close_qp(&mut self.engine, qp.0)
     }
@@ -49,6 +50,7 @@ impl Worker {
     /// Closes `srq`, which is `Busy` while a queue pair uses it. Its receives are reported by the
     /// next polls, as flushed.
     pub fn close_srq(&mut self, srq: SrqId) -> Result<()> {
+        self.engine.origin().require_here("closing an SRQ")?;
         self.queue(srq.0, "SRQ")?;
         recovery::close_srq(&mut self.engine, srq.0)
     }

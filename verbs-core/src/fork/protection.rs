@@ -1,0 +1,83 @@
+//! rdma-core's fork protection, which keeps a parent on the pages that its device has.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::PerProcess;
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::handle::lock;
+use crate::sys::library::Library;
+use crate::sys::{self, call};
+
+crate::__open_enum! {
+    /// Whether registered memory and the providers' rings stay the parent's after a `fork`.
+    #[doc(alias = "ibv_fork_status")]
+    pub struct ForkStatus(u32) {
+        /// A page that the parent writes while a child shares it can part from the device's.
+        DISABLED = sys::IBV_FORK_DISABLED => "disabled",
+        /// libibverbs keeps such pages from children.
+        ENABLED = sys::IBV_FORK_ENABLED => "enabled",
+        /// The kernel gives a child its own copies at once, as Linux does from 5.12 on.
+        UNNEEDED = sys::IBV_FORK_UNNEEDED => "not needed",
+    }
+}
+
+/// `ibv_fork_init` builds a tree without a lock, and every registration and queue reads that. So it
+/// runs under this lock, and only while no device has been opened.
+static TURN: PerProcess<Mutex<()>> = PerProcess::new();
+static HAS_OPENED: AtomicBool = AtomicBool::new(false);
+
+/// Ends the time in which protection can be turned on.
+pub(crate) fn before_opening() {
+    let _turn = lock(TURN.get());
+    HAS_OPENED.store(true, Relaxed);
+}
+
+impl Library {
+    /// Whether this process can `fork` while a device uses its memory. It needs rdma-core 35.
+    #[doc(alias = "ibv_is_fork_initialized")]
+    pub fn fork_status(&self) -> Result<ForkStatus> {
+        let _turn = lock(TURN.get());
+        self.fork_status_in_turn()
+    }
+
+    /// Turns fork protection on, unless it is on already or is not needed. Call it before you open a
+    /// device, and while no other thread uses libibverbs through another library.
+    ///
+    /// ```no_run
+    /// # use verbs_core::{ForkStatus, Library};
+    /// let library = Library::system()?;
+    /// library.fork_init()?;
+    /// assert_ne!(library.fork_status()?, ForkStatus::DISABLED);
+    /// # Ok::<(), verbs_core::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidState` if it is too late.
+    #[doc(alias = "ibv_fork_init")]
+    pub fn fork_init(&self) -> Result<()> {
+        let (init, _turn) = (self.verbs.ibv_fork_init.get()?, lock(TURN.get()));
+        if self.fork_status_in_turn().is_ok_and(|status| status != ForkStatus::DISABLED) {
+            return Ok(());
+        }
+        if HAS_OPENED.load(Relaxed) {
+            return Err(too_late("a device has been opened"));
+        }
+        // SAFETY: no context of ours exists, and the lock keeps one from being opened.
+        call::status("ibv_fork_init", || unsafe { init() }).map_err(|error| match error.errno() {
+            Some(libc::EINVAL) => too_late("another library has registered memory"),
+            _ => error,
+        })
+    }
+
+    fn fork_status_in_turn(&self) -> Result<ForkStatus> {
+        let query = self.verbs.ibv_is_fork_initialized.get()?;
+        // SAFETY: the function has no preconditions.
+        Ok(ForkStatus::from_raw(unsafe { query() }))
+    }
+}
+
+fn too_late(why: &str) -> Error {
+    Error::new(ErrorKind::InvalidState, format!("it is too late for fork protection: {why}"))
+        .with_remedy("ask for it first, or start the program with RDMAV_FORK_SAFE=1")
+}
