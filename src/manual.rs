@@ -13,6 +13,7 @@ pages! {
     guide = "docs/guide.md";
     addresses = "docs/addresses.md";
     pages = "docs/pages.md";
+    troubleshooting = "docs/troubleshooting.md";
     #[cfg(all(feature = "alloc", feature = "mlx5"))]
     allocators = "docs/allocators.md";
     #[cfg(feature = "mlx5")]

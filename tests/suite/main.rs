@@ -22,6 +22,7 @@ mod direct;
 mod domain;
 #[cfg(feature = "efa")]
 mod efa;
+mod errors;
 #[cfg(feature = "efa")]
 mod examples;
 mod faults;

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod counters;
 mod flags;
 mod info;
 mod nic;
@@ -37,6 +38,8 @@ struct Cli {
 enum Command {
     /// Show the devices with their ports, GIDs and capabilities, or why there are none
     Info(info::Args),
+    /// Show the ports' counters of traffic and errors
+    Counters(counters::Args),
     /// Send messages back and forth with `verbs pingpong` or with ibv_rc_pingpong
     Pingpong(pingpong::Args),
     /// Measure latency percentiles, bandwidth and message rate over a sweep of sizes
@@ -52,6 +55,7 @@ fn run(cli: &Cli) -> Result<ExitCode> {
     };
     match (&cli.command, &cli.sim) {
         (Command::Info(args), _) => on_the_devices(&|| info::run(args)),
+        (Command::Counters(args), _) => on_the_devices(&|| counters::run(args)),
         (Command::Pingpong(args), _) => on_the_devices(&|| pingpong::run(args)),
         (Command::Bench(args), _) => on_the_devices(&|| bench::run(args)),
         (Command::Run(args), Some(devices)) => run::run(args, devices),

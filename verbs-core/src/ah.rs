@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::defaults::{self, GidTable, Wanted};
 use crate::device::{Context, Gid, GidSelector};
 use crate::domain::PdCore;
-use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::handle::Handle;
 use crate::qp::{QpSpec, Transport};
 use crate::sys;
@@ -153,7 +153,7 @@ impl Ah {
         let raw = context
             // SAFETY: the domain is live, and the attributes are a temporary that outlives the call.
             .pointer("ibv_create_ah", || unsafe { create(pd.raw(), &mut attr.to_c()) })
-            .map_err(|error| unresolved(error.because(attr)))?;
+            .map_err(|error| crate::qp::unresolved(context, error, attr, None))?;
         // SAFETY: the address handle is new, and this is its library's destructor.
         Ok(Self(unsafe { context.own(raw, destroy, Arc::clone(pd)) }))
     }
@@ -173,16 +173,6 @@ impl Ah {
     #[doc(alias = "ibv_destroy_ah")]
     pub fn close(self) -> Result<()> {
         self.0.close()
-    }
-}
-
-/// On RoCE the kernel looks the peer up with ARP or neighbour discovery, and that is what times out.
-pub(crate) fn unresolved(error: crate::Error) -> crate::Error {
-    match error.kind() {
-        ErrorKind::TimedOut | ErrorKind::Unreachable => error
-            .with_kind(ErrorKind::Unreachable)
-            .with_remedy("check that the two GIDs' IP addresses can ping each other"),
-        _ => error,
     }
 }
 

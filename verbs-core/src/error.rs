@@ -64,6 +64,10 @@ pub enum ErrorKind {
     DeviceGone,
     /// Anything else; see [`Error::errno`]. Later releases may give it a kind of its own.
     Other,
+    /// The process or the system has run out of file descriptors. The call may be repeated.
+    DescriptorLimit,
+    /// The peer gave up a connection while it was being made. A server goes on to its next request.
+    ConnectionAborted,
 }
 
 impl ErrorKind {
@@ -73,6 +77,7 @@ impl ErrorKind {
             libc::EACCES | libc::EPERM => Self::PermissionDenied,
             libc::EINVAL | libc::EFAULT | libc::EBADF => Self::InvalidInput,
             libc::ENOMEM | libc::ENOSPC => Self::OutOfMemory,
+            libc::EMFILE | libc::ENFILE => Self::DescriptorLimit,
             libc::EBUSY => Self::Busy,
             libc::ETIMEDOUT => Self::TimedOut,
             libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENETDOWN => Self::Unreachable,
@@ -103,7 +108,9 @@ impl ErrorKind {
             Self::QpFailed => Io::BrokenPipe,
             Self::Unreachable => Io::NetworkUnreachable,
             Self::ConnectionRefused => Io::ConnectionRefused,
+            Self::ConnectionAborted => Io::ConnectionAborted,
             Self::TimedOut => Io::TimedOut,
+            Self::DescriptorLimit => Io::Other,
             Self::InvalidState | Self::RequestFailed | Self::DeviceGone | Self::Other => Io::Other,
         }
     }
@@ -177,6 +184,17 @@ impl Error {
         Self(Repr::Fixed(details))
     }
 
+    /// This error, about the call and the device of one that misleads.
+    pub(crate) fn in_place_of(self, other: &Self) -> Self {
+        let Details { verb, device, .. } = other.details();
+        self.edit(|details| (details.verb, details.device) = (*verb, device.clone()))
+    }
+
+    /// Whether more is known of the cause than an errno.
+    pub(crate) fn has_cause(&self) -> bool {
+        !self.details().cause.is_empty()
+    }
+
     fn details(&self) -> &Details {
         match &self.0 {
             Repr::Fixed(details) => details,
@@ -216,9 +234,13 @@ impl ErrorExt for Error {
     #[cold]
     fn from_errno(verb: &'static str, errno: i32) -> Self {
         let cause = if errno == 0 { "the library gave no reason" } else { "" };
-        Self::new(ErrorKind::of_errno(errno), cause)
+        let error = Self::new(ErrorKind::of_errno(errno), cause)
             .with_verb(verb)
-            .edit(|details| details.errno = (errno != 0).then_some(errno))
+            .edit(|details| details.errno = (errno != 0).then_some(errno));
+        match error.kind() {
+            ErrorKind::DescriptorLimit => crate::sys::descriptors::explain(error),
+            _ => error,
+        }
     }
 
     fn from_io(verb: &'static str, error: &io::Error) -> Self {

@@ -45,7 +45,7 @@ pub use counter::{CompCntr, CompCntrCaps, CompCntrOps, CompCntrType};
 pub use cq::{CompChannel, CompletionQueue, Cq, CqOptions, WcStatus};
 pub use device::{
     AsyncEvent, AtomicCap, Context, Device, DeviceAttr, DeviceCaps, Gid, GidEntry, GidSelector,
-    GidType, Guid, LinkLayer, Mtu, OdpOps, PkeyEntry, PortAttr, PortState,
+    GidType, Guid, LinkLayer, Mtu, OdpOps, PkeyEntry, PortAttr, PortCounters, PortState,
 };
 pub use domain::{
     AllocRequest, Allocation, Allocator, ParentDomain, ParentDomainBuilder, Pd, ProtectionDomain,

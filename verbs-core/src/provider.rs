@@ -14,7 +14,7 @@ pub use crate::fork::Origin;
 pub use crate::handle::{Destructor, Handle, lock, sole_owner};
 pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Settings};
 pub use crate::sys::library::{library_from, load_sibling};
-pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable};
+pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable, load_once};
 pub use crate::worker::{
     CompletionSink, CqCursor, DataPath, Direct, Hot, Opcode, OpenDataPath, Payload, PeerAddress,
     PeerWords, QueueHandle, SendRequest, SendRun, SidePart, WorkCompletion, direct,

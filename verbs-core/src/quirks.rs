@@ -221,6 +221,11 @@ impl Quirks {
             {
                 (ErrorKind::Unreachable, "the port is down", "check its link")
             }
+            (Family::Efa, Some("ibv_create_ah"), Some(libc::EINVAL)) => (
+                ErrorKind::InvalidInput,
+                "EFA refuses a GID that it does not know, or that is in another availability zone",
+                "put both instances in one zone",
+            ),
             _ => return error,
         };
         error.with_kind(kind).because(cause).with_remedy(remedy)

@@ -11,7 +11,8 @@ const PASS_IT: &str = "pass its descriptor with OpenOptions::accelerator";
 
 /// Opens the node that `device` belongs to.
 pub(crate) fn open(device: &Device) -> Result<OwnedFd> {
-    node_of(device.name(), device.sysfs_path()).and_then(|node| open_node(&node))
+    let node = node_of(device.name(), device.sysfs_path());
+    open_node(&node.map_err(verbs_core::sys::descriptors::blame)?)
 }
 
 /// `hbl_N` belongs to `accelN`. A device that was renamed still shares its PCI function.

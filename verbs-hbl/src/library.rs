@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use verbs_core::provider::{
-    ErrorExt, SharedObject, file_of, library_from, library_variable, list_devices, lock,
+    ErrorExt, SharedObject, file_of, library_from, library_variable, list_devices, load_once, lock,
 };
+use verbs_core::sys::descriptors;
 use verbs_core::{Device, Error, ErrorKind, Library, Result};
 
 use crate::sys::Functions;
@@ -79,7 +80,7 @@ impl HblLibrary {
     /// of `$RDMA_CORE_LIB/libhbl.so`, `libhbl.so`,
     /// `/opt/habanalabs/rdma-core/src/build/lib/libhbl.so` and `libhbl.so.1`.
     pub fn system() -> Result<&'static Self> {
-        static SYSTEM: OnceLock<Result<&'static HblLibrary>> = OnceLock::new();
+        static SYSTEM: OnceLock<&'static HblLibrary> = OnceLock::new();
         let load = || {
             let (files, remedy) = match library_variable(OVERRIDE) {
                 Some(file) => (vec![file], format!("correct or unset {OVERRIDE}")),
@@ -91,7 +92,7 @@ impl HblLibrary {
             // SAFETY: each file is libhbl, by its name or by the word of whoever runs us.
             unsafe { Self::first_of(&files) }.map_err(|error| error.with_remedy(remedy))
         };
-        SYSTEM.get_or_init(load).clone()
+        load_once(&SYSTEM, load).copied()
     }
 
     /// Loads the library at `path`, whatever the environment says. Open one of its
@@ -102,7 +103,7 @@ impl HblLibrary {
     /// libhbl, it must be one.
     pub unsafe fn load(path: impl AsRef<Path>) -> Result<&'static Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::first_of(&[path.as_ref().into()]) }
+        unsafe { Self::first_of(&[path.as_ref().into()]) }.map_err(descriptors::blame)
     }
 
     /// Its interface.

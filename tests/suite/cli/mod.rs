@@ -6,6 +6,7 @@
 mod bench;
 mod bench_peers;
 mod bulk_write;
+mod counters;
 mod flags;
 mod info;
 mod pingpong;

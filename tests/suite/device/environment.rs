@@ -7,7 +7,7 @@ use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{AhAttr, GidSelector, QpSpec, defaults};
 
-fn set(name: &str, value: &str) {
+pub fn set(name: &str, value: &str) {
     // SAFETY: the only other threads are simulated devices', which never read the environment.
     unsafe { std::env::set_var(name, value) }
 }

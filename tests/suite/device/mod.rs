@@ -2,10 +2,11 @@
 
 mod choices;
 mod diagnosis;
-mod environment;
+pub mod environment;
 mod events;
 mod list;
 mod network;
+mod port_counters;
 mod ports;
 
 use crate::fixture::worker_on;

@@ -115,8 +115,8 @@ impl Env {
         Peer::start_here(self, std::any::type_name_of_val(&function), suite)
     }
 
-    /// As [`peer`](Self::peer), on this host, by the command that `adjust` makes of the usual one:
-    /// with a variable set, or in a namespace.
+    /// As [`peer`](Self::peer), on this host, by the command that `adjust` makes of the usual one,
+    /// such as one that enters a namespace.
     pub fn peer_with<F: Fn(&Env, &mut Link) -> R, R>(
         &self,
         function: F,

@@ -40,6 +40,11 @@ fn the_release_is_told_by_its_symbols(env: &Env) -> Result {
     Ok(())
 }
 
+test!(libhbl_loads_once_there_are_descriptors, HblStandin, !Memcheck);
+fn libhbl_loads_once_there_are_descriptors(_: &Env) {
+    crate::errors::descriptors::starve(HblLibrary::system);
+}
+
 test!(only_the_public_library_shares_the_systems_verbs, Hbl);
 fn only_the_public_library_shares_the_systems_verbs(env: &Env) -> Result {
     let (device, public) = (rig::device(env)?, HblLibrary::system()?.abi() == Abi::Public);

@@ -12,7 +12,7 @@ use super::report::{Bandwidth, Latency, Report, Row};
 use super::shape::Shape;
 use super::site::Site;
 use super::station::Station;
-use super::{Args, Connection, Operation};
+use super::{Args, Connection, Operation, errors};
 use crate::output::Progress;
 use crate::wait;
 
@@ -66,6 +66,10 @@ impl<'a> Plan<'a> {
     }
 
     pub fn run(&self, control: &Control) -> Result<Report> {
+        errors::watch(&self.site.nic, || self.sweep(control))
+    }
+
+    fn sweep(&self, control: &Control) -> Result<Report> {
         let (shape, args) = (self.shape, self.args);
         let mut report = Report {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -81,6 +85,7 @@ impl<'a> Plan<'a> {
             pages: shape.pages,
             ring: shape.ring,
             results: Vec::new(),
+            error_counters: Default::default(),
         };
         for &size in &self.sizes {
             let row = self.measure(size, control, &mut report);

@@ -5,6 +5,7 @@
 
 mod client;
 mod control;
+mod errors;
 mod inbox;
 mod report;
 mod server;
@@ -187,15 +188,19 @@ pub fn run(args: &Args) -> Result<()> {
     } else {
         site.check()?;
         let (site, control) = meet(site, &args.peer)?;
-        let report =
-            control.talk(|control| server::run(&site, args.operation, args.max_memory, control))?;
+        let serve =
+            || control.talk(|control| server::run(&site, args.operation, args.max_memory, control));
+        let report = errors::watch(&site.nic, serve)?;
         if !args.json {
             report.print_heading()?;
             report.results.iter().try_for_each(report::Row::print)?;
         }
         report
     };
-    if args.json { output::json(&report) } else { Ok(()) }
+    if args.json {
+        return output::json(&report);
+    }
+    errors::describe(&report.error_counters).into_iter().try_for_each(output::line)
 }
 
 fn meet(site: &Site, peer: &flags::Peer) -> Result<(Site, Control)> {

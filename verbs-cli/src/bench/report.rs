@@ -1,5 +1,6 @@
 //! The results. The fields are the keys of `--json`, and frozen once released.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
@@ -29,6 +30,9 @@ pub struct Report {
     pub ring: bool,
     #[serde(deserialize_with = "super::untrusted::list")]
     pub results: Vec<Row>,
+    /// Each end has its own, so they are never taken from the other.
+    #[serde(skip_deserializing, skip_serializing_if = "BTreeMap::is_empty")]
+    pub error_counters: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

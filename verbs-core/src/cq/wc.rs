@@ -51,8 +51,14 @@ impl WcStatus {
     }
 
     /// The usual reason for the status.
-    pub(crate) fn hint(self) -> Option<&'static str> {
+    pub(crate) fn hint(self, vendor_err: u32) -> Option<&'static str> {
+        /// libefa gives it as `GENERAL_ERR` before release 55.
+        const EFA_UNREACH_REMOTE: u32 = 15;
         Some(match self {
+            Self::RESP_TIMEOUT_ERR | Self::GENERAL_ERR if vendor_err == EFA_UNREACH_REMOTE => {
+                "on EFA, the peer has never answered: both instances need one subnet, and a \
+                 security group that allows all traffic to and from itself"
+            }
             Self::LOC_LEN_ERR => "the message did not fit the receive",
             Self::LOC_PROT_ERR => "a local key or range is wrong",
             Self::REM_INV_REQ_ERR => "the peer's receive is too small, or it forbids the operation",

@@ -181,7 +181,8 @@ impl Context {
     }
 
     fn explain(&self, error: Error) -> Error {
-        self.quirks().explain(error).with_device(self.name())
+        let error = self.quirks().explain(error).with_device(self.name());
+        if self.quirks().has_data_path { crate::memory::diagnose::uncreated(error) } else { error }
     }
 
     /// [`Handle::new`] for an object of this device.

@@ -26,6 +26,10 @@ pub(super) fn unlisted(name: &str) -> Option<Error> {
 /// Why `verb` could not open the device at `node`. When the node is forbidden, libibverbs goes on
 /// to look for another, and reports the errno of that search.
 pub(super) fn unopened(verb: &'static str, device: &super::Device, error: Error) -> Error {
+    let error = crate::sys::descriptors::blame(error);
+    if error.kind() == ErrorKind::DescriptorLimit {
+        return error;
+    }
     if error.kind() == ErrorKind::Other && device.sysfs_path().try_exists().is_ok_and(|is| !is) {
         return error.with_kind(ErrorKind::DeviceGone).because("it has gone since it was listed");
     }

@@ -8,6 +8,7 @@ mod gid;
 mod held_events;
 mod pkey;
 mod port;
+mod port_counters;
 mod removal;
 mod selector;
 
@@ -28,14 +29,15 @@ pub use pkey::PkeyEntry;
 pub(crate) use pkey::require_partition;
 pub(crate) use port::PORT_REMEDY;
 pub use port::{LinkLayer, Mtu, PortAttr, PortState};
+pub use port_counters::PortCounters;
 pub(crate) use removal::Presence;
 pub use selector::GidSelector;
 pub(crate) use selector::Subnet;
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::quirks::{Family, Quirks};
 use crate::sys::library::Library;
-use crate::sys::{self, call};
+use crate::sys::{self, call, descriptors};
 
 /// An RDMA device that can be opened.
 #[doc(alias = "ibv_device")]
@@ -88,7 +90,7 @@ impl Device {
     pub fn find(name: &str) -> Result<Self> {
         let devices = Self::list()?;
         devices.iter().find(|device| device.name() == name).cloned().ok_or_else(|| {
-            diagnose::unlisted(name).unwrap_or_else(|| {
+            descriptors::shortage().or_else(|| diagnose::unlisted(name)).unwrap_or_else(|| {
                 let names = devices.iter().map(Self::name).collect::<Vec<_>>().join(", ");
                 Error::new(
                     ErrorKind::NoDevice,
@@ -211,10 +213,19 @@ impl fmt::Debug for Device {
 /// The devices that `library` knows, sorted by name; there may be none.
 pub fn list_devices(library: &'static Library) -> Result<Vec<Device>> {
     let get = library.verbs.ibv_get_device_list.get()?;
+    let named = |error: Error| error.with_verb("ibv_get_device_list");
+    library.prepare_listing().map_err(named)?;
     let mut count = 0;
     // SAFETY: the pointer is to a live local.
-    let raw = call::pointer("ibv_get_device_list", || unsafe { get(&mut count) })?;
+    let raw = call::pointer("ibv_get_device_list", || unsafe { get(&mut count) });
+    let raw = raw.map_err(descriptors::blame)?;
     let list = Arc::new(List { raw, library });
+    if count > 0 {
+        library.note_listing();
+    } else if let Some(shortage) = descriptors::shortage() {
+        // It leaves out a device whose files it cannot open.
+        return Err(named(shortage));
+    }
     // SAFETY: the array holds `count` pointers and lives as long as `list`.
     let entries = unsafe { std::slice::from_raw_parts(raw.as_ptr(), count.max(0) as usize) };
     let describe = |raw: NonNull<sys::ibv_device>| {

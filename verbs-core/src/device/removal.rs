@@ -47,7 +47,9 @@ impl Presence {
             context,
             library: device.library(),
             node: SysfsEntry::new(device.node_sysfs_path()),
-            device: SysfsEntry::new(&device.current_sysfs_path().unwrap_or_default()),
+            device: SysfsEntry::new(
+                &device.current_sysfs_path().unwrap_or_else(|| device.sysfs.clone()),
+            ),
             patience: OnceLock::new(),
             events: RwLock::default(),
         }

@@ -4,6 +4,7 @@ mod block;
 mod buf;
 mod cache;
 mod copy;
+pub(crate) mod diagnose;
 #[cfg(test)]
 mod fakes;
 mod header;

@@ -4,9 +4,10 @@ use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
+use super::diagnose::{Asked, unregistered};
 use super::{Block, DmaBuf, WhenFull};
 use crate::domain::PdCore;
-use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::error::{ErrorKind, Result};
 use crate::handle::Handle;
 use crate::sys;
 
@@ -84,7 +85,8 @@ impl Mr {
         owner: Box<dyn Send + Sync>,
         when_full: WhenFull,
     ) -> Result<Self> {
-        Self::register(pd, "ibv_reg_mr", len, access, owner, when_full, || {
+        let asked = Asked { start: Some(start.addr()), len, access };
+        Self::register(pd, "ibv_reg_mr", asked, owner, when_full, || {
             let register = pd.context().verbs().ibv_reg_mr_iova2.get()?;
             let iova = start.expose_provenance() as u64;
             // SAFETY: the domain is live, and the caller vouches for the memory.
@@ -98,8 +100,7 @@ impl Mr {
         Self::register(
             pd,
             "ibv_reg_dmabuf_mr",
-            len,
-            access,
+            Asked { start: None, len, access },
             Box::new(()),
             WhenFull::ReleaseIdle,
             || {
@@ -114,13 +115,12 @@ impl Mr {
     fn register<F: Fn() -> *mut sys::ibv_mr>(
         pd: &Arc<PdCore>,
         verb: &'static str,
-        len: usize,
-        access: Access,
+        asked: Asked,
         owner: Box<dyn Send + Sync>,
         when_full: WhenFull,
         prepare: impl FnOnce() -> Result<F>,
     ) -> Result<Self> {
-        let context = pd.context();
+        let (context, Asked { len, access, .. }) = (pd.context(), asked);
         context.require_data_path("registering memory")?;
         if len == 0 {
             return Err(context.error(ErrorKind::InvalidInput, "cannot register 0 bytes"));
@@ -131,7 +131,7 @@ impl Mr {
         let deregister = context.verbs().ibv_dereg_mr.named()?;
         let register = prepare()?;
         let raw = when_full.run(|| {
-            context.pointer(verb, &register).map_err(|error| explain(error, len, access))
+            context.pointer(verb, &register).map_err(|error| unregistered(context, error, asked))
         })?;
         // SAFETY: the registration is new, and this is its library's destructor.
         Ok(Self { handle: unsafe { context.own(raw, deregister, (Arc::clone(pd), owner)) } })
@@ -153,25 +153,5 @@ impl Mr {
 
     pub(crate) fn close(self) -> Result<()> {
         self.handle.close()
-    }
-}
-
-/// The kernel reports the locked-memory limit as a bare ENOMEM, or as EPERM when the limit is 0.
-fn explain(error: Error, len: usize, access: Access) -> Error {
-    let error = error.because(format_args!("registering {len} bytes with access {access}"));
-    match (error.errno(), super::Region::locked_memory_limit()) {
-        (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => error
-            .with_kind(ErrorKind::MemoryLimit)
-            .because(format_args!(
-                "the locked-memory limit is {limit} bytes, for all registrations together"
-            ))
-            .with_remedy(
-                "raise it with `ulimit -l`, LimitMEMLOCK= in a systemd unit, or \
-                 `--ulimit memlock=-1` for a container",
-            ),
-        (Some(libc::ENOMEM), None) => error.because("the locked-memory limit is unlimited"),
-        (Some(libc::EFAULT), _) => error
-            .because("the memory is unmapped, read-only, or a GPU's without a peer-memory driver"),
-        _ => error,
     }
 }

@@ -4,6 +4,7 @@ mod attr;
 mod batch;
 mod builder;
 mod connect;
+mod diagnose;
 mod partition;
 mod post;
 mod qkey;
@@ -21,6 +22,7 @@ pub use attr::{QpAttr, QpState};
 pub use batch::Batch;
 pub(crate) use batch::Builder;
 pub use builder::QpBuilder;
+pub(crate) use diagnose::{PeerName, unresolved};
 pub use post::PostError;
 pub(crate) use post::{Excess, PostRecv, RecvCall, post_list};
 pub(crate) use qkey::DEFAULT_QKEY;
@@ -105,6 +107,7 @@ struct Control {
     in_worker: bool,
     /// The slot of its P_Key, if [`Qp::start`] looked that up and no modify has set another.
     chosen_pkey: Option<u16>,
+    remote: diagnose::Remote,
 }
 
 struct Parents {
@@ -176,10 +179,13 @@ impl Qp {
         let (mut raw, mask) = attr.to_c();
         let from = self.last_state(&control);
         context.status(verb, || modify(self.raw(), &mut raw, mask)).map_err(|error| {
-            let error =
-                error.because(format_args!("{} QP in {from}, given {attr}", self.caps.transport));
-            if attr.path.is_some() { crate::ah::unresolved(error) } else { error }
+            let queue = format!("{} QP in {from}", self.caps.transport);
+            match &attr.path {
+                Some(path) => diagnose::unconnected(context, error.because(queue), path, attr),
+                None => error.because(format_args!("{queue}, given {attr}")),
+            }
         })?;
+        control.remote.note(attr);
         control.managed &= attr.state != Some(QpState::RESET);
         control.chosen_pkey = control.chosen_pkey.filter(|_| attr.pkey_index.is_none());
         control.no_reads = attr.max_rd_atomic.map_or(control.no_reads, |most| most == 0);

@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::bindings::*;
-use super::loader::{SharedObject, Symbol, file_of, library_variable};
+use super::loader::{SharedObject, Symbol, file_of, library_variable, load_once};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 
 /// Names the libibverbs to load in place of the system's.
@@ -77,13 +77,15 @@ pub struct Library {
     /// `verbs_allow_disassociate_destroy`, which makes a destroy take the kernel's `EIO` for success.
     /// It is exported for providers, and `RDMAV_ALLOW_DISASSOC_DESTROY` sets it for a whole process.
     pub(crate) allow_disassociate_destroy: Option<&'static AtomicBool>,
+    /// It has listed a device, and so has loaded its providers.
+    has_listed: AtomicBool,
 }
 
 impl Library {
     /// Loads `libibverbs.so.1`, or the file that the variable `VERBS_IBVERBS_LIB` names, once.
     pub fn system() -> Result<&'static Self> {
-        static SYSTEM: OnceLock<Result<Library>> = OnceLock::new();
-        SYSTEM.get_or_init(Self::load_system).as_ref().map_err(Error::clone)
+        static SYSTEM: OnceLock<Library> = OnceLock::new();
+        load_once(&SYSTEM, Self::load_system)
     }
 
     fn load_system() -> Result<Self> {
@@ -120,6 +122,16 @@ impl Library {
         release_in(self.path()?.file_name()?.to_str()?)
     }
 
+    /// Refuses a first listing that would leave it without providers for good. It tries only once
+    /// to load them, with a directory and a file open.
+    pub(crate) fn prepare_listing(&self) -> Result<()> {
+        if self.has_listed.load(Relaxed) { Ok(()) } else { super::descriptors::require(2) }
+    }
+
+    pub(crate) fn note_listing(&self) {
+        self.has_listed.store(true, Relaxed);
+    }
+
     /// Where it looks for devices: `/sys`, unless `SYSFS_PATH` or the simulator has moved that.
     pub(crate) fn sysfs(&self) -> Option<PathBuf> {
         let get = self.sysfs_path.get().ok()?;
@@ -150,7 +162,14 @@ pub unsafe fn library_from(find: impl Fn(&str, &str) -> Option<NonNull<c_void>>)
     // SAFETY: the caller's promise.
     unsafe {
         let sysfs_path = Symbol::new(find(name, "IBVERBS_1.0"), name, 0);
-        Library { verbs: Verbs::load(find), path, sysfs_path, allow_disassociate_destroy: None }
+        let (allow_disassociate_destroy, has_listed) = Default::default();
+        Library {
+            verbs: Verbs::load(find),
+            path,
+            sysfs_path,
+            allow_disassociate_destroy,
+            has_listed,
+        }
     }
 }
 

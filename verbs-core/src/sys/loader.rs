@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString, OsStr, OsString, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 
@@ -48,6 +49,15 @@ impl SharedObject {
                 None => libc::dlsym(self.0.as_ptr(), name.as_ptr()),
             }
         })
+    }
+}
+
+/// What `load` gave when it first succeeded. A failure is not kept, since its cause may pass.
+pub fn load_once<T>(cell: &OnceLock<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(loaded) => Ok(loaded),
+        // Threads that race here get the same library from the dynamic loader.
+        None => load().map(|loaded| cell.get_or_init(|| loaded)).map_err(super::descriptors::blame),
     }
 }
 

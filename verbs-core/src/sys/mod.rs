@@ -3,6 +3,7 @@
 pub(crate) mod bell;
 mod bindings;
 pub mod call;
+pub mod descriptors;
 pub mod fd;
 pub mod inline;
 pub mod library;

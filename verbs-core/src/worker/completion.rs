@@ -16,7 +16,7 @@ use super::work_completion::WorkCompletion;
 use crate::cq::{WcFlags, WcStatus};
 use crate::error::Error;
 use crate::handle::ObjectId;
-use crate::qp::Transport;
+use crate::qp::{PeerName, Transport};
 
 /// What a worker knows of its queues, and what their completions have left for it to do.
 #[derive(Default)]
@@ -183,7 +183,12 @@ impl Completions {
     }
 
     /// Notes what a request's failure says of its queue pair.
-    pub(super) fn read_failure(&mut self, qp: Id, failure: Failure) -> Verdict {
+    pub(super) fn read_failure(
+        &mut self,
+        qp: Id,
+        peer: Option<PeerName>,
+        failure: Failure,
+    ) -> Verdict {
         let Some(state) = self.queues.get_mut(&qp) else {
             return Verdict { is_fatal: false, cause: WcStatus::SUCCESS };
         };
@@ -200,11 +205,13 @@ impl Completions {
                 self.failed_qps.push_back(FailedQp::Completion(qp));
             }
             // A flush shows that the failure before it, which might have been survived, was fatal.
-            state.suspected = state.suspected.filter(|_| failure.is_flushed()).or(Some(failure));
+            state.suspected =
+                state.suspected.filter(|_| failure.is_flushed()).or(Some((failure, peer)));
         }
         if is_fatal {
-            let first = state.suspected.filter(|_| failure.is_flushed()).unwrap_or(failure);
-            state.fail(Some(first.status), || first.into());
+            let (first, peer) =
+                state.suspected.filter(|_| failure.is_flushed()).unwrap_or((failure, peer));
+            state.fail(Some(first.status), peer, || first.into());
         }
         Verdict { is_fatal, cause: state.cause() }
     }
@@ -212,7 +219,7 @@ impl Completions {
     /// Notes that the provider has refused a post.
     pub(super) fn note_refusal(&mut self, queue: Id, error: Error) {
         if let Some(state) = self.queues.get_mut(&queue) {
-            state.fail(None, || error);
+            state.fail(None, None, || error);
             // An SRQ's receives come back when it is closed.
             self.failed_qps.extend(state.qp.map(|_| FailedQp::Post(queue)));
         }

@@ -10,6 +10,7 @@ use crate::cq::WcStatus;
 use crate::device::Gid;
 use crate::error::{Error, ErrorKind};
 use crate::memory::{Buf, Bufs};
+use crate::qp::PeerName;
 
 /// Something that has happened in a [`Worker`](crate::Worker).
 #[derive(Debug)]
@@ -178,6 +179,12 @@ impl Done {
     pub fn into_bufs(self) -> Bufs {
         self.bufs
     }
+
+    /// The peer that a failed request named.
+    pub(super) fn named_peer(&self) -> Option<PeerName> {
+        let Outcome { src_qp: qp_num, slid: lid, sgid: gid, .. } = self.outcome;
+        self.head.notes.contains(Notes::NAMED_PEER).then_some(PeerName { qp_num, lid, gid })
+    }
 }
 
 impl fmt::Debug for Done {
@@ -332,7 +339,7 @@ impl fmt::Display for Failure {
             }
             None => write!(f, "a request failed: {}", self.status)?,
         }
-        if let Some(hint) = self.cause().unwrap_or(self.status).hint() {
+        if let Some(hint) = self.cause().unwrap_or(self.status).hint(self.vendor_err) {
             write!(f, " ({hint})")?;
         }
         if self.vendor_err != 0 && !self.is_flushed() {

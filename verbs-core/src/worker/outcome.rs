@@ -84,6 +84,8 @@ bitflags::bitflags! {
         const MARKED = 1 << 6;
         /// A ring's receive has failed. A slot has [`Flags::FAILED`] for that.
         const FAILED = 1 << 7;
+        /// A request has failed, and the sender's fields have the peer that it named.
+        const NAMED_PEER = 1 << 15;
     }
 }
 

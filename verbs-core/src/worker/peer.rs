@@ -7,6 +7,7 @@ use super::id::{PeerId, QpId, unknown};
 use crate::device::{Gid, LinkLayer};
 use crate::endpoint::Endpoint;
 use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::qp::PeerName;
 
 impl Worker {
     /// Adds a peer that requests can name with [`Op::to`](crate::Op::to). The path to it follows
@@ -15,7 +16,7 @@ impl Worker {
     /// A peer keeps its path, as a connection does. Add it again after its LID has changed, or the
     /// local address has left its slot.
     pub fn add_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<PeerId> {
-        let (id, origin) = self.new_peer(qp, endpoint)?;
+        let (id, origin, _) = self.new_peer(qp, endpoint)?;
         self.peers.insert(id, origin);
         Ok(id)
     }
@@ -67,14 +68,15 @@ impl Worker {
             let cause = "the QP is connected already";
             return Err(self.context().error(ErrorKind::InvalidState, cause));
         }
-        let (peer, _) = self.new_peer(qp, endpoint)?;
+        let (peer, _, name) = self.new_peer(qp, endpoint)?;
+        self.name_peer(qp, Some(name.to_string()));
         self.engine.set_own_peer(qp.0, peer.0);
         // It needs no id, and lives as long as the queue pair.
         self.engine.remove_peer(peer.0);
         Ok(())
     }
 
-    fn new_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<(PeerId, Origin)> {
+    fn new_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<(PeerId, Origin, PeerName)> {
         let transport = self.qp(qp)?.caps().transport;
         if transport.is_connected() {
             let cause = format!("{transport} has one peer; use `connect`");
@@ -88,7 +90,11 @@ impl Worker {
         }
         let address = Address::new(self.qp(qp)?, endpoint.qp_num, path.dlid, gid);
         let source = route.gid.filter(|_| route.port.link_layer == LinkLayer::ETHERNET);
-        Ok((PeerId(id), Origin { address, endpoint: *endpoint, source }))
+        Ok((
+            PeerId(id),
+            Origin { address, endpoint: *endpoint, source },
+            PeerName::new(&path, endpoint.qp_num),
+        ))
     }
 
     /// EFA names a sender by the number of the address handle that this side has for it.

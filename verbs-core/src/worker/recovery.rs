@@ -10,7 +10,7 @@ use super::requests::{Receipt, WorkQueue};
 use super::work_completion::WorkCompletion;
 use crate::cq::WcStatus;
 use crate::error::{Error, ErrorKind, Result};
-use crate::qp::{QpAttr, QpState, Transport};
+use crate::qp::{PeerName, QpAttr, QpState, Transport};
 use crate::sys::fd::{Deadline, Naps};
 
 /// How long a close waits for a flush that makes no progress. What is left of the queue pair's own
@@ -45,8 +45,8 @@ impl Handler for Completions {
         self.read_unmatched(wc);
     }
 
-    fn failed(&mut self, queue: Id, failure: Failure) -> Verdict {
-        self.read_failure(queue, failure)
+    fn failed(&mut self, queue: Id, peer: Option<PeerName>, failure: Failure) -> Verdict {
+        self.read_failure(queue, peer, failure)
     }
 
     fn cause(&self, queue: Id) -> WcStatus {
@@ -87,21 +87,37 @@ impl Handler for Completions {
 fn move_to_error(engine: &mut Engine, id: Id) -> Result<()> {
     let Some(state) = engine.handler_mut().queue_mut(id) else { return Ok(()) };
     let (suspected, has_failed) = (state.suspected.take(), state.error().is_some());
-    let (Some(failure), Some(qp)) = (suspected, engine.qp(id)) else { return Ok(()) };
+    let (Some((failure, peer)), Some(qp)) = (suspected, engine.qp(id)) else { return Ok(()) };
     // A DC target never sends, and goes no further than RTR.
     let healthy = if qp.caps().transport == Transport::Dct { QpState::RTR } else { QpState::RTS };
     if !has_failed && qp.state().is_ok_and(|state| state == healthy) {
         return Ok(());
     }
     let moved = qp.modify(&QpAttr::to(QpState::ERROR));
-    fail(engine, id, Some(failure.status), || failure.into());
-    moved.inspect_err(|error| fail(engine, id, None, || error.clone()))
+    fail(engine, id, Some(failure.status), peer, || failure.into());
+    if failure.status == WcStatus::RETRY_EXC_ERR {
+        explain_silence(engine, id);
+    }
+    moved.inspect_err(|error| fail(engine, id, None, None, || error.clone()))
 }
 
-fn fail(engine: &mut Engine, id: Id, status: Option<WcStatus>, error: impl FnOnce() -> Error) {
+/// It asks the device, and so cannot be done while the completion is read.
+fn explain_silence(engine: &mut Engine, id: Id) -> Option<()> {
+    let error = engine.handler().queue(id)?.error()?.clone();
+    let error = engine.qp(id)?.explain_silence(error);
+    engine.handler_mut().queue_mut(id).map(|state| state.reword(error))
+}
+
+fn fail(
+    engine: &mut Engine,
+    id: Id,
+    status: Option<WcStatus>,
+    peer: Option<PeerName>,
+    error: impl FnOnce() -> Error,
+) {
     engine.stop(id);
     if let Some(state) = engine.handler_mut().queue_mut(id) {
-        state.fail(status, error);
+        state.fail(status, peer, error);
     }
 }
 
@@ -127,7 +143,7 @@ fn remove(engine: &mut Engine, id: Id) -> Result<()> {
 
 /// Destroys a queue pair and finishes its requests. Dropping the result can run a user's `Drop`.
 fn destroy_qp(engine: &mut Engine, id: Id) -> Option<impl Send + use<>> {
-    fail(engine, id, None, || Error::new(ErrorKind::QpFailed, "it was closed"));
+    fail(engine, id, None, None, || Error::new(ErrorKind::QpFailed, "it was closed"));
     let qp = engine.qp(id)?;
     // A queue pair on an SRQ can take a receive at any moment, once it has left INIT. On iWARP the
     // kernel makes that move without our knowing.

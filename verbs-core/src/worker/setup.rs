@@ -6,9 +6,9 @@ use super::backend::SrqView;
 use super::id::{Id, QpId, RecvQueue, SrqId, unknown};
 use super::queue::QueueState;
 use super::requests::WorkQueue;
-use super::{Worker, recovery};
+use super::{Done, Worker, recovery};
 use crate::endpoint::Endpoint;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::qp::{Qp, QpAttr, QpCaps, QpSpec};
 use crate::srq::SrqOptions;
@@ -20,7 +20,11 @@ impl Worker {
     pub fn create_qp(&mut self, spec: impl Into<QpSpec>) -> Result<QpId> {
         let id = self.engine.create_qp(spec.into())?;
         let qp = self.qp(QpId(id))?;
-        let mut state = QueueState::new(qp.id(), Some((qp.caps().transport, qp.qp_num())));
+        let mut state = QueueState::new(
+            qp.id(),
+            Some((qp.caps().transport, qp.qp_num())),
+            self.context().name(),
+        );
         state.last_wqe =
             self.engine.srq_of(id).and_then(|_| self.context().watch_last_wqe(qp.id()));
         self.engine.handler_mut().add_queue(id, state);
@@ -30,7 +34,7 @@ impl Worker {
     /// Creates a shared receive queue, for specs to name with their `srq`.
     pub fn create_srq(&mut self, options: &SrqOptions) -> Result<SrqId> {
         let id = self.engine.create_srq(options)?;
-        let state = QueueState::new(self.srq(SrqId(id))?.id(), None);
+        let state = QueueState::new(self.srq(SrqId(id))?.id(), None, self.context().name());
         self.engine.handler_mut().add_queue(id, state);
         Ok(SrqId(id))
     }
@@ -80,7 +84,15 @@ impl Worker {
     ) -> Result<()> {
         connect(self.qp(qp)?)?;
         self.engine.set_connected(qp.0);
+        self.name_peer(qp, self.qp(qp)?.peer_name());
         Ok(())
+    }
+
+    /// Has the errors of `qp` name `peer`.
+    pub(super) fn name_peer(&mut self, qp: QpId, peer: Option<String>) {
+        if let Some(state) = self.engine.handler_mut().queue_mut(qp.0) {
+            state.peer = peer;
+        }
     }
 
     /// What `qp` can do, and its limits.
@@ -96,9 +108,22 @@ impl Worker {
     /// Why `qp` has failed: its first error, not the flushes that followed. `None` while no
     /// completion has shown a failure, and for an id that is not this worker's.
     ///
+    /// The error names the device, the queue pair and its peer's address.
+    ///
     /// A failed queue pair refuses requests. [Close](Self::close_qp) it and create another.
     pub fn qp_error(&self, qp: QpId) -> Option<&Error> {
         self.queue_error(qp.0)
+    }
+
+    /// The failure of a request, if it failed, as an error for a log. Unlike [`Done::result`], it
+    /// names the device and, until that is closed, the queue pair and the request's peer. That suits
+    /// SRD, whose queue pairs outlive their peers and so have no [`qp_error`](Self::qp_error).
+    pub fn error_of(&self, done: &Done) -> Option<Error> {
+        let error = Error::from(done.result().err()?);
+        Some(match self.engine.handler().queue(done.qp) {
+            Some(state) => state.locate(error, done.named_peer()),
+            None => error.with_device(self.context().name()),
+        })
     }
 
     /// How many sends, writes, reads and atomics of `qp` have had no completion yet. Each page

@@ -25,12 +25,14 @@ provider::symbols! {
     }
 }
 
-static EFADV: OnceLock<Result<Efadv>> = OnceLock::new();
+static EFADV: OnceLock<Efadv> = OnceLock::new();
 
 /// libefa's functions, for `what` on an EFA device. Another vendor's never loads the library.
 pub(crate) fn efadv(context: &Context, what: &str) -> Result<&'static Efadv> {
     if !provider::is_efa(context.device()) {
-        return Err(context.error(ErrorKind::Unsupported, format!("{what} needs an EFA device")));
+        // The vendor is read from sysfs.
+        let error = context.error(ErrorKind::Unsupported, format!("{what} needs an EFA device"));
+        return Err(verbs_core::sys::descriptors::blame(error));
     }
     let load = || {
         // SAFETY: libefa is part of rdma-core, and its versioned symbols have their header's types.
@@ -39,13 +41,13 @@ pub(crate) fn efadv(context: &Context, what: &str) -> Result<&'static Efadv> {
             Ok(Efadv::load(|name, version| object.address(name, Some(version))))
         }
     };
-    EFADV.get_or_init(load).as_ref().map_err(|error| error.clone().with_device(context.name()))
+    provider::load_once(&EFADV, load).map_err(|error| error.with_device(context.name()))
 }
 
 /// The functions, if [`efadv`] has given them before.
 #[inline]
 pub(crate) fn loaded() -> Option<&'static Efadv> {
-    EFADV.get()?.as_ref().ok()
+    EFADV.get()
 }
 
 /// The `inlen` of a struct, by which libefa tells its versions apart. It is always the whole size:

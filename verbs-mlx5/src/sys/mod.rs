@@ -5,7 +5,7 @@ mod bindings;
 use std::sync::OnceLock;
 
 pub(crate) use bindings::*;
-use verbs_core::provider::{ErrorExt, load_sibling, symbols};
+use verbs_core::provider::{ErrorExt, load_once, load_sibling, symbols};
 use verbs_core::{Device, Error, ErrorKind, Library, Result};
 
 symbols! {
@@ -22,14 +22,14 @@ symbols! {
 
 /// Loads the library, once.
 pub(crate) fn functions() -> Result<&'static Functions> {
-    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
+    static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
     // SAFETY: libmlx5 is one of rdma-core's libraries, and its versioned symbols have the types in
     // its header.
     let load = || unsafe {
         let library = load_sibling("libmlx5.so.1", "ibverbs-providers")?;
         Ok(Functions::load(|name, version| library.address(name, Some(version))))
     };
-    FUNCTIONS.get_or_init(load).as_ref().map_err(Error::clone)
+    load_once(&FUNCTIONS, load)
 }
 
 /// The functions, if libmlx5 drives `device`. Several of them cast their arguments unchecked, so

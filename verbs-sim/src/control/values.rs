@@ -30,6 +30,9 @@ pub enum Status {
     RemoteAborted,
     /// The peer has no such QP: `IBV_WC_REM_INV_RD_REQ_ERR` on EFA, `IBV_WC_RETRY_EXC_ERR` on mlx5.
     BadDestination,
+    /// The peer has never answered, as behind a wrong security group: vendor code 15 on EFA,
+    /// `IBV_WC_RETRY_EXC_ERR` on mlx5.
+    Unreachable,
 }
 
 impl Status {

@@ -30,6 +30,7 @@ impl Previous {
 
 static OPEN: Previous = Previous::new();
 static PROGRAM_OPEN: Previous = Previous::new();
+static PROGRAM_OPENDIR: Previous = Previous::new();
 static CLOSE: Previous = Previous::new();
 static IOCTL: Previous = Previous::new();
 static STAT: Previous = Previous::new();
@@ -65,6 +66,13 @@ pub(super) fn attach_program(program: &Library) -> io::Result<()> {
     redirect(program, |symbol| {
         matches!(symbol.to_bytes(), b"open" | b"open64")
             .then_some((open_in_program as _, &PROGRAM_OPEN))
+    })
+}
+
+/// Lets the program itself find the counters up to date when it lists them.
+pub(super) fn attach_counters(program: &Library) -> io::Result<()> {
+    redirect(program, |symbol| {
+        (symbol == c"opendir").then_some((opendir_in_program as _, &PROGRAM_OPENDIR))
     })
 }
 
@@ -180,6 +188,34 @@ unsafe extern "C" fn open_in_program(path: *const c_char, flags: c_int, mode: c_
         PROGRAM_OPEN
             .get::<unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int>()
             .unwrap_or(libc::open)(path, flags, mode)
+    }
+}
+
+unsafe extern "C" fn opendir_in_program(path: *const c_char) -> *mut libc::DIR {
+    // SAFETY: the caller keeps the contract of opendir(3), which is the type of `PROGRAM_OPENDIR`.
+    unsafe {
+        if !path.is_null() {
+            super::paths::before_listing_directory(CStr::from_ptr(path));
+        }
+        // `libc::opendir` would be the program's own import, and so this function.
+        let next = PROGRAM_OPENDIR.get::<unsafe extern "C" fn(_) -> _>();
+        next.map_or_else(|| open_directory(path), |next| next(path))
+    }
+}
+
+/// # Safety
+/// `path` is a C string.
+unsafe fn open_directory(path: *const c_char) -> *mut libc::DIR {
+    // SAFETY: the caller's promise, and the stream takes over the new descriptor.
+    unsafe {
+        match libc::openat(
+            libc::AT_FDCWD,
+            path,
+            libc::O_RDONLY | libc::O_DIRECTORY | libc::O_CLOEXEC,
+        ) {
+            -1 => std::ptr::null_mut(),
+            fd => libc::fdopendir(fd),
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! The crate exports no symbol and runs no constructor. When the first device is asked for, it
 //! loads libibverbs and redirects a few of that library's own imports, so the rest of the process
-//! never meets the simulator (but for the program's own `open`, once there is an hbl device).
+//! never meets the simulator (but for the program's own `opendir`, by which it lists a port's
+//! counters, and its `open` once there is an hbl device).
 //! This works however the library was loaded and the program linked.
 
 mod cm_hooks;
@@ -34,7 +35,7 @@ const LIBRARY: &CStr = c"libibverbs.so.1";
 type SysfsPath = unsafe extern "C" fn() -> *const c_char;
 
 /// `ibv_get_sysfs_path`, once the hooks are in place.
-static LIBIBVERBS: OnceLock<Result<SysfsPath, String>> = OnceLock::new();
+static LIBIBVERBS: OnceLock<SysfsPath> = OnceLock::new();
 static START_ON_FIRST_USE: AtomicBool = AtomicBool::new(false);
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -140,10 +141,10 @@ fn attach_librdmacm() -> std::io::Result<()> {
     Library::loaded("librdmacm.so").iter().try_for_each(cm_hooks::attach)
 }
 
-fn attach_program() -> std::io::Result<()> {
+fn attach_program(attach: fn(&Library) -> std::io::Result<()>) -> std::io::Result<()> {
     let _one_at_a_time = lock(&ATTACHING);
     // The loader lists the program first.
-    Library::loaded("").first().map_or(Ok(()), hooks::attach_program)
+    Library::loaded("").first().map_or(Ok(()), attach)
 }
 
 fn libibverbs() -> Result<SysfsPath, Error> {
@@ -165,7 +166,11 @@ fn libibverbs() -> Result<SysfsPath, Error> {
         // SAFETY: this is the function's type in driver.h.
         Ok(unsafe { transmute::<*mut c_void, SysfsPath>(function) })
     };
-    LIBIBVERBS.get_or_init(load).clone().map_err(Error::Library)
+    if let Some(&loaded) = LIBIBVERBS.get() {
+        return Ok(loaded);
+    }
+    // A failure is not kept, since it may be for want of descriptors.
+    load().map(|loaded| *LIBIBVERBS.get_or_init(|| loaded)).map_err(Error::Library)
 }
 
 fn current_root(sysfs_path: SysfsPath) -> &'static CStr {
@@ -234,7 +239,11 @@ pub(crate) fn publish(device: &Arc<Shared>, options: &Builder) -> Result<Entry, 
         numa_node: options.numa_node,
     };
     if spec.companion.is_some() {
-        attach_program().map_err(Error::system("hook the program's open"))?;
+        attach_program(hooks::attach_program).map_err(Error::system("hook the program's open"))?;
+    }
+    if !is_preloaded() {
+        attach_program(hooks::attach_counters)
+            .map_err(Error::system("hook the program's opendir"))?;
     }
     if spec.has_cm {
         attach_librdmacm().map_err(Error::system("hook librdmacm"))?;
@@ -388,7 +397,7 @@ fn before_listing() {
     }
     // A thread that first used libibverbs just as the root moved may have moved it back.
     let root = lock(&process().sysfs).as_ref().map(|sysfs| sysfs.root);
-    if let (Some(root), Some(Ok(sysfs_path))) = (root, LIBIBVERBS.get()) {
+    if let (Some(root), Some(sysfs_path)) = (root, LIBIBVERBS.get()) {
         let _ = move_root(*sysfs_path, root);
     }
 }

@@ -97,6 +97,21 @@ pub fn translate(path: &CStr) -> Option<CString> {
     uninterrupted(|| on_the_host(look_up)).flatten()
 }
 
+/// Without the preloaded library, writes the counters if `path` is a directory of them in the tree.
+pub(super) fn before_listing_directory(path: &CStr) {
+    let path = Path::new(OsStr::from_bytes(path.to_bytes()));
+    if (path.ends_with("counters") || path.ends_with("hw_counters")) && contains(path, PREFIX) {
+        uninterrupted(|| {
+            let sysfs = lock(&process().sysfs);
+            let Some(sysfs) = &*sysfs else { return };
+            for (place, device) in &sysfs.nics {
+                // The program then fails to read them, most likely for the same reason.
+                let _ = sysfs.tree.write_counters(place, &device.lock().core);
+            }
+        });
+    }
+}
+
 /// The kernel's path for a file of the tree, which is always the shorter.
 pub fn restore(path: &CStr) -> Option<CString> {
     let path = Path::new(OsStr::from_bytes(path.to_bytes()));

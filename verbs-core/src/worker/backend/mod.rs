@@ -65,8 +65,9 @@ pub(super) trait Handler: Sized + Send + 'static {
     /// A completion belongs to no request.
     fn unmatched(&mut self, wc: impl WorkCompletion);
 
-    /// A request of `queue` has failed.
-    fn failed(&mut self, queue: Id, failure: Failure) -> Verdict;
+    /// A request of `queue` has failed. `peer` is the one that it named.
+    fn failed(&mut self, queue: Id, peer: Option<crate::qp::PeerName>, failure: Failure)
+    -> Verdict;
 
     /// The status that made `queue` fail, or `SUCCESS`.
     fn cause(&self, queue: Id) -> WcStatus;

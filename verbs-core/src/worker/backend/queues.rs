@@ -20,7 +20,9 @@ use crate::domain::ProtectionDomain;
 use crate::error::{Error, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::memory::Access;
-use crate::qp::{Destination, Qp, QpCaps, QpSpec, RecvCall, SendOps, SetAddress, Transport};
+use crate::qp::{
+    Destination, PeerName, Qp, QpCaps, QpSpec, RecvCall, SendOps, SetAddress, Transport,
+};
 use crate::srq::{Srq, SrqOptions};
 use crate::worker::id::{Id, unknown};
 use crate::worker::limits::{GRH_LEN, Limits};
@@ -269,7 +271,7 @@ impl<H: Handler> Engine<H> {
         // SAFETY: the handle is alive, and is of the data path's device.
         let words = self.direct.as_ref().map(|path| unsafe { path.address(&destination) });
         let address = PeerAddress { words: words.transpose()?.unwrap_or_default(), destination };
-        Ok((self.tracker.table.add_peer(address, owner)?, number))
+        Ok((self.tracker.table.add_peer(address, PeerName::new(path, qp_num), owner)?, number))
     }
 
     /// Removes a peer. Its address handle lasts as long as its requests.

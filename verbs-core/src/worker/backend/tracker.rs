@@ -6,6 +6,7 @@ use super::queues::Attached;
 use super::{Handler, Verdict};
 use crate::cq::WcStatus;
 use crate::memory::Region;
+use crate::qp::PeerName;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
 use crate::worker::recv_marker::RecvMarker;
@@ -152,8 +153,9 @@ impl<H: Handler> Tracker<H> {
     unsafe fn fail(&mut self, batch: Batch, status: WcStatus, vendor_err: u32) -> Batch {
         // SAFETY: the caller's promise.
         unsafe {
-            let queue = self.table.finished(&batch).owner();
-            let failure = self.judge(queue, status, vendor_err);
+            let request = self.table.finished(&batch);
+            let (queue, peer) = (request.owner(), request.peer_name());
+            let failure = self.judge(queue, peer, status, vendor_err);
             self.table.finished(&batch).fail(failure);
         }
         batch
@@ -163,7 +165,8 @@ impl<H: Handler> Tracker<H> {
     unsafe fn page_failed(&mut self, transfer: Transfer, wc: impl WorkCompletion) {
         // SAFETY: the caller's promise.
         unsafe {
-            let failure = self.judge(self.table.owner_of(transfer), wc.status(), wc.vendor_err());
+            let (queue, peer) = (self.table.owner_of(transfer), self.table.peer_of(transfer));
+            let failure = self.judge(queue, peer, wc.status(), wc.vendor_err());
             self.table.fail_pages(transfer, failure);
         }
     }
@@ -171,7 +174,7 @@ impl<H: Handler> Tracker<H> {
     /// An SRQ outlives the queue pair that flushed one of its receives, so that one goes round again.
     #[cold]
     unsafe fn arrival_failed(&mut self, mut arrival: Arrival, status: WcStatus, vendor_err: u32) {
-        let failure = self.judge(arrival.owner(), status, vendor_err);
+        let failure = self.judge(arrival.owner(), None, status, vendor_err);
         // SAFETY: the caller's promise.
         unsafe {
             if failure.is_flushed() && !arrival.is_of_srq() {
@@ -183,9 +186,15 @@ impl<H: Handler> Tracker<H> {
     }
 
     /// Tells the handler of a failed completion of `queue`, and stops that if the handler says so.
-    fn judge(&mut self, queue: Id, status: WcStatus, vendor_err: u32) -> Failure {
+    fn judge(
+        &mut self,
+        queue: Id,
+        peer: Option<PeerName>,
+        status: WcStatus,
+        vendor_err: u32,
+    ) -> Failure {
         let failure = Failure { status, vendor_err, cause: WcStatus::SUCCESS };
-        let Verdict { is_fatal, cause } = self.handler.failed(queue, failure);
+        let Verdict { is_fatal, cause } = self.handler.failed(queue, peer, failure);
         if is_fatal {
             self.table.stop(queue);
         }

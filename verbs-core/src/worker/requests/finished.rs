@@ -8,6 +8,7 @@ use super::work_queue::QueueRef;
 use crate::device::Gid;
 use crate::memory::{Bufs, Region};
 use crate::provider::cold;
+use crate::qp::PeerName;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
 use crate::worker::limits::{GRH_LEN, Limits};
@@ -24,6 +25,10 @@ pub(super) unsafe fn fail(slot: &mut Slot, Failure { status, vendor_err, cause }
     slot.head.notes &= Notes::WRITTEN;
     slot.set_len(0);
     slot.outcome = Outcome { status, vendor_err, cause, ..Outcome::default() };
+    if let Some(PeerName { qp_num, lid, gid }) = slot.peer_name() {
+        slot.head.notes |= Notes::NAMED_PEER;
+        (slot.outcome.src_qp, slot.outcome.slid, slot.outcome.sgid) = (qp_num, lid, gid);
+    }
 }
 
 /// A request that the device is done with, while its report is written. It borrows the table.
@@ -59,6 +64,10 @@ impl Finished<'_> {
     #[inline]
     pub(in crate::worker) fn owner(&self) -> Id {
         self.slot().owner
+    }
+
+    pub(in crate::worker) fn peer_name(&self) -> Option<PeerName> {
+        self.slot().peer_name()
     }
 
     /// Notes the completion's stamps, unless the request has failed.

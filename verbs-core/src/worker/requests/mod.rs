@@ -230,8 +230,13 @@ impl<A> Requests<A> {
     }
 
     /// Adds a peer. `owner` is dropped once the peer is removed and no request can use `address`.
-    pub(super) fn add_peer(&mut self, address: PeerAddress, owner: Box<dyn Send>) -> Result<Id> {
-        self.peers.insert(address, owner)
+    pub(super) fn add_peer(
+        &mut self,
+        address: PeerAddress,
+        name: crate::qp::PeerName,
+        owner: Box<dyn Send>,
+    ) -> Result<Id> {
+        self.peers.insert(address, name, owner)
     }
 
     pub(super) fn remove_peer(&mut self, peer: Id) {

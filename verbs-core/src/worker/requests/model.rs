@@ -141,7 +141,8 @@ impl<const ORDERED: bool> World<ORDERED> {
         };
         let (send_depth, recv_depth) = (limits.send_depth() as usize, recv_depth as usize);
         let id = self.table.add_queue(limits, (), [std::ptr::null(); 3]).unwrap();
-        let own_peer = self.table.add_peer(PeerAddress::NONE, Box::new(())).unwrap();
+        let own_peer =
+            self.table.add_peer(PeerAddress::NONE, Default::default(), Box::new(())).unwrap();
         self.table.set_own_peer(id, own_peer);
         self.table.remove_peer(own_peer);
         self.queues.insert(id, Queue { send_depth, recv_depth, ..Queue::default() });
@@ -155,7 +156,11 @@ impl<const ORDERED: bool> World<ORDERED> {
             }
             None => {
                 let owner = Arc::new(());
-                let id = self.table.add_peer(PeerAddress::NONE, Box::new(Arc::clone(&owner)));
+                let id = self.table.add_peer(
+                    PeerAddress::NONE,
+                    Default::default(),
+                    Box::new(Arc::clone(&owner)),
+                );
                 self.peers.insert(id.unwrap(), (owner, false));
             }
         }

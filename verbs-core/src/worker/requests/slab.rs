@@ -138,6 +138,11 @@ impl Slot {
         self.id = self.id.wrapping_add(1 << 32);
     }
 
+    /// The address of the peer that its request names, for an error.
+    pub(super) fn peer_name(&self) -> Option<crate::qp::PeerName> {
+        self.peer.as_ref().map(|peer| peer.name)
+    }
+
     /// The peer that its request names, if it does.
     #[inline(always)]
     pub(super) fn named_peer(&self) -> Option<&PeerAddress> {

@@ -18,6 +18,7 @@ use super::page_run::PageBatch;
 use super::slab::{SlotRef, State, UNSIGNALLED_PAGE};
 use super::work_queue::QueueRef;
 use crate::cq::WcStatus;
+use crate::qp::PeerName;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
 use crate::worker::op::sealed::Entry;
@@ -232,6 +233,15 @@ impl<A> Requests<A> {
     pub(in crate::worker) unsafe fn owner_of(&self, transfer: Transfer) -> Id {
         // SAFETY: the caller's promise.
         unsafe { transfer.0.get() }.owner
+    }
+
+    /// The peer that a request of pages names.
+    ///
+    /// # Safety
+    /// The reference is still good.
+    pub(in crate::worker) unsafe fn peer_of(&self, transfer: Transfer) -> Option<PeerName> {
+        // SAFETY: the caller's promise.
+        unsafe { transfer.0.get() }.peer_name()
     }
 
     /// Keeps a request's first failure for its report, and gives up the pages that are not posted.

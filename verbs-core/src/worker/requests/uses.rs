@@ -8,6 +8,7 @@ use std::rc::Rc;
 use super::send_request::PeerAddress;
 use crate::error::Result;
 use crate::memory::UseRef;
+use crate::qp::PeerName;
 use crate::worker::id::Id;
 
 /// The use references of requests that have more than two, as linked lists in one vector. A list is
@@ -49,6 +50,7 @@ impl UseLists {
 /// A destination. It lives until it is removed and its last request is reported.
 pub(super) struct Peer {
     pub(super) address: PeerAddress,
+    pub(super) name: PeerName,
     id: Id,
     /// Keeps the destination's address handle alive.
     _owner: Box<dyn Send>,
@@ -67,17 +69,26 @@ pub(super) struct Peers {
 
 impl Peers {
     pub(super) fn new() -> Self {
-        let nobody =
-            Rc::new(Peer { address: PeerAddress::NONE, id: Id::NONE, _owner: Box::new(()) });
+        let nobody = Rc::new(Peer {
+            address: PeerAddress::NONE,
+            name: PeerName::default(),
+            id: Id::NONE,
+            _owner: Box::new(()),
+        });
         Self { entries: Vec::new(), vacant: Vec::new(), nobody }
     }
 
-    pub(super) fn insert(&mut self, address: PeerAddress, _owner: Box<dyn Send>) -> Result<Id> {
+    pub(super) fn insert(
+        &mut self,
+        address: PeerAddress,
+        name: PeerName,
+        _owner: Box<dyn Send>,
+    ) -> Result<Id> {
         let id = Id::new(self.vacant.pop().unwrap_or(self.entries.len()))?;
         if id.index() == self.entries.len() {
             self.entries.push(Rc::clone(&self.nobody));
         }
-        self.entries[id.index()] = Rc::new(Peer { address, id, _owner });
+        self.entries[id.index()] = Rc::new(Peer { address, name, id, _owner });
         Ok(id)
     }
 

@@ -115,6 +115,7 @@ fn status_code(completion: &Completion) -> u8 {
         Status::RemoteInvalidRequest => EFA_IO_COMP_STATUS_REMOTE_ERROR_FEATURE_MISMATCH,
         Status::BadResponse => EFA_IO_COMP_STATUS_REMOTE_ERROR_BAD_STATUS,
         Status::RetryExceeded => EFA_IO_COMP_STATUS_LOCAL_ERROR_UNRESP_REMOTE,
+        Status::Unreachable => EFA_IO_COMP_STATUS_LOCAL_ERROR_UNREACH_REMOTE,
         Status::RemoteOperation => EFA_IO_COMP_STATUS_REMOTE_ERROR_UNKNOWN_PEER,
     }
 }

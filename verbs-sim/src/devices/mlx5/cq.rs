@@ -114,7 +114,9 @@ fn syndrome(status: Status) -> u8 {
         Status::RemoteInvalidRequest => MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR,
         Status::RemoteAccess => MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR,
         Status::RemoteOperation => MLX5_CQE_SYNDROME_REMOTE_OP_ERR,
-        Status::RetryExceeded | Status::BadDestination => MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR,
+        Status::RetryExceeded | Status::BadDestination | Status::Unreachable => {
+            MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR
+        }
         Status::RnrRetryExceeded => MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR,
         Status::RemoteAborted => MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR,
     }
