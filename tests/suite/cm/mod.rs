@@ -1,10 +1,14 @@
 //! The connection manager.
 
+mod abandoned;
 #[cfg(feature = "tokio")]
 mod awaiting;
+mod classes;
 mod connections;
+mod descriptors;
 mod failures;
 mod faults;
+mod options;
 mod races;
 mod stock;
 mod sweep;
@@ -23,8 +27,11 @@ struct Side {
 
 impl Side {
     fn new(env: &Env) -> Result<Self> {
-        let mut worker = worker(env)?;
-        Ok(Self { qp: worker.create_qp(Rc::new())?, worker })
+        Self::of(worker(env)?, Rc::new())
+    }
+
+    fn of(mut worker: Worker, spec: Rc) -> Result<Self> {
+        Ok(Self { qp: worker.create_qp(spec)?, worker })
     }
 
     fn on(env: &Env, device: &str) -> Result<Self> {
@@ -74,6 +81,16 @@ fn link(env: &Env, ip: IpAddr, data: [&[u8]; 2]) -> Result<[(Side, Connection); 
     let accepted = listener.wait_request(PATIENCE)?.accept(server.target(), data[1])?;
     let connected = connecting.finish(client.target(), PATIENCE)?;
     Ok([(client, connected), (server, accepted)])
+}
+
+/// Connects `client` through `connector` to `server`, which accepts from `listener`.
+fn join(
+    (client, connector): (&mut Side, Connector),
+    (server, listener): (&mut Side, &mut Listener),
+) -> Result<[Connection; 2]> {
+    let connecting = connector.start(client.target(), &[])?;
+    let accepted = listener.wait_request(PATIENCE)?.accept(server.target(), &[])?;
+    Ok([connecting.finish(client.target(), PATIENCE)?, accepted])
 }
 
 fn await_end(connection: &mut Connection) -> Result {

@@ -8,7 +8,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 
 /// A server that has accepted, and a client that has the answer and has not confirmed it.
-fn unconfirmed(env: &Env) -> Result<((Side, Connecting), (Side, Connection))> {
+pub(super) fn unconfirmed(env: &Env) -> Result<((Side, Connecting), (Side, Connection))> {
     let (mut listener, address) = listen(env)?;
     let (mut client, mut server) = (Side::new(env)?, Side::new(env)?);
     let mut connecting = Connector::resolve(address, PATIENCE)?.start(client.target(), &[])?;
@@ -81,7 +81,7 @@ fn the_guests_siw_delivers_a_message_that_arrives_during_accept(env: &Env) -> Re
 }
 
 /// The key, no markers and no CRC, revision 1, and no private data.
-const MPA_REQUEST: &[u8] = b"MPA ID Req Frame\x00\x01\x00\x00";
+pub(super) const MPA_REQUEST: &[u8] = b"MPA ID Req Frame\x00\x01\x00\x00";
 
 /// The FPDU of a connection's first send. A multiple of four bytes needs no padding.
 fn first_send(message: &[u8]) -> Vec<u8> {

@@ -1,17 +1,18 @@
 //! The active side: resolving an address and connecting to it.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
+use super::failure::abandoned;
 use super::id::{Channel, Event, Id};
 use super::target::{KEY, Target, agree, bring_up, offer};
-use super::{Connection, sys};
+use super::{CmOptions, ConnectError, Connection, sys};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
-use crate::sys::fd;
+use crate::sys::{descriptors, fd};
 
 /// A peer whose address is resolved to a local device and a path, ready to be connected to.
 #[derive(Debug)]
@@ -24,12 +25,23 @@ impl Connector {
     /// Finds the device and the path that reach `peer`.
     #[doc(alias = "rdma_resolve_addr", alias = "rdma_resolve_route")]
     pub fn resolve(peer: SocketAddr, timeout: Duration) -> Result<Self> {
-        Self::begin(None, peer, timeout)?.block_on(timeout)
+        Self::resolve_with(None, peer, &CmOptions::new(), timeout)
     }
 
     /// As [`resolve`](Self::resolve), from the device that has the address `local`.
     pub fn resolve_from(local: IpAddr, peer: SocketAddr, timeout: Duration) -> Result<Self> {
-        Self::begin(Some(local), peer, timeout)?.block_on(timeout)
+        Self::resolve_with(Some((local, 0).into()), peer, &CmOptions::new(), timeout)
+    }
+
+    /// As [`resolve`](Self::resolve), with options, and from `local` if that is given. Its port 0
+    /// picks a free one.
+    pub fn resolve_with(
+        local: Option<SocketAddr>,
+        peer: SocketAddr,
+        options: &CmOptions,
+        timeout: Duration,
+    ) -> Result<Self> {
+        Self::begin(local, peer, options, timeout)?.block_on(timeout)
     }
 
     /// As [`resolve`](Self::resolve), or with `local` as [`resolve_from`](Self::resolve_from).
@@ -39,7 +51,19 @@ impl Connector {
         peer: SocketAddr,
         timeout: Duration,
     ) -> Result<Self> {
-        let mut this = Self::begin(local, peer, timeout)?;
+        let local = local.map(|ip| (ip, 0).into());
+        Self::resolve_with_async(local, peer, &CmOptions::new(), timeout).await
+    }
+
+    /// As [`resolve_with`](Self::resolve_with).
+    #[cfg(feature = "tokio")]
+    pub async fn resolve_with_async(
+        local: Option<SocketAddr>,
+        peer: SocketAddr,
+        options: &CmOptions,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let mut this = Self::begin(local, peer, options, timeout)?;
         let channel = Arc::clone(this.id.channel());
         let resolved = crate::reactor::wait_for(channel.as_fd(), || this.advance(timeout));
         let resolved = tokio::time::timeout(timeout, resolved).await;
@@ -47,13 +71,25 @@ impl Connector {
         Ok(this)
     }
 
-    fn begin(local: Option<IpAddr>, peer: SocketAddr, timeout: Duration) -> Result<Self> {
-        let mut id = Id::new()?;
-        id.resolve_addr(local.map(|ip| (ip, 0).into()), peer, timeout).map_err(|error| {
-            let error = error.because(format_args!("resolving {peer}"));
+    fn begin(
+        local: Option<SocketAddr>,
+        peer: SocketAddr,
+        options: &CmOptions,
+        timeout: Duration,
+    ) -> Result<Self> {
+        if let Some(local) = local.filter(|local| local.is_ipv4() != peer.is_ipv4()) {
+            let cause = format!("cannot reach {peer} from {local}: IPv4 and IPv6 do not mix");
+            return Err(Error::new(ErrorKind::InvalidInput, cause));
+        }
+        let mut id = options.new_id()?;
+        id.resolve_addr(local, peer, timeout).map_err(|error| {
+            let from = local.map(|local| format!(" from {local}")).unwrap_or_default();
+            let error = error.because(format_args!("resolving {peer}{from}"));
             match error.errno() {
+                Some(libc::EADDRINUSE) => error.with_kind(ErrorKind::Busy),
                 Some(libc::ENODEV | libc::EADDRNOTAVAIL) => {
-                    error.with_kind(ErrorKind::Unreachable).because("no RDMA device reaches it")
+                    let error = error.with_kind(ErrorKind::Unreachable);
+                    descriptors::blame(error.because("no RDMA device reaches it"))
                 }
                 _ => error,
             }
@@ -73,7 +109,7 @@ impl Connector {
             match event.kind {
                 sys::RDMA_CM_EVENT_ADDR_RESOLVED => self.id.resolve_route(timeout)?,
                 sys::RDMA_CM_EVENT_ROUTE_RESOLVED => return Ok(Some(())),
-                _ => return Err(event.failure(self.peer)),
+                _ => return Err(event.failure(self.peer).into()),
             }
         }
         Ok(None)
@@ -115,6 +151,10 @@ impl Connector {
         id.check_private_data(private_data, 56)?;
         let qp = target.qp(KEY)?;
         let offer = offer(&id, qp, private_data)?;
+        // On iWARP the kernel connects the queue pair, by the id's options.
+        if let Some(class) = qp.spec().0.traffic_class.filter(|_| id.is_iwarp()) {
+            id.set_option(sys::RDMA_OPTION_ID_TOS, class)?;
+        }
         id.connect(&offer).map_err(|error| error.because(format_args!("connecting to {peer}")))?;
         let channel = Arc::clone(id.channel());
         Ok(Connecting { id: Some(id), channel, peer, qp: qp.id(), answer: None })
@@ -188,18 +228,31 @@ impl Connecting {
         })
         .map_err(|error| late(error, peer, "answer"))?;
         match answer.kind {
-            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => target.connect_with(KEY, |qp| {
-                bring_up(&mut id, qp, agree(qp.max_reads(), answer.reads))?;
-                id.establish()
-            })?,
+            sys::RDMA_CM_EVENT_CONNECT_RESPONSE => {
+                let confirmed = target.connect_with(KEY, |qp| {
+                    bring_up(&mut id, qp, agree(qp.max_reads(), answer.reads))?;
+                    id.establish()
+                });
+                confirmed.map_err(|error| match abandoned(error, peer) {
+                    error if error.kind() == ErrorKind::ConnectionAborted => {
+                        last_word(&mut id, error)
+                    }
+                    error => error.into(),
+                })?;
+            }
             // On iWARP the kernel has taken the queue pair to RTS.
             sys::RDMA_CM_EVENT_ESTABLISHED => target.connect_with(KEY, |_| Ok(()))?,
-            _ => {
-                let error = answer.failure(peer);
-                return Err(ConnectError { error, private_data: answer.private_data });
-            }
+            _ => return Err(answer.failure(peer)),
         }
         Ok(Connection::connected(id, answer.private_data))
+    }
+}
+
+/// The rejection by which a server has taken back its acceptance, or without one `error`.
+fn last_word(id: &mut Id, error: Error) -> ConnectError {
+    match id.poll_event() {
+        Ok(Some(event)) => event.failure(id.peer_addr()),
+        _ => error.into(),
     }
 }
 
@@ -223,54 +276,5 @@ impl Drop for Connecting {
 impl fmt::Debug for Connecting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Connecting").field("peer", &self.peer).finish_non_exhaustive()
-    }
-}
-
-/// A connection was not made. It converts to [`Error`].
-#[derive(thiserror::Error)]
-#[error("{error}")]
-pub struct ConnectError {
-    error: Error,
-    private_data: Vec<u8>,
-}
-
-impl ConnectError {
-    /// The class of the reason.
-    pub fn kind(&self) -> ErrorKind {
-        self.error.kind()
-    }
-
-    /// The reason.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// What the peer sent with its [rejection](super::Request::reject), if anything.
-    pub fn private_data(&self) -> &[u8] {
-        &self.private_data
-    }
-}
-
-impl fmt::Debug for ConnectError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl From<Error> for ConnectError {
-    fn from(error: Error) -> Self {
-        Self { error, private_data: Vec::new() }
-    }
-}
-
-impl From<ConnectError> for Error {
-    fn from(failure: ConnectError) -> Self {
-        failure.error
-    }
-}
-
-impl From<ConnectError> for io::Error {
-    fn from(failure: ConnectError) -> Self {
-        failure.error.into()
     }
 }

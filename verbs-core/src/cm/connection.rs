@@ -8,6 +8,7 @@ use std::{fmt, thread};
 
 use super::id::{Channel, Id};
 use super::stage::Stage;
+use super::{ConnectError, sys};
 use crate::error::Result;
 use crate::handle::lock;
 use crate::sys::fd;
@@ -32,6 +33,7 @@ pub struct Connection {
     shared: Arc<Mutex<Shared>>,
     channel: Arc<Channel>,
     private_data: Vec<u8>,
+    failure: Option<ConnectError>,
 }
 
 /// The part of a connection that [`disconnect_once_confirmed`] uses too.
@@ -55,7 +57,12 @@ impl Connection {
 
     fn new(id: Id, stage: Stage, private_data: Vec<u8>) -> Self {
         let channel = Arc::clone(id.channel());
-        Self { shared: Arc::new(Mutex::new(Shared { id, stage })), channel, private_data }
+        Self {
+            shared: Arc::new(Mutex::new(Shared { id, stage })),
+            channel,
+            private_data,
+            failure: None,
+        }
     }
 
     /// This side's address.
@@ -71,6 +78,12 @@ impl Connection {
     /// What the peer sent with its request or its acceptance.
     pub fn private_data(&self) -> &[u8] {
         &self.private_data
+    }
+
+    /// After [`Disconnected`](ConnectionEvent::Disconnected), why the connection ended, unless either
+    /// side disconnected it. It is `ConnectionAborted` if a client gave up after this side had accepted.
+    pub fn failure(&self) -> Option<&ConnectError> {
+        self.failure.as_ref()
     }
 
     /// Tells the peer that the connection is over. Both sides then get
@@ -109,6 +122,10 @@ impl Connection {
                 if step.disconnect {
                     // It fails where there is nothing left to end or to answer.
                     let _ = id.disconnect();
+                }
+                let is_end = step.report == ConnectionEvent::Disconnected;
+                if is_end && event.kind != sys::RDMA_CM_EVENT_DISCONNECTED {
+                    self.failure = Some(event.desertion(id.peer_addr()));
                 }
                 return Ok(Some(step.report));
             }

@@ -7,12 +7,13 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::CmOptions;
 use super::address::Address;
 use super::sys::{self, Functions};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::Handle;
 use crate::qp::{QpAttr, QpState};
-use crate::sys::{self as verbs, call, fd};
+use crate::sys::{self as verbs, call, descriptors, fd};
 
 /// Calls a function of the library that returns 0 on success.
 macro_rules! cm {
@@ -34,20 +35,15 @@ unsafe impl Send for Channel {}
 unsafe impl Sync for Channel {}
 
 impl Channel {
-    fn new() -> Result<Arc<Self>> {
+    pub(super) fn new() -> Result<Arc<Self>> {
         let library = sys::functions()?;
         let create = library.rdma_create_event_channel.get()?;
+        // librdmacm's first call lists the devices.
+        crate::Library::system()?.prepare_listing()?;
         // SAFETY: the function has no preconditions.
-        let raw = call::pointer("rdma_create_event_channel", || unsafe { create() }).map_err(
-            |error| match (crate::Device::list(), error.kind()) {
-                (Err(no_device), _) => no_device,
-                (_, ErrorKind::PermissionDenied | ErrorKind::OutOfMemory) => error,
-                _ => error
-                    .with_kind(ErrorKind::NoKernelSupport)
-                    .because("/dev/infiniband/rdma_cm cannot be opened")
-                    .with_remedy("run `modprobe rdma_ucm`"),
-            },
-        )?;
+        let raw = call::pointer("rdma_create_event_channel", || unsafe { create() });
+        let raw = raw.map_err(descriptors::blame).map_err(unopened)?;
+        crate::Library::system()?.note_listing();
         let channel = Self { raw, library };
         fd::set_nonblocking(channel.as_fd())?;
         Ok(Arc::new(channel))
@@ -60,6 +56,21 @@ impl Channel {
         let timeout = timeout.as_millis().try_into().unwrap_or(c_int::MAX);
         // SAFETY: the pointer is to one live local, and the count is 1.
         unsafe { libc::poll(&mut entry, 1, timeout) == 1 }
+    }
+}
+
+/// Why there is no event channel.
+fn unopened(error: Error) -> Error {
+    if error.kind() == ErrorKind::DescriptorLimit {
+        return error;
+    }
+    match (crate::Device::list(), error.kind()) {
+        (Err(no_device), _) => no_device,
+        (_, ErrorKind::PermissionDenied | ErrorKind::OutOfMemory) => error,
+        _ => error
+            .with_kind(ErrorKind::NoKernelSupport)
+            .because("/dev/infiniband/rdma_cm cannot be opened")
+            .with_remedy("run `modprobe rdma_ucm`"),
     }
 }
 
@@ -119,27 +130,31 @@ impl Offer<'_> {
 
 /// librdmacm changes the struct while it handles events, so all that does takes `&mut self`.
 #[derive(Debug)]
-pub(super) struct Id(Handle<sys::rdma_cm_id, Arc<Channel>>);
+pub(super) struct Id(Handle<sys::rdma_cm_id, Arc<Channel>>, CmOptions);
 
 impl Id {
-    pub(super) fn new() -> Result<Self> {
+    pub(super) fn new(options: CmOptions) -> Result<Self> {
         let channel = Channel::new()?;
         let (library, mut raw) = (channel.library, ptr::null_mut());
         // SAFETY: the channel is live, and on success `raw` is a new id on it.
         unsafe {
             let space = sys::RDMA_PS_TCP;
             cm!(library, rdma_create_id(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), space))?;
-            Self::own(raw, channel)
+            Self::own(raw, channel, options)
         }
     }
 
     /// # Safety
     /// `raw` is a live id that nothing else destroys, and `channel` is its channel.
-    unsafe fn own(raw: *mut sys::rdma_cm_id, channel: Arc<Channel>) -> Result<Self> {
+    unsafe fn own(
+        raw: *mut sys::rdma_cm_id,
+        channel: Arc<Channel>,
+        options: CmOptions,
+    ) -> Result<Self> {
         let raw = call::pointer("rdma_create_id", || raw)?;
         let destroy = channel.library.rdma_destroy_id.named()?;
         // SAFETY: the caller's promise.
-        Ok(Self(unsafe { Handle::new(raw, destroy, "rdma_cm".into(), channel) }))
+        Ok(Self(unsafe { Handle::new(raw, destroy, "rdma_cm".into(), channel) }, options))
     }
 
     pub(super) fn raw(&self) -> *mut sys::rdma_cm_id {
@@ -148,6 +163,11 @@ impl Id {
 
     pub(super) fn channel(&self) -> &Arc<Channel> {
         self.0.parents()
+    }
+
+    /// Those that it was made with, or its listener's.
+    pub(super) fn options(&self) -> &CmOptions {
+        &self.1
     }
 
     fn library(&self) -> &'static Functions {
@@ -188,6 +208,14 @@ impl Id {
         }
         let cause = format!("{} bytes of private data exceed this message's {limit}", data.len());
         Err(Error::new(ErrorKind::MessageTooLong, cause).with_device(self.device_name()))
+    }
+
+    /// Sets an option of the level `RDMA_OPTION_ID`. `T` is the integer type that it takes.
+    pub(super) fn set_option<T: Copy>(&mut self, name: u32, mut value: T) -> Result<()> {
+        let (level, name) = (sys::RDMA_OPTION_ID as c_int, name as c_int);
+        let (value, len) = ((&raw mut value).cast(), size_of::<T>());
+        // SAFETY: the id is live, and `value` points to a local of `len` bytes.
+        unsafe { cm!(self.library(), rdma_set_option(self.raw(), level, name, value, len)) }
     }
 
     pub(super) fn listen(&mut self, address: SocketAddr, backlog: c_int) -> Result<()> {
@@ -258,6 +286,14 @@ impl Id {
 
     /// The next event, if one is waiting.
     pub(super) fn poll_event(&mut self) -> Result<Option<Event>> {
+        self.poll_event_with(Channel::new)
+    }
+
+    /// As [`poll_event`](Self::poll_event), with the channel for a request's id from `home`.
+    pub(super) fn poll_event_with(
+        &mut self,
+        home: impl FnOnce() -> Result<Arc<Channel>>,
+    ) -> Result<Option<Event>> {
         let (library, channel) = (self.library(), self.channel().raw.as_ptr());
         let (get, ack) = (library.rdma_get_cm_event.get()?, library.rdma_ack_cm_event.get()?);
         let mut raw = ptr::null_mut();
@@ -280,7 +316,7 @@ impl Id {
         };
         if event.kind == sys::RDMA_CM_EVENT_CONNECT_REQUEST {
             // SAFETY: the event's id is new, on our channel, and ours to destroy.
-            event.request = Some(unsafe { self.adopt(id) }?);
+            event.request = Some(unsafe { self.adopt(id, home()) }?);
         }
         Ok(Some(event))
     }
@@ -289,13 +325,17 @@ impl Id {
     ///
     /// # Safety
     /// `raw` is a live id on this id's channel, and nothing else destroys it.
-    unsafe fn adopt(&self, raw: *mut sys::rdma_cm_id) -> Result<Self> {
+    unsafe fn adopt(&self, raw: *mut sys::rdma_cm_id, home: Result<Arc<Channel>>) -> Result<Self> {
         // SAFETY: the caller's promise. After the migration, the id's channel is the new one.
         unsafe {
-            let moved = Channel::new().and_then(|channel| {
+            let moved = home.and_then(|channel| {
                 cm!(self.library(), rdma_migrate_id(raw, channel.raw.as_ptr())).map(|()| channel)
             });
-            let id = Self::own(raw, Arc::clone(moved.as_ref().unwrap_or(self.channel())));
+            let id = Self::own(
+                raw,
+                Arc::clone(moved.as_ref().unwrap_or(self.channel())),
+                self.1.clone(),
+            );
             moved.and(id)
         }
     }
@@ -304,34 +344,4 @@ impl Id {
 /// The kernel takes 0 as an error, and its timers overflow long before `c_int` does.
 fn millis(timeout: Duration) -> c_int {
     timeout.as_millis().clamp(1, 3_600_000) as c_int
-}
-
-impl Event {
-    /// The error for an event that ends an attempt to reach `peer`.
-    pub(super) fn failure(&self, peer: SocketAddr) -> Error {
-        // The reason that InfiniBand gives when nothing listens on the port.
-        const INVALID_SERVICE: i32 = 8;
-        let (kind, what) = match (self.kind, self.status) {
-            (sys::RDMA_CM_EVENT_REJECTED, INVALID_SERVICE) => {
-                (ErrorKind::ConnectionRefused, "nothing listens there")
-            }
-            (sys::RDMA_CM_EVENT_REJECTED, _) => (ErrorKind::ConnectionRefused, "the peer refused"),
-            (sys::RDMA_CM_EVENT_ADDR_ERROR, _) => {
-                (ErrorKind::Unreachable, "no RDMA device reaches that address")
-            }
-            (sys::RDMA_CM_EVENT_ROUTE_ERROR, _) => {
-                (ErrorKind::Unreachable, "there is no path to it")
-            }
-            (sys::RDMA_CM_EVENT_UNREACHABLE, _) => (ErrorKind::TimedOut, "the peer did not answer"),
-            (sys::RDMA_CM_EVENT_DEVICE_REMOVAL, _) => {
-                (ErrorKind::DeviceGone, "the device was removed")
-            }
-            _ => (ErrorKind::ConnectionRefused, "the handshake broke off"),
-        };
-        let error = match self.status {
-            ..0 => Error::from_errno("rdma_cm", -self.status).with_kind(kind),
-            _ => Error::new(kind, ""),
-        };
-        error.because(format_args!("cannot connect to {peer}: {what}"))
-    }
 }

@@ -5,11 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::id::Id;
+use super::failure::abandoned;
+use super::id::{Channel, Id};
 use super::target::{KEY, Target, agree, bring_up, offer};
-use super::{Connection, sys};
+use super::{CmOptions, Connection, sys};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
-use crate::sys::fd;
+use crate::sys::{descriptors, fd};
 
 /// Listens for connection requests. Its [`AsFd`] descriptor is readable when there may be one.
 #[doc(alias = "rdma_listen")]
@@ -21,13 +22,19 @@ impl Listener {
     /// on all devices. Port 0 picks a free one.
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind(address: SocketAddr) -> Result<Self> {
-        let mut id = Id::new()?;
-        id.listen(address, 1024).map_err(|error| {
+        Self::bind_with(address, &CmOptions::new())
+    }
+
+    /// As [`bind`](Self::bind), with options.
+    pub fn bind_with(address: SocketAddr, options: &CmOptions) -> Result<Self> {
+        let (backlog, mut id) = (options.checked_backlog()?, options.new_id()?);
+        id.listen(address, backlog).map_err(|error| {
             let error = error.because(format_args!("listening on {address}"));
             match error.errno() {
                 Some(libc::EADDRINUSE) => error.with_kind(ErrorKind::Busy),
                 Some(libc::ENODEV | libc::EADDRNOTAVAIL) => {
-                    error.with_kind(ErrorKind::NoDevice).because("no RDMA device has that address")
+                    let error = error.with_kind(ErrorKind::NoDevice);
+                    descriptors::blame(error.because("no RDMA device has that address"))
                 }
                 _ => error,
             }
@@ -40,9 +47,20 @@ impl Listener {
         self.0.local_addr()
     }
 
-    /// Takes the next request, if one is waiting.
+    /// Takes the next request, if one is waiting. Each takes a file descriptor, and without one the
+    /// error is `DescriptorLimit` and the request goes on waiting.
     pub fn poll_request(&mut self) -> Result<Option<Request>> {
-        while let Some(event) = self.0.poll_event()? {
+        while self.0.channel().has_event(Duration::ZERO) {
+            let home = match Channel::new() {
+                Err(error) if error.kind() == ErrorKind::DescriptorLimit => return Err(error),
+                home => home,
+            };
+            let Some(event) = self.0.poll_event_with(|| home)? else {
+                // librdmacm drops a request, and says nothing, if it cannot open its device.
+                let shortage = descriptors::shortage();
+                return shortage
+                    .map_or(Ok(None), |error| Err(error.with_verb("rdma_get_cm_event")));
+            };
             if let Some(id) = event.request {
                 return Ok(Some(Request {
                     id,
@@ -111,24 +129,30 @@ impl Request {
 
     /// Connects `target`, whose receives should be posted, and answers the peer. It does not wait:
     /// the connection reports when the peer has confirmed. On iWARP, let the peer send first.
+    ///
+    /// # Errors
+    /// `ConnectionAborted` if the peer has given up. Close the queue pair, and take the next request.
     #[doc(alias = "rdma_accept")]
     pub fn accept(self, mut target: impl Target, private_data: &[u8]) -> Result<Connection> {
         let Self { mut id, private_data: theirs, reads } = self;
         id.check_private_data(private_data, 196)?;
-        target.connect_with(KEY, |qp| {
+        let peer = id.peer_addr();
+        let accepted = target.connect_with(KEY, |qp| {
             let mut offer = offer(&id, qp, private_data)?;
             offer.reads = agree(offer.reads, reads);
             bring_up(&mut id, qp, offer.reads)?;
             id.accept(&offer)
-        })?;
+        });
+        accepted.map_err(|error| abandoned(error, peer))?;
         Ok(Connection::accepted(id, theirs))
     }
 
-    /// Refuses the request. The peer gets `private_data` with its error.
+    /// Refuses the request. The peer gets `private_data` with its error. This is `ConnectionAborted`
+    /// if the peer has given up already.
     #[doc(alias = "rdma_reject")]
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         self.id.check_private_data(private_data, 148)?;
-        self.id.reject(private_data)
+        self.id.reject(private_data).map_err(|error| abandoned(error, self.id.peer_addr()))
     }
 
     /// The `struct rdma_cm_id *`, valid as long as `self` or its connection is.

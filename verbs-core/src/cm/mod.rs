@@ -26,13 +26,17 @@
 mod address;
 mod connect;
 mod connection;
+mod failure;
 mod id;
 mod listen;
+mod options;
 mod stage;
 mod sys;
 mod target;
 
-pub use connect::{ConnectError, Connecting, Connector};
+pub use connect::{Connecting, Connector};
 pub use connection::{Connection, ConnectionEvent};
+pub use failure::{ConnectError, RejectReason};
 pub use listen::{Listener, Request};
+pub use options::CmOptions;
 pub use target::Target;

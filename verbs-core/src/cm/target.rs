@@ -1,15 +1,18 @@
 //! The queue pair that a connection is for.
 
+use super::CmOptions;
 use super::id::{Id, Offer};
+use crate::ah::AhAttr;
 use crate::error::{ErrorExt, ErrorKind, Result};
-use crate::qp::{Qp, QpState, Transport};
+use crate::qp::{DEFAULT_HOP_LIMIT, Qp, QpState, Settings, Transport, timeout_code};
 use crate::worker::{QpId, Worker};
 use sealed::Key;
 
 /// An RC queue pair for the manager to connect: `(&mut Worker, QpId)`, or a raw `&Qp`.
 ///
-/// Of its spec, the depths, the access rights, the retries, their timers and `max_reads` apply. The
-/// port, the GID, the MTU and the rest of the path are the manager's choice.
+/// Of its spec, the depths, the access rights, the retries, their timers and `max_reads` apply, and so
+/// do a traffic class, service level, hop limit and flow label that it sets. The port, the GID, the
+/// P_Key and the MTU are the manager's choice.
 ///
 /// A target lends its queue pair to the manager alone:
 ///
@@ -75,6 +78,7 @@ pub(super) fn offer<'a>(id: &Id, qp: &Qp, private_data: &'a [u8]) -> Result<Offe
         return Err(context.error(ErrorKind::InvalidInput, cause));
     }
     qp.reserve_for_manager()?;
+    qp.note_peer_socket(id.peer_addr());
     Ok(Offer {
         qp_num: qp.qp_num(),
         srq: qp.has_srq(),
@@ -91,6 +95,7 @@ pub(super) fn bring_up(id: &mut Id, qp: &Qp, (reads_in, reads_out): (u8, u8)) ->
     // The manager suggests the retries that the peer has offered, which are also its own.
     let peer_waits = settings.waits_for_receives
         && id.qp_attr(QpState::RTS)?.rnr_retry == Some(crate::qp::FOR_EVER);
+    let timeout = id.options().ack_timeout.map_or(settings.timeout_code(), timeout_code);
     for state in [QpState::INIT, QpState::RTR, QpState::RTS] {
         let mut attr = id.qp_attr(state)?;
         // On iWARP the kernel takes the last step itself.
@@ -98,11 +103,12 @@ pub(super) fn bring_up(id: &mut Id, qp: &Qp, (reads_in, reads_out): (u8, u8)) ->
             continue;
         }
         attr.access = attr.access.map(|allowed| allowed & qp.access());
+        attr.path = attr.path.map(|path| adjust(path, settings, id.options()));
         for (field, own) in [
             (&mut attr.max_dest_rd_atomic, reads_in),
             (&mut attr.max_rd_atomic, reads_out),
             (&mut attr.min_rnr_timer, settings.rnr_timer_code(peer_waits)),
-            (&mut attr.timeout, settings.timeout_code()),
+            (&mut attr.timeout, timeout),
             (&mut attr.retry_cnt, settings.retries),
             (&mut attr.rnr_retry, settings.rnr_retries),
         ] {
@@ -111,6 +117,24 @@ pub(super) fn bring_up(id: &mut Id, qp: &Qp, (reads_in, reads_out): (u8, u8)) ->
         qp.modify(&attr)?;
     }
     Ok(())
+}
+
+/// The manager's path, with what the program or else the operator has chosen for this side's packets.
+fn adjust(mut path: AhAttr, settings: &Settings, options: &CmOptions) -> AhAttr {
+    let level = settings.service_level.or(settings.inherited.service_level);
+    path.service_level = level.unwrap_or(path.service_level);
+    if let Some(route) = &mut path.grh {
+        let class = settings.traffic_class.or(options.type_of_service);
+        route.traffic_class =
+            class.or(settings.inherited.traffic_class).unwrap_or(route.traffic_class);
+        if settings.hop_limit != DEFAULT_HOP_LIMIT {
+            route.hop_limit = settings.hop_limit;
+        }
+        if settings.flow_label != 0 {
+            route.flow_label = settings.flow_label;
+        }
+    }
+    path
 }
 
 /// The lower of two sides' limits on reads, each way.

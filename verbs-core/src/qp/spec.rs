@@ -13,6 +13,8 @@ use crate::device::{GidSelector, Mtu};
 use crate::memory::Access;
 use crate::worker::SrqId;
 
+pub(crate) const DEFAULT_HOP_LIMIT: u8 = 64;
+
 /// The service that a queue pair gives.
 #[doc(alias = "ibv_qp_type")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -243,7 +245,7 @@ impl QpSpec {
             service_level: None,
             traffic_class: None,
             inherited: Inherited::default(),
-            hop_limit: 64,
+            hop_limit: DEFAULT_HOP_LIMIT,
             flow_label: 0,
             ack_timeout: Duration::from_millis(268),
             retries: 6,
@@ -304,9 +306,13 @@ impl Settings {
 
     /// [`ack_timeout`](Self::ack_timeout) in the specification's code.
     pub fn timeout_code(&self) -> u8 {
-        let covers = |&code: &u8| Duration::from_nanos(4096 << code) >= self.ack_timeout;
-        (1..=31).find(covers).unwrap_or(0)
+        timeout_code(self.ack_timeout)
     }
+}
+
+/// An ACK timeout in the specification's code.
+pub(crate) fn timeout_code(timeout: Duration) -> u8 {
+    (1..=31).find(|&code: &u8| Duration::from_nanos(4096 << code) >= timeout).unwrap_or(0)
 }
 
 macro_rules! plain_spec {

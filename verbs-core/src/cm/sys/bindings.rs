@@ -672,6 +672,19 @@ pub type PFN_rdma_get_cm_event = unsafe extern "C" fn(
 ) -> ::core::ffi::c_int;
 pub type PFN_rdma_ack_cm_event =
     unsafe extern "C" fn(event: *mut rdma_cm_event) -> ::core::ffi::c_int;
+pub const RDMA_OPTION_ID: ::core::ffi::c_uint = 0;
+pub const RDMA_OPTION_IB: ::core::ffi::c_uint = 1;
+pub const RDMA_OPTION_ID_TOS: ::core::ffi::c_uint = 0;
+pub const RDMA_OPTION_ID_REUSEADDR: ::core::ffi::c_uint = 1;
+pub const RDMA_OPTION_ID_AFONLY: ::core::ffi::c_uint = 2;
+pub const RDMA_OPTION_ID_ACK_TIMEOUT: ::core::ffi::c_uint = 3;
+pub type PFN_rdma_set_option = unsafe extern "C" fn(
+    id: *mut rdma_cm_id,
+    level: ::core::ffi::c_int,
+    optname: ::core::ffi::c_int,
+    optval: *mut ::core::ffi::c_void,
+    optlen: usize,
+) -> ::core::ffi::c_int;
 pub type PFN_rdma_migrate_id = unsafe extern "C" fn(
     id: *mut rdma_cm_id,
     channel: *mut rdma_event_channel,

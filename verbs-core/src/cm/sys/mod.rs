@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 
 pub(super) use bindings::*;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sys::library::load_sibling;
+use crate::sys::loader::load_once;
 
 crate::__symbols! {
     pub(super) struct Functions {
@@ -18,6 +19,7 @@ crate::__symbols! {
         rdma_migrate_id: PFN_rdma_migrate_id = "RDMACM_1.0" since 0,
         rdma_get_cm_event: PFN_rdma_get_cm_event = "RDMACM_1.0" since 0,
         rdma_ack_cm_event: PFN_rdma_ack_cm_event = "RDMACM_1.0" since 0,
+        rdma_set_option: PFN_rdma_set_option = "RDMACM_1.0" since 0,
         rdma_bind_addr: PFN_rdma_bind_addr = "RDMACM_1.0" since 0,
         rdma_listen: PFN_rdma_listen = "RDMACM_1.0" since 0,
         rdma_resolve_addr: PFN_rdma_resolve_addr = "RDMACM_1.0" since 0,
@@ -33,12 +35,12 @@ crate::__symbols! {
 
 /// Loads the library, once.
 pub(super) fn functions() -> Result<&'static Functions> {
-    static FUNCTIONS: OnceLock<Result<Functions>> = OnceLock::new();
+    static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
     // SAFETY: librdmacm is one of rdma-core's libraries, and its versioned symbols have the types
     // in its header.
     let load = || unsafe {
         let library = load_sibling("librdmacm.so.1", "librdmacm1")?;
         Ok(Functions::load(|name, version| library.address(name, Some(version))))
     };
-    FUNCTIONS.get_or_init(load).as_ref().map_err(Error::clone)
+    load_once(&FUNCTIONS, load)
 }
