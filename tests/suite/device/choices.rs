@@ -96,6 +96,13 @@ fn a_peer_that_is_refused_does_not_decide_the_gid_for_the_next(env: &Env) -> Res
     env.sim().fail_next("modify_qp", libc::ETIMEDOUT);
     refused(worker.connect(a, &peer.with_gid(six)), ErrorKind::Unreachable, &[]);
     worker.connect(a, &peer)?;
+
+    // This one has announced its GID, and is told which would have done.
+    env.sim().fail_next("modify_qp", libc::ETIMEDOUT);
+    let elsewhere = worker.endpoint(a)?.with_gid("198.19.9.9".parse()?);
+    add_address(env.sim(), 1, 9, "198.19.0.0");
+    let words = ["announced 198.18.", "but 198.19.", "VERBS_GID_SUBNET"];
+    refused(worker.connect(b, &elsewhere), ErrorKind::Unreachable, &words);
     worker.connect(b, &worker.endpoint(a)?)?;
     ping(&mut worker, a, b)
 }

@@ -102,7 +102,7 @@ impl Qp {
                 .rnr_retry(settings.rnr_retries)
                 .max_rd_atomic(route.max_reads_out.min(peer.max_reads));
         }
-        modify(&rtr)?;
+        modify(&rtr).map_err(|error| self.suggest_gid(error, &route, peer.gid))?;
         // Only now, so that a peer which cannot be reached does not decide the GID for the next.
         *held = Some(route);
         modify(&rts)

@@ -7,7 +7,7 @@ use crate::ah::{AhAttr, GlobalRoute};
 use crate::defaults::{GidTable, Wanted};
 use crate::device::{Gid, GidEntry, LinkLayer, Mtu, PortAttr};
 use crate::endpoint::MASK_24;
-use crate::error::{ErrorExt, ErrorKind, Result};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::memory::Access;
 
 /// The local side of a queue pair's paths: what its endpoint announces.
@@ -95,6 +95,24 @@ impl Qp {
             route.port.lid = now.lid;
         }
         route
+    }
+
+    /// Adds to the error of a connection that was not made, if its GID was announced before the peer
+    /// was known and another suits that peer better.
+    pub(super) fn suggest_gid(&self, error: Error, tried: &Route, peer: Gid) -> Error {
+        if error.kind() != ErrorKind::Unreachable {
+            return error;
+        }
+        let better = self.find_route(None, Some(peer), false).ok().and_then(|route| route.gid);
+        match tried.gid.as_ref().zip(better) {
+            Some((tried, better)) if tried.gid != better.gid => error.because(format_args!(
+                "the endpoint announced {}, but {} suits this peer: choose it with `gid`, \
+                 `gid_hint` or VERBS_GID_SUBNET",
+                tried.gid.to_ip(),
+                better.gid.to_ip()
+            )),
+            _ => error,
+        }
     }
 
     fn gid_in_slot(&self, port: &PortAttr, index: u8) -> Result<GidEntry> {
