@@ -168,6 +168,11 @@ pub fn connect_with(
     qp.connect_with(peer, modify)
 }
 
+/// Whether `qp` is on a thread domain.
+pub fn has_thread_domain(qp: &Qp) -> bool {
+    qp.pd().has_thread_domain()
+}
+
 /// Keeps `object` alive until `qp` is destroyed, which is for ever if that fails.
 pub fn keep_with_qp(qp: &Qp, object: impl Send + Sync + 'static) {
     qp.keep(Box::new(object));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{ErrorKind, Result};
 use crate::handle::{Handle, ObjectId, sole_owner};
-use crate::qp::{Excess, PostError, PostRecv, RecvCall, RecvWr, post_list};
+use crate::qp::{Excess, PostError, PostRecv, RecvCall, RecvWr, amended_post_srq_recv, post_list};
 use crate::sys;
 
 /// The options of a shared receive queue.
@@ -99,6 +99,7 @@ impl Srq {
                 context.error(ErrorKind::Unsupported, "the device has no shared receive queues")
             );
         };
+        let post = if context.quirks().is_proven { post } else { amended_post_srq_recv };
         let grh = u32::from(options.for_ud);
         let most = limits.max_srq_sge.saturating_sub(grh);
         context.require_within("the SRQ's depth", options.depth, 1, limits.max_srq_wr)?;

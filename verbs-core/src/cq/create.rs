@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 use super::channel::Membership;
+use super::classic_poll::ClassicPoll;
 use super::orphans::Orphans;
 use super::{CompChannel, Cq, CqCore, Parents, poll};
 use crate::device::{Context, Gid};
@@ -140,9 +141,14 @@ impl CqOptions {
         Ok(())
     }
 
-    fn to_c(&self, id: ObjectId, channel: Option<&CompChannel>) -> sys::ibv_cq_init_attr_ex {
+    fn to_c(
+        &self,
+        id: ObjectId,
+        fields: u32,
+        channel: Option<&CompChannel>,
+    ) -> sys::ibv_cq_init_attr_ex {
         let when = |wanted: bool, bit: u32| if wanted { bit } else { 0 };
-        let wc_flags = sys::IBV_WC_STANDARD_FLAGS
+        let wc_flags = fields
             | when(self.timestamps, sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)
             | when(self.wall_clock, sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK);
         sys::ibv_cq_init_attr_ex {
@@ -257,13 +263,15 @@ pub unsafe fn create_cq_with(
     options.check(context, extended)?;
     let destroy = context.verbs().ibv_destroy_cq.named()?;
     let id = ObjectId::next();
+    let quirks = context.quirks();
+    let fields = sys::IBV_WC_STANDARD_FLAGS & !quirks.refused_wc_fields(options.timestamps);
     let mut attempt = |channel: Option<CompChannel>| {
-        let mut attr = options.to_c(id, channel.as_ref());
+        let mut attr = options.to_c(id, fields, channel.as_ref());
         context.pointer(verb, || create(&mut attr)).map(|raw| (raw, channel))
     };
     let (raw, channel) = match &options.channel {
         Events::Given(channel) => attempt(Some(channel.clone())),
-        Events::Own if context.quirks().has_data_path => {
+        Events::Own if quirks.has_data_path => {
             match context.create_comp_channel().and_then(|channel| attempt(Some(channel))) {
                 // Early EFA devices have no events.
                 Err(error) if error.kind() == ErrorKind::Unsupported => attempt(None),
@@ -285,29 +293,39 @@ pub unsafe fn create_cq_with(
     };
     // SAFETY: the caller's promise.
     let handle = unsafe { context.own(raw, destroy, parents) };
-    let garbles_reads = context.quirks().garbles_reads(vendor.entry_size);
-    let keeps_orphans = vendor.unsolicited && context.quirks().keeps_orphaned_completions;
+    let garbles_reads = quirks.garbles_reads(vendor.entry_size);
+    let keeps_orphans = vendor.unsolicited && quirks.keeps_orphaned_completions;
     let orphans = keeps_orphans.then(Orphans::default);
-    let pollable = vendor.refusal.is_none() && context.quirks().has_data_path;
-    // SAFETY: the context and the queue are live, and the queue is extended if the vendor says so.
+    let pollable = vendor.refusal.is_none() && quirks.has_data_path;
+    let has_source_lid = fields & sys::IBV_WC_EX_WITH_SLID != 0;
+    // SAFETY: the context is live, and its table never changes.
+    let poll_cq = unsafe { (*context.raw()).ops.poll_cq }.filter(|_| pollable);
+    let poll_cq = poll_cq.unwrap_or(poll::refuse_poll);
+    // Only the provider's own poll has timestamps.
+    let polls_classically = extended && quirks.misreads_recv_opcodes && !options.timestamps;
+    let classic_poll = polls_classically.then(|| ClassicPoll::new(raw.as_ptr(), poll_cq));
+    let in_place = classic_poll.as_ref().map_or(raw.as_ptr().cast(), ClassicPoll::as_raw);
+    // SAFETY: the queue is live, and is extended if the vendor says so.
     // Nothing can raise an event on it yet, so nothing else reads its user context.
-    let (poll_cq, (start_poll, next_poll)) = unsafe {
+    let (start_poll, next_poll) = unsafe {
         (*raw.as_ptr()).cq_context = id.as_context();
-        let classic = (*context.raw()).ops.poll_cq.filter(|_| pollable);
-        let in_place = (pollable && extended).then(|| raw.cast::<sys::ibv_cq_ex>().as_ref());
-        (
-            classic.unwrap_or(poll::refuse_poll),
-            poll::functions(in_place, context.quirks(), options.wall_clock),
-        )
+        if extended && !has_source_lid {
+            poll::blank_source_lid(in_place);
+        }
+        poll::functions((pollable && extended).then(|| &*in_place), quirks, options.wall_clock)
     };
     Ok(Cq {
         raw: raw.as_ptr(),
+        in_place,
+        _classic_poll: classic_poll,
         poll_cq,
         start_poll,
         next_poll,
-        restarts: context.quirks().next_poll_is_broken,
+        restarts: quirks.next_poll_is_broken,
         gate: (lock_free || orphans.is_some()).then(Mutex::default),
         extended,
+        most_entries: if quirks.is_proven { u32::MAX } else { options.entries },
+        has_source_lid,
         timestamps: options.timestamps,
         wall_clock: options.wall_clock,
         vendor,

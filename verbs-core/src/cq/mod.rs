@@ -1,6 +1,7 @@
 //! Completion queues.
 
 mod channel;
+mod classic_poll;
 mod create;
 mod orphans;
 mod poll;
@@ -47,7 +48,8 @@ pub trait CompletionQueue {
     /// How many completions it holds, which can be more than was asked for.
     fn capacity(&self) -> u32 {
         // SAFETY: the queue is live, and only a resize changes the field.
-        unsafe { (*self.as_cq().raw()).cqe }.max(0) as u32
+        let reported = unsafe { (*self.as_cq().raw()).cqe }.max(0) as u32;
+        reported.min(self.as_cq().most_entries)
     }
 
     /// Where its events go, if anywhere.
@@ -121,6 +123,9 @@ pub(crate) type NextPoll = unsafe extern "C" fn(*mut sys::ibv_cq_ex) -> c_int;
 #[doc(alias = "ibv_cq", alias = "ibv_cq_ex")]
 pub struct Cq {
     raw: *mut sys::ibv_cq,
+    /// What a [`Poll`] reads: `raw`, or else `_classic_poll`.
+    in_place: *mut sys::ibv_cq_ex,
+    _classic_poll: Option<Arc<classic_poll::ClassicPoll>>,
     /// The provider's functions, or refusals in their place, so that polling needs no check.
     poll_cq: PollCq,
     start_poll: StartPoll,
@@ -131,13 +136,17 @@ pub struct Cq {
     /// [orphans](orphans) has it too, so that other queues' polls pay for one test only.
     gate: Option<Mutex<()>>,
     extended: bool,
+    /// How many entries may be used, whatever the provider reports.
+    most_entries: u32,
+    /// Whether a [`Poll`] can tell a datagram's source LID and service level.
+    has_source_lid: bool,
     pub(crate) timestamps: bool,
     pub(crate) wall_clock: bool,
     pub(crate) vendor: CqVendor,
     pub(crate) core: Arc<CqCore>,
 }
 
-// SAFETY: `raw` is the core's own pointer. The provider's lock or `gate` guards every safe use.
+// SAFETY: the pointers are to what the queue itself holds. The provider's lock or `gate` guards every safe use.
 unsafe impl Send for Cq {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Cq {}

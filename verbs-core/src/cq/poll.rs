@@ -73,6 +73,22 @@ pub(super) fn functions(
     cq.and_then(complete).unwrap_or((refuse_start, restart))
 }
 
+/// Gives a queue that was created without source LIDs and service levels readers that say 0. libmlx4
+/// leaves those pointers uninitialised.
+///
+/// # Safety
+/// The queue is live and extended, and nothing else uses it yet.
+pub(super) unsafe fn blank_source_lid(cq: *mut sys::ibv_cq_ex) {
+    extern "C" fn blank<T: Default>(_: *mut sys::ibv_cq_ex) -> T {
+        T::default()
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        (*cq).read_slid = Some(blank);
+        (*cq).read_sl = Some(blank);
+    }
+}
+
 impl Cq {
     /// Has each poll end and restart at every entry, or no longer, on a provider that
     /// [needs that](Quirks::keeps_orphaned_completions) only for some entries.
@@ -111,7 +127,7 @@ impl<'cq> Poll<'cq> {
     /// As for [`start_poll`](super::CompletionQueue::start_poll).
     #[inline]
     pub(crate) unsafe fn start(cq: &'cq Cq) -> Result<Option<Self>> {
-        let raw = cq.raw.cast();
+        let raw = cq.in_place;
         // SAFETY: this is the live queue's own function, or a refusal that ignores its arguments.
         match unsafe { (cq.start_poll)(raw, &mut sys::ibv_poll_cq_attr::default()) } {
             0 => Ok(Some(Self { raw, cq, _not_send: PhantomData })),
@@ -125,7 +141,7 @@ impl<'cq> Poll<'cq> {
     /// This thread has started a poll of `cq`, and has forgotten it.
     #[inline]
     pub(crate) unsafe fn resume(cq: &'cq Cq) -> Self {
-        Self { raw: cq.raw.cast(), cq, _not_send: PhantomData }
+        Self { raw: cq.in_place, cq, _not_send: PhantomData }
     }
 
     /// Moves to the next completion. If there is none, the poll has ended.
@@ -191,7 +207,8 @@ impl<'cq> Poll<'cq> {
         read!(self, read_vendor_err)
     }
 
-    /// What completed. On EFA an RDMA read reports `SEND`.
+    /// What completed. On EFA an RDMA read reports `SEND`. On irdma with timestamps, a receive
+    /// reports what its sender posted: `SEND` or `RDMA_WRITE`.
     #[inline]
     pub fn opcode(&self) -> Option<WcOpcode> {
         self.when_ok(|| WcOpcode::from_raw(read!(self, read_opcode)))
@@ -224,14 +241,14 @@ impl<'cq> Poll<'cq> {
     /// The LID that a datagram came from. On EFA it is the number of the sender's address handle.
     #[inline]
     pub fn slid(&self) -> Option<u16> {
-        self.when_ok(|| read!(self, read_slid) as u16)
+        self.when_ok(|| read!(self, read_slid) as u16).filter(|_| self.cq.has_source_lid)
     }
 
     /// The service level that a datagram came with, on InfiniBand. On Ethernet mlx5 puts the
     /// packet's type here, so a reply must not copy it.
     #[inline]
     pub fn service_level(&self) -> Option<u8> {
-        self.when_ok(|| read!(self, read_sl))
+        self.when_ok(|| read!(self, read_sl)).filter(|_| self.cq.has_source_lid)
     }
 
     /// When the request completed, on the [device's clock](crate::Context::read_clock).

@@ -139,10 +139,10 @@ impl Context {
         &self.0.held_events
     }
 
-    /// Held while a QP number is taken, or is freed with completions still in a CQ. libefa 44
-    /// crashes if it polls one of those after the number has gone to a new QP.
+    /// Held while a QP number is taken, or is freed with completions still in a CQ. Some
+    /// providers would give those to a new QP of that number, and libefa 44 crashes then.
     pub(crate) fn lock_qp_numbers(&self) -> Option<std::sync::MutexGuard<'_, ()>> {
-        self.quirks().keeps_orphaned_completions.then(|| lock(&self.0.qp_numbers))
+        self.quirks().confuses_reused_qp_numbers.then(|| lock(&self.0.qp_numbers))
     }
 
     /// Held across each call that creates or destroys a QP, and no longer. libefa 65 clears a

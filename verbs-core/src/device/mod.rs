@@ -165,7 +165,7 @@ impl Device {
     }
 
     fn quirks_as(&self, family: Family) -> Quirks {
-        Quirks::new(family, self.library().release(), self.is_iwarp())
+        Quirks::new(family, self.library().exact_release(), self.is_iwarp())
     }
 
     fn guess_family(&self) -> Family {

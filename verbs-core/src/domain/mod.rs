@@ -149,6 +149,11 @@ impl PdCore {
         self.handle.parents().parent.as_ref()
     }
 
+    /// The domain that this one is over, or else itself.
+    pub(crate) fn plain(self: &Arc<Self>) -> &Arc<Self> {
+        self.parts().map_or(self, |parts| &parts.plain)
+    }
+
     pub(crate) fn is_parent(&self) -> bool {
         self.parts().is_some()
     }

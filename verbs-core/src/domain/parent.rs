@@ -52,7 +52,7 @@ impl Context {
 
 /// What a parent domain keeps alive.
 pub(super) struct Parts {
-    plain: Arc<PdCore>,
+    pub(super) plain: Arc<PdCore>,
     pub(super) thread_domain: Option<ThreadDomain>,
     callbacks: Option<Arc<Callbacks>>,
 }
@@ -78,8 +78,7 @@ impl ParentDomain {
     /// Starts a parent domain over `pd`. Over another parent domain, it takes that one's keys and
     /// neither its thread domain nor its allocator.
     pub fn builder(pd: &(impl ProtectionDomain + ?Sized)) -> ParentDomainBuilder {
-        let core = pd.as_pd().core();
-        let plain = Arc::clone(core.parts().map_or(core, |parts| &parts.plain));
+        let plain = Arc::clone(pd.as_pd().core().plain());
         ParentDomainBuilder { plain, thread_domain: None, allocator: None }
     }
 
@@ -95,12 +94,20 @@ impl ParentDomain {
 }
 
 impl Pd {
-    /// This domain if it has a thread domain, or else one with its allocator and a new one.
+    /// This domain if it has a thread domain, or else one with its allocator and a new one. Where the
+    /// machine [has none](crate::quirks::Quirks::may_lack_thread_domains), it is this domain too.
     pub(crate) fn with_thread_domain(&self) -> Result<Self> {
         if self.core().has_thread_domain() {
             return Ok(self.clone());
         }
-        let mut builder = ParentDomain::builder(self).thread_domain(self.context().alloc_td()?);
+        let may_lack = self.context().quirks().may_lack_thread_domains;
+        let thread_domain = match self.context().alloc_td() {
+            Err(error) if may_lack && error.kind() == ErrorKind::Unsupported => {
+                return Ok(self.clone());
+            }
+            other => other?,
+        };
+        let mut builder = ParentDomain::builder(self).thread_domain(thread_domain);
         if let Some(callbacks) = self.core().parts().and_then(|parts| parts.callbacks.as_ref()) {
             builder = builder.allocator(callbacks.share());
         }

@@ -68,11 +68,12 @@ impl Mr {
     }
 
     /// Registers a pool's block. No peer can reach it, so the device touches only the buffers that
-    /// work requests name.
+    /// work requests name. Those are read only after their completions, so ordering can be relaxed.
     pub(super) fn of_pool(pd: &Arc<PdCore>, block: Block, when_full: WhenFull) -> Result<Self> {
         let (start, len) = (block.as_ptr(), block.len());
+        let access = Access::LOCAL_WRITE | Access::RELAXED_ORDERING;
         // SAFETY: the block is the only user of its memory, and it moves into the registration.
-        unsafe { Self::reg_mr(pd, start, len, Access::LOCAL_WRITE, Box::new(block), when_full) }
+        unsafe { Self::reg_mr(pd, start, len, access, Box::new(block), when_full) }
     }
 
     /// # Safety
@@ -90,7 +91,7 @@ impl Mr {
             let register = pd.context().verbs().ibv_reg_mr_iova2.get()?;
             let iova = start.expose_provenance() as u64;
             // SAFETY: the domain is live, and the caller vouches for the memory.
-            Ok(move || unsafe { register(pd.raw(), start.cast(), len, iova, access.bits()) })
+            Ok(move |access| unsafe { register(pd.raw(), start.cast(), len, iova, access) })
         })
     }
 
@@ -105,14 +106,16 @@ impl Mr {
             WhenFull::ReleaseIdle,
             || {
                 let register = pd.context().verbs().ibv_reg_dmabuf_mr.get()?;
-                let (fd, access) = (fd.as_raw_fd(), access.bits() as c_int);
+                let fd = fd.as_raw_fd();
                 // SAFETY: the domain is live and the descriptor is open. No Rust object is involved.
-                Ok(move || unsafe { register(pd.raw(), offset, len, iova, fd, access) })
+                Ok(move |access| unsafe {
+                    register(pd.raw(), offset, len, iova, fd, access as c_int)
+                })
             },
         )
     }
 
-    fn register<F: Fn() -> *mut sys::ibv_mr>(
+    fn register<F: Fn(u32) -> *mut sys::ibv_mr>(
         pd: &Arc<PdCore>,
         verb: &'static str,
         asked: Asked,
@@ -130,8 +133,18 @@ impl Mr {
         }
         let deregister = context.verbs().ibv_dereg_mr.named()?;
         let register = prepare()?;
+        let attempt = |access: Access| context.pointer(verb, || register(access.bits()));
+        // mana's first drivers refuse the flag, where they should ignore it.
+        let may_refuse = access.contains(Access::RELAXED_ORDERING) && !context.quirks().is_proven;
         let raw = when_full.run(|| {
-            context.pointer(verb, &register).map_err(|error| unregistered(context, error, asked))
+            attempt(access)
+                .or_else(|error| match error.errno() {
+                    Some(libc::EINVAL | libc::EOPNOTSUPP) if may_refuse => {
+                        attempt(access - Access::RELAXED_ORDERING)
+                    }
+                    _ => Err(error),
+                })
+                .map_err(|error| unregistered(context, error, asked))
         })?;
         // SAFETY: the registration is new, and this is its library's destructor.
         Ok(Self { handle: unsafe { context.own(raw, deregister, (Arc::clone(pd), owner)) } })

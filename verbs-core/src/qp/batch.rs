@@ -13,6 +13,9 @@ use crate::sys;
 /// Requests that are being built straight into a send queue, for one doorbell. Dropping it
 /// discards them.
 ///
+/// Only on mlx5, EFA and rxe are those the provider's own calls. On other devices the batch collects
+/// its requests, and `complete` gives them to `ibv_post_send`.
+///
 /// ```no_run
 /// # use verbs_core::{Qp, RemoteRegion, raw::*};
 /// # fn example(qp: &Qp, pages: &[Sge], to: RemoteRegion) -> verbs_core::Result<()> {
@@ -253,7 +256,8 @@ impl Batch<'_> {
     /// Posts the batch and rings the doorbell.
     ///
     /// After an error, mlx5 and EFA have posted nothing. rxe can fail at the doorbell with the
-    /// requests queued, so their memory is free only once the queue pair is destroyed.
+    /// requests queued, and other providers may have posted some, so there their memory is free only
+    /// once the queue pair is destroyed.
     #[doc(alias = "ibv_wr_complete")]
     #[inline]
     pub fn complete(self) -> Result<()> {
@@ -269,7 +273,8 @@ impl Batch<'_> {
         }
     }
 
-    /// The `struct ibv_qp_ex *`, for building requests that are not wrapped here.
+    /// The `struct ibv_qp_ex *`, for building requests that are not wrapped here. Those must be among
+    /// the queue pair's [`send_ops`](super::QpBuilder::send_ops), and then it is the provider's own.
     #[inline]
     pub fn as_raw(&self) -> *mut c_void {
         self.raw.cast()

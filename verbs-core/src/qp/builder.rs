@@ -1,32 +1,30 @@
-//! Creating a queue pair.
+//! The options of a queue pair, and checking them against the device.
 
 use std::fmt;
-use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
-use super::{Abilities, Control, Parents, Qp, QpCaps, QpSpec, SendOps, Transport, post};
+use super::{Abilities, Control, Parents, Qp, QpSpec, SendOps, Transport, post};
 use crate::cq::{CompletionQueue, CqCore};
 use crate::device::{AtomicCap, PortAttr};
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::srq::{Srq, SrqCore};
-use crate::sys::{self, inline};
 
 /// The raw tier's options of a [`Qp`], on top of its spec.
 #[doc(alias = "ibv_qp_init_attr", alias = "ibv_qp_init_attr_ex")]
 #[must_use]
 pub struct QpBuilder {
-    pd: Arc<PdCore>,
-    spec: QpSpec,
-    send_cq: Arc<CqCore>,
-    recv_cq: Arc<CqCore>,
-    srq: Option<Arc<SrqCore>>,
-    send_ops: Option<SendOps>,
-    classic: bool,
-    signal_all: bool,
-    in_worker: bool,
+    pub(super) pd: Arc<PdCore>,
+    pub(super) spec: QpSpec,
+    pub(super) send_cq: Arc<CqCore>,
+    pub(super) recv_cq: Arc<CqCore>,
+    pub(super) srq: Option<Arc<SrqCore>>,
+    pub(super) send_ops: Option<SendOps>,
+    pub(super) classic: bool,
+    pub(super) signal_all: bool,
+    pub(super) in_worker: bool,
 }
 
 impl Qp {
@@ -124,37 +122,18 @@ impl QpBuilder {
         self.check(&abilities)?;
         let destroy = context.verbs().ibv_destroy_qp.named()?;
         let id = ObjectId::next();
-
-        let wanted = self.to_c(id, &abilities, abilities.extended && !self.classic);
-        let mut attr = wanted;
-        let mut created = self.create(&mut attr);
-        let may_be_classic = self.send_ops.is_none() && settings.vendor.is_none();
-        if may_be_classic
-            && wanted.send_ops_flags != 0
-            && created.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported)
-        {
-            attr = self.to_c(id, &abilities, false);
-            created = self.create(&mut attr);
-        }
-        let raw = created.map_err(|error| error.because(Asked(settings.transport, wanted.cap)))?;
+        let (raw, attr) = self.create(id, &abilities)?;
 
         for cq in [&self.send_cq, &self.recv_cq] {
             cq.used.store(true, Ordering::Relaxed);
         }
-        let parents = Parents {
-            attached: Mutex::default(),
-            _srq: self.srq.clone(),
-            cqs: [Arc::clone(&self.send_cq), Arc::clone(&self.recv_cq)],
-            pd: Arc::clone(&self.pd),
-        };
         // SAFETY: the queue pair is new, and this is its library's destructor.
-        let handle = unsafe { context.own(raw, destroy, parents) };
-        let extended = attr.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+        let handle = unsafe { context.own(raw, destroy, self.parents()) };
         // SAFETY: the queue pair is live, and was made from these settings. It is in RESET, so no
         // event can have made another thread read its user context.
         let posting = unsafe {
             (*raw.as_ptr()).qp_context = id.as_context();
-            post::Functions::of(context, raw.as_ptr(), extended, settings)
+            post::Functions::of(context, raw.as_ptr(), &attr, settings)
         };
         let caps = self.granted(&attr.cap, &abilities);
         let control = Mutex::new(Control { in_worker: self.in_worker, ..Control::default() });
@@ -167,6 +146,15 @@ impl QpBuilder {
             qp.attach_comp_cntr(counter, *ops)?;
         }
         Ok(qp)
+    }
+
+    pub(super) fn parents(&self) -> Parents {
+        Parents {
+            attached: Mutex::default(),
+            _srq: self.srq.clone(),
+            cqs: [Arc::clone(&self.send_cq), Arc::clone(&self.recv_cq)],
+            pd: Arc::clone(&self.pd),
+        }
     }
 
     fn abilities(&self, port: &PortAttr) -> Result<Abilities> {
@@ -183,6 +171,10 @@ impl QpBuilder {
             let cause = format!("iWARP has no {} transport", settings.transport);
             return Err(context.error(ErrorKind::Unsupported, cause));
         }
+        if quirks.missing_transports.contains(&settings.transport) {
+            let cause = format!("this provider has no {} transport", settings.transport);
+            return Err(context.error(ErrorKind::Unsupported, cause).with_remedy("use Rc"));
+        }
         let sends = SendOps::SEND | SendOps::SEND_WITH_IMM;
         let writes = SendOps::WRITE | SendOps::WRITE_WITH_IMM;
         let mut ops = match settings.transport {
@@ -191,14 +183,15 @@ impl QpBuilder {
             Transport::Ud | Transport::Srd => sends,
             Transport::Dct => SendOps::empty(),
         };
+        ops -= quirks.missing_ops;
         if context.attr().atomic_cap == AtomicCap::NONE {
             ops -= SendOps::COMPARE_SWAP | SendOps::FETCH_ADD;
         }
         if context.device().is_iwarp() {
             ops -= SendOps::SEND_WITH_IMM | SendOps::WRITE_WITH_IMM;
         }
-        // No transport carries more than 2 GiB, whatever a driver reports.
-        let longest = port.max_msg_sz.min(1 << 31);
+        // No transport carries more than 2 GiB, whatever a driver reports, and mana's reports nothing.
+        let longest = if port.max_msg_sz == 0 { 1 << 31 } else { port.max_msg_sz.min(1 << 31) };
         let mtu = settings.mtu.map_or(port.active_mtu, |mtu| mtu.min(port.active_mtu));
         let mut abilities = Abilities {
             ops,
@@ -279,104 +272,6 @@ impl QpBuilder {
             Some(mtu) => Err(context.error(ErrorKind::InvalidInput, format!("the MTU is {mtu}"))),
             None => Ok(()),
         }
-    }
-
-    /// A worker puts each datagram's GRH in an SGE of its own.
-    fn grh_sge(&self) -> u32 {
-        (self.in_worker && self.spec.0.transport == Transport::Ud).into()
-    }
-
-    fn to_c(
-        &self,
-        id: ObjectId,
-        abilities: &Abilities,
-        extended: bool,
-    ) -> sys::ibv_qp_init_attr_ex {
-        let (context, settings) = (self.pd.context(), &self.spec.0);
-        let receives = abilities.receives && self.srq.is_none();
-        let cap = sys::ibv_qp_cap {
-            max_send_wr: settings.send_depth,
-            max_recv_wr: if receives { settings.recv_depth } else { 0 },
-            max_send_sge: settings.send_sge.unwrap_or(context.attr().max_sge.clamp(1, 4)),
-            max_recv_sge: if receives {
-                settings.recv_sge.saturating_add(self.grh_sge())
-            } else {
-                0
-            },
-            max_inline_data: settings.max_inline.unwrap_or(context.quirks().free_inline),
-        };
-        let with_ops = if extended { sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS } else { 0 };
-        sys::ibv_qp_init_attr_ex {
-            qp_context: id.as_context(),
-            send_cq: self.send_cq.raw(),
-            recv_cq: self.recv_cq.raw(),
-            srq: self.srq.as_ref().map_or(ptr::null_mut(), |srq| srq.raw()),
-            cap,
-            qp_type: match settings.transport {
-                Transport::Rc => sys::IBV_QPT_RC,
-                Transport::Uc => sys::IBV_QPT_UC,
-                Transport::Ud => sys::IBV_QPT_UD,
-                Transport::Srd | Transport::Dci | Transport::Dct => sys::IBV_QPT_DRIVER,
-            },
-            sq_sig_all: self.signal_all.into(),
-            comp_mask: sys::IBV_QP_INIT_ATTR_PD | with_ops,
-            pd: self.pd.raw(),
-            send_ops_flags: if extended { abilities.ops.bits() } else { 0 },
-            ..Default::default()
-        }
-    }
-
-    fn create(&self, attr: &mut sys::ibv_qp_init_attr_ex) -> Result<NonNull<sys::ibv_qp>> {
-        let (context, settings) = (self.pd.context(), &self.spec.0);
-        let _locks = (context.lock_qp_numbers(), context.lock_qp_table());
-        let verb = if attr.send_ops_flags == 0 { "ibv_create_qp" } else { "ibv_create_qp_ex" };
-        // SAFETY: `check` found all that `attr` points to in this context, and `self` holds it.
-        unsafe {
-            match &settings.vendor {
-                Some(vendor) => vendor.create(context, settings, attr),
-                None => context.pointer(verb, || {
-                    inline::ibv_create_qp_ex(context.verbs(), context.raw(), attr)
-                }),
-            }
-        }
-    }
-
-    fn granted(&self, cap: &sys::ibv_qp_cap, abilities: &Abilities) -> QpCaps {
-        let receives = abilities.receives && self.srq.is_none();
-        let read_limit = self.pd.context().attr().max_sge_rd.max(1);
-        QpCaps {
-            transport: self.spec.0.transport,
-            ops: abilities.ops,
-            send_depth: cap.max_send_wr,
-            recv_depth: if receives { cap.max_recv_wr } else { 0 },
-            send_sge: cap.max_send_sge,
-            write_sge: cap.max_send_sge.min(abilities.write_sge),
-            read_sge: cap.max_send_sge.min(read_limit),
-            recv_sge: if receives { cap.max_recv_sge.saturating_sub(self.grh_sge()) } else { 0 },
-            max_inline: cap.max_inline_data,
-            inline_write: abilities.inline_write,
-            max_send_len: abilities.max_send_len,
-            max_rdma_len: abilities.max_rdma_len,
-        }
-    }
-}
-
-/// What a failed creation asked for.
-struct Asked(Transport, sys::ibv_qp_cap);
-
-impl fmt::Display for Asked {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self(transport, cap) = self;
-        write!(
-            f,
-            "asked for {transport} with send_depth {}, recv_depth {}, send_sge {}, recv_sge {}, \
-             max_inline {}",
-            cap.max_send_wr,
-            cap.max_recv_wr,
-            cap.max_send_sge,
-            cap.max_recv_sge,
-            cap.max_inline_data
-        )
     }
 }
 

@@ -1,9 +1,12 @@
 //! Queue pairs.
 
+mod amend;
 mod attr;
 mod batch;
 mod builder;
+mod classic_batch;
 mod connect;
+mod create;
 mod diagnose;
 mod partition;
 mod post;
@@ -18,6 +21,7 @@ use std::ffi::{c_int, c_void};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+pub(crate) use amend::post_srq_recv as amended_post_srq_recv;
 pub use attr::{QpAttr, QpState};
 pub use batch::Batch;
 pub(crate) use batch::Builder;
@@ -177,6 +181,11 @@ impl Qp {
         }
         if attr.state == Some(QpState::RESET) && control.in_worker {
             return Err(context.error(ErrorKind::InvalidState, "a Worker's QP cannot be reset"));
+        }
+        // The kernel refuses it too, but with a warning in its log.
+        if attr.state == Some(QpState::ERROR) && self.caps.transport == Transport::Dct {
+            let error = context.error(ErrorKind::InvalidInput, "a DC target has no error state");
+            return Err(error.with_remedy("destroy it instead"));
         }
         let (mut raw, mask) = attr.to_c();
         let from = self.last_state(&control);

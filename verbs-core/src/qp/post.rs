@@ -3,13 +3,15 @@
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 use std::ptr;
+use std::sync::Arc;
 
-use super::{Qp, RecvWr, SendWr, SetAddress, Settings, Sge, Transport};
+use super::classic_batch::ClassicBatch;
+use super::{Qp, RecvWr, SendOps, SendWr, SetAddress, Settings, Sge, Transport, amend};
 use crate::device::Context;
 use crate::error::{Details, Error, ErrorExt, ErrorKind};
 use crate::sys::{self, call};
 
-type Post<Wr> = unsafe extern "C" fn(*mut sys::ibv_qp, *mut Wr, *mut *mut Wr) -> c_int;
+pub(super) type Post<Wr> = unsafe extern "C" fn(*mut sys::ibv_qp, *mut Wr, *mut *mut Wr) -> c_int;
 
 pub(crate) type PostRecv =
     unsafe extern "C" fn(*mut c_void, *mut sys::ibv_recv_wr, *mut *mut sys::ibv_recv_wr) -> c_int;
@@ -54,6 +56,8 @@ pub(super) struct Functions {
     recv: Post<sys::ibv_recv_wr>,
     /// Null for a classic queue pair.
     pub(super) extended: *mut sys::ibv_qp_ex,
+    /// What `extended` points to, if that is not the provider's.
+    _classic_batch: Option<Arc<ClassicBatch>>,
     pub(super) set_address: Option<(SetAddress, *mut c_void)>,
     pub(super) lists_are_broken: bool,
     /// Some requests would crash this provider, or be lost in it.
@@ -68,28 +72,43 @@ unsafe extern "C" fn refuse<Wr>(_: *mut sys::ibv_qp, first: *mut Wr, bad: *mut *
 
 impl Functions {
     /// # Safety
-    /// `qp` is a live queue pair of `context` made from `settings`, with send ops if `extended`.
+    /// `qp` is a live queue pair of `context`, made from `settings` with the attributes `attr`.
     pub(super) unsafe fn of(
         context: &Context,
         qp: *mut sys::ibv_qp,
-        extended: bool,
+        attr: &sys::ibv_qp_init_attr_ex,
         settings: &Settings,
     ) -> Self {
-        let transport = settings.transport;
+        let (transport, quirks) = (settings.transport, context.quirks());
+        // SAFETY: the context is live, and its table never changes.
+        let ops = unsafe { &(*context.raw()).ops };
+        let (mut send, mut recv) = (ops.post_send, ops.post_recv);
+        if !quirks.is_proven {
+            let amended = amend::functions(quirks);
+            (send, recv) = (send.map(|_| amended.0), recv.map(|_| amended.1));
+        }
         // A DC target has no work queues, and a DC initiator's sends need a batch for their address.
-        let classic =
-            context.quirks().has_data_path && !matches!(transport, Transport::Dci | Transport::Dct);
-        let to_extended = context.verbs().ibv_qp_to_qp_ex.get().ok().filter(|_| extended);
+        let classic = quirks.has_data_path && !matches!(transport, Transport::Dci | Transport::Dct);
+        let send = send.filter(|_| classic).unwrap_or(refuse);
+
+        let is_extended = attr.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+        // Only the provider can build the operations that we have no name for.
+        let needs_own =
+            settings.vendor.is_some() || SendOps::from_bits(attr.send_ops_flags).is_none();
+        let classic_batch =
+            (is_extended && !quirks.is_proven && !needs_own).then(|| ClassicBatch::new(qp, send));
+        let to_extended = context.verbs().ibv_qp_to_qp_ex.get().ok().filter(|_| is_extended);
         // SAFETY: the caller's promise.
         unsafe {
-            let extended = to_extended.map_or(ptr::null_mut(), |convert| convert(qp));
-            let vendor = settings.vendor.as_ref().filter(|_| !extended.is_null());
+            let own = to_extended.map_or(ptr::null_mut(), |convert| convert(qp));
+            let vendor = settings.vendor.as_ref().filter(|_| !own.is_null());
             Self {
-                send: (*context.raw()).ops.post_send.filter(|_| classic).unwrap_or(refuse),
-                recv: (*context.raw()).ops.post_recv.filter(|_| classic).unwrap_or(refuse),
-                extended,
-                set_address: vendor.and_then(|vendor| vendor.address_setter(extended)),
-                lists_are_broken: context.quirks().wr_lists_are_broken,
+                send,
+                recv: recv.filter(|_| classic).unwrap_or(refuse),
+                extended: classic_batch.as_ref().map_or(own, ClassicBatch::as_raw),
+                _classic_batch: classic_batch,
+                set_address: vendor.and_then(|vendor| vendor.address_setter(own)),
+                lists_are_broken: quirks.wr_lists_are_broken,
                 screened: matches!(transport, Transport::Ud | Transport::Srd),
             }
         }
@@ -308,8 +327,8 @@ impl Qp {
         RecvCall { function, queue: self.raw().cast(), verb: "ibv_post_recv" }
     }
 
-    /// Cuts each SGE to what an EFA descriptor holds, which is more than any message. libefa 65
-    /// does so itself, and 44 drops the upper bits of the length instead.
+    /// Cuts each SGE to what an EFA descriptor holds, which is more than any message. From
+    /// rdma-core 57 libefa does so itself, and before that it drops the upper bits of the length.
     ///
     /// # Safety
     /// As for [`post_recv`](Self::post_recv).

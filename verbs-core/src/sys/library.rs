@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::bindings::*;
 use super::loader::{SharedObject, Symbol, file_of, library_variable, load_once};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::quirks::Release;
 
 /// Names the libibverbs to load in place of the system's.
 const OVERRIDE: &str = "VERBS_IBVERBS_LIB";
@@ -119,7 +120,11 @@ impl Library {
 
     /// The release of rdma-core, such as 44, as the file's name gives it.
     pub fn release(&self) -> Option<u32> {
-        release_in(self.path()?.file_name()?.to_str()?)
+        self.exact_release().map(|release| release.major)
+    }
+
+    pub(crate) fn exact_release(&self) -> Option<Release> {
+        Release::of_file(self.path()?.file_name()?.to_str()?)
     }
 
     /// Refuses a first listing that would leave it without providers for good. It tries only once
@@ -145,11 +150,6 @@ impl fmt::Debug for Library {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Library").field("path", &self.path).finish_non_exhaustive()
     }
-}
-
-/// The real file is `libibverbs.so.1.<symbol version>.<release>.<patch>`.
-fn release_in(file_name: &str) -> Option<u32> {
-    file_name.strip_prefix("libibverbs.so.1.")?.split('.').nth(1)?.parse().ok()
 }
 
 /// A library whose verbs `find` looks up by name and version.
@@ -187,15 +187,4 @@ pub unsafe fn load_sibling(soname: &str, package: &str) -> Result<SharedObject> 
             Error::new(ErrorKind::NoLibrary, format!("{soname} could not be loaded: {why}"))
                 .with_remedy(format!("install it with rdma-core (Debian: {package})"))
         })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::release_in;
-
-    #[test]
-    fn the_release_is_read_from_the_file_name() {
-        assert_eq!(release_in("libibverbs.so.1.14.44.0"), Some(44));
-        assert_eq!(release_in("libibverbs.so.1"), None);
-    }
 }

@@ -9,5 +9,6 @@ pub mod inline;
 pub mod library;
 pub mod loader;
 pub(crate) mod netlink;
+pub(crate) mod spin;
 
 pub use bindings::*;

@@ -126,7 +126,7 @@ impl Completions {
         } else if W::ONLY_DATAGRAMS || recv.has_origin() {
             self.read_recv_with_origin(recv, wc, aids)
         } else if wc.status().is_success() {
-            fill(recv, wc, 0, &None)
+            fill(recv, wc, 0, &aids.marker)
         } else {
             wc.status()
         }

@@ -1,6 +1,7 @@
 //! What a work queue accepts: its operations, its sizes, and whether it takes requests now.
 
 use super::opcode::Opcode;
+use super::refusal::Why;
 use crate::memory::Buf;
 use crate::qp::{QpCaps, SendOps, Sge, Transport};
 use crate::quirks::Quirks;
@@ -30,6 +31,8 @@ bitflags::bitflags! {
         const INLINE_WRITE = 1 << 20;
         /// An immediate value on a read or an atomic. No queue allows it.
         const STRAY_IMM = 1 << 21;
+        /// A fence on a write, a read or an atomic.
+        const RDMA_FENCE = 1 << 22;
     }
 }
 
@@ -60,6 +63,9 @@ pub(super) struct Limits {
     /// What it offers once it knows where to send.
     sends: Needs,
     is_stopped: bool,
+    /// A read's sink [needs remote write](Quirks::reads_need_remote_write). Reads are then among what is
+    /// denied, which keeps the check off the fast path, and [`Self::reconsider`] lets them through.
+    checks_sinks: bool,
 
     /// `None` for an SRQ. The depths are those that were asked for, not the provider's rounding, so
     /// that they are predictable.
@@ -87,6 +93,7 @@ impl Default for Limits {
             simple_recv: (0, 0),
             sends: Needs::empty(),
             is_stopped: false,
+            checks_sinks: false,
             caps: None,
             max_send_len: 0,
             max_rdma_len: 0,
@@ -118,9 +125,11 @@ impl Limits {
         sends.set(Needs::INLINE_WRITE, caps.inline_write);
         let has_reads = matches!(caps.transport, Transport::Rc | Transport::Dci);
         sends.set(Needs::FENCE, has_reads && quirks.has_fence);
+        sends.set(Needs::RDMA_FENCE, !quirks.fences_only_sends);
         let has_grh = caps.transport == Transport::Ud;
         let mut limits = Self {
             caps: Some(caps),
+            checks_sinks: quirks.reads_need_remote_write,
             sends: if caps.send_depth > 0 { sends } else { Needs::empty() },
             max_send_len: caps.max_send_len,
             max_rdma_len: caps.max_rdma_len,
@@ -164,7 +173,8 @@ impl Limits {
     pub(super) fn connect(&mut self, lacking: SendOps) {
         self.caps.iter_mut().for_each(|caps| caps.ops -= lacking);
         self.sends -= Needs::of(lacking);
-        self.set_denied((self.denied - self.sends) | Needs::of(lacking));
+        let checked = if self.checks_sinks { SendOps::READ } else { SendOps::empty() };
+        self.set_denied((self.denied - self.sends) | Needs::of(lacking | checked));
     }
 
     /// Makes it refuse the receives that are not its ring's.
@@ -197,6 +207,20 @@ impl Limits {
     #[inline]
     pub(super) fn denied(&self) -> Needs {
         self.denied
+    }
+
+    /// Judges a request some of whose `needs` are denied. `is_remote_writable` says that of its local memory.
+    #[cold]
+    pub(super) fn reconsider(&self, needs: Needs, is_remote_writable: bool) -> Result<(), Why> {
+        let read = Needs::of(SendOps::READ);
+        if !self.checks_sinks || !(needs & self.sends).contains(read) {
+            return Err(Why::Denied(needs));
+        }
+        match needs - read {
+            _ if !is_remote_writable => Err(Why::SinkLacksRemoteWrite),
+            others if others.intersects(self.denied) => Err(Why::Denied(others)),
+            _ => Ok(()),
+        }
     }
 
     #[inline]

@@ -265,6 +265,7 @@ impl Request {
         Needs::of(self.opcode.send_op())
             | if self.peer.is_some() { Needs::NAMED_PEER } else { Needs::OWN_PEER }
             | when(self.fence, Needs::FENCE)
+            | when(self.fence && self.remote.is_some(), Needs::RDMA_FENCE)
             | when(inline && self.remote.is_some(), Needs::INLINE_WRITE)
             | when(self.imm.is_some() && self.opcode.with_imm().is_none(), Needs::STRAY_IMM)
     }
@@ -365,6 +366,8 @@ impl<'a> Op<Inline<'a>> {
 
 impl<L: Sink> Op<L> {
     /// Fills `into` from the start of `from`, which must be at least as long.
+    ///
+    /// On an iWARP NIC `into` must be in regions with `REMOTE_WRITE`, so it cannot be a `Buf`.
     #[inline(always)]
     pub fn read(into: L, from: RemoteRegion) -> Self {
         Self::new(Opcode::Read, into, Some(from), None)

@@ -66,6 +66,7 @@ pub(super) enum Why {
     Denied(Needs),
     WrongDomain,
     ReadOnly,
+    SinkLacksRemoteWrite,
     NoBuffer,
     /// A short receive has that many SGEs, and needs room for one more.
     NoRoomForGuard(usize),
@@ -135,6 +136,12 @@ impl Why {
             }
             Self::ReadOnly => {
                 (Kind::PermissionDenied, "the region was registered without LOCAL_WRITE".into())
+            }
+            Self::SinkLacksRemoteWrite => {
+                let cause =
+                    "an iWARP NIC reads only into memory with REMOTE_WRITE, which no Buf has";
+                let error = context.error(Kind::PermissionDenied, cause);
+                return error.with_remedy("read into a Region that is registered with it");
             }
             Self::NoBuffer => (Kind::InvalidInput, "a receive needs a buffer".into()),
             Self::NoRoomForGuard(count) => (
@@ -215,8 +222,9 @@ fn denial(queue: RefusedBy<'_>, unmet: Needs) -> (ErrorKind, String) {
         (Kind::InvalidState, "the QP is not connected yet".into())
     } else if has(Needs::OWN_PEER) {
         (Kind::NoDestination, format!("a request on {transport} needs `to`, or a connected QP"))
-    } else if has(Needs::FENCE) {
-        (Kind::Unsupported, format!("{transport} has no fence"))
+    } else if unmet.intersects(Needs::FENCE | Needs::RDMA_FENCE) {
+        let why = queue.context.quirks().why_no_fence();
+        (Kind::Unsupported, format!("{transport} has no fence{why}"))
     } else {
         (Kind::Unsupported, format!("this {transport} QP has no inline writes"))
     }

@@ -111,7 +111,8 @@ impl WorkCompletion for Current<'_> {
 
     #[inline]
     fn is_write(&self) -> bool {
-        self.opcode() == WcOpcode::RECV_RDMA_WITH_IMM
+        // libirdma says `RDMA_WRITE` for `RECV_RDMA_WITH_IMM`. They share a bit that no message has.
+        self.opcode().raw() & WcOpcode::RDMA_WRITE.raw() != 0
     }
 
     #[inline]

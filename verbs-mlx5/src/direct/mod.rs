@@ -18,7 +18,7 @@ use std::ptr::NonNull;
 
 use verbs_core::provider::{
     ContextExt, CqCursor, DataPath, Destination, Direct, ErrorExt, Hot, PeerWords, QueueHandle,
-    SendRequest, SendRun, barrier, direct, stamps_of,
+    SendRequest, SendRun, barrier, direct, has_thread_domain, stamps_of,
 };
 use verbs_core::raw::Sge;
 use verbs_core::{CompletionQueue, Context, Cq, Error, ErrorKind, Qp, Result, Srq, Transport};
@@ -78,6 +78,11 @@ unsafe impl DataPath for Path {
         let mut queue = Queue::new(qp.qp_num(), srq);
         if transport != Transport::Dct {
             let rings = QpRings::of(qp)?;
+            // Without BlueFlame a doorbell is one store, so threads can share the register.
+            if rings.blueflame_size > 0 && !has_thread_domain(qp) {
+                let cause = "the direct path needs a thread domain, and none could be allocated";
+                return Err(qp.context().error(ErrorKind::Unsupported, cause));
+            }
             if !self.register.adopt(&rings) {
                 let cause = "the queue pairs of one thread domain have different doorbells";
                 return Err(qp.context().error(ErrorKind::Unsupported, cause));

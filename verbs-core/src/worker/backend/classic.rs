@@ -1,5 +1,5 @@
-//! Writing sends with `ibv_post_send`: for siw, and for an rxe that gets lists wrong in a batch. See
-//! `verbs` for why that is sound.
+//! Writing sends with `ibv_post_send`: for siw, for an rxe that gets lists wrong in a batch, and for
+//! providers that are not proven. See `verbs` for why that is sound.
 
 use std::cell::UnsafeCell;
 use std::slice;

@@ -304,6 +304,8 @@ impl<H: Handler> Engine<H> {
         let parents = if self.context().quirks().keeps_orphaned_completions {
             self.destroy_and_drain(id)
         } else {
+            let context = self.context().clone();
+            let _numbers = context.lock_qp_numbers();
             let parents = self.destroy(id);
             self.empty_cq();
             parents

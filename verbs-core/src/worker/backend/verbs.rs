@@ -43,7 +43,9 @@ impl<H: Handler> Functions<H> {
             take: take::<H, ORDERED>,
             take_each: take::<H, ORDERED>,
         };
-        if !cq.is_extended() {
+        // Copies are read in full, so they show the marker of a connection's receive too.
+        let needs_in_place = cq.context().quirks().is_proven || cq.timestamps || cq.wall_clock;
+        if !cq.is_extended() || !needs_in_place {
             functions.take = take_copies::<H, ORDERED, 16>;
             functions.take_each = take_copies::<H, ORDERED, 1>;
             functions.drop_fast_refill();
@@ -221,7 +223,7 @@ unsafe fn complete_slowly(sink: &mut impl CompletionSink, wc: Current<'_>) {
     unsafe { sink.complete_slowly(wc) }
 }
 
-/// `take` for a classic CQ, by `ROOM` completions at a time.
+/// `take` with `ibv_poll_cq`, by `ROOM` completions at a time.
 unsafe fn take_copies<H: Handler, const ORDERED: bool, const ROOM: usize>(
     engine: &mut Engine<H>,
 ) -> Result<bool> {

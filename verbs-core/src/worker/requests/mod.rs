@@ -37,6 +37,8 @@ mod receives;
 mod report;
 mod ring;
 mod send_request;
+#[cfg(test)]
+mod sink_tests;
 mod slab;
 mod stage;
 mod staged;

@@ -74,7 +74,13 @@ impl<A> Requests<A> {
         let merged = FAST && request.peer().is_none();
         let apart = if merged { needs - (Needs::OPS | Needs::OWN_PEER) } else { needs };
         if apart.intersects(limits.denied()) {
-            return Err(Why::Denied(needs));
+            if FAST {
+                return Err(Why::Denied(needs));
+            }
+            let mut is_remote_writable = true;
+            _ = local
+                .each(|entry| is_remote_writable &= entry.len() == 0 || entry.is_remote_writable());
+            limits.reconsider(needs, is_remote_writable)?;
         }
         let (mut use_count, mut sges, mut lkey) = (None, 0, 0);
         let len = match shape {
@@ -223,6 +229,11 @@ impl Entry<'_> {
             Self::Buf(buf) => buf.sge().len() as usize,
             Self::Slice(slice) => slice.len(),
         }
+    }
+
+    #[inline]
+    pub(super) fn is_remote_writable(self) -> bool {
+        matches!(self, Self::Slice(slice) if slice.region.access().contains(Access::REMOTE_WRITE))
     }
 
     #[inline]

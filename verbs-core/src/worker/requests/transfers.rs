@@ -88,7 +88,7 @@ impl<A> Requests<A> {
         let queue = unsafe { at.get() };
         let (limits, opcode, needs) = (queue.limits(), pages.plan.opcode, pages.needs());
         if needs.intersects(limits.denied()) {
-            return Err(Why::Denied(needs));
+            limits.reconsider(needs, Entry::Slice(pages.local).is_remote_writable())?;
         }
         let count =
             self.domain().check::<false>(Entry::Slice(pages.local), opcode.fills_local())?;
