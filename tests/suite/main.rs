@@ -40,6 +40,8 @@ mod simulator;
 mod stock;
 #[cfg(feature = "tokio")]
 mod tokio;
+#[cfg(target_arch = "x86_64")]
+mod vendors;
 mod worker;
 
 fn main() -> std::process::ExitCode {

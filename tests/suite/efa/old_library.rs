@@ -93,3 +93,35 @@ fn write_and_send(env: &Env, link: &mut Link) -> Result {
     }
     Ok(())
 }
+
+test!(a_release_that_would_skip_a_barrier_keeps_its_lock, Efa, Sim, RdmaCore65, !Direct, !Memcheck);
+fn a_release_that_would_skip_a_barrier_keeps_its_lock(env: &Env) -> Result {
+    let real = rdma_verbs::Library::system()?.path().expect("libibverbs is a file");
+    for (release, keeps_lock) in [("60.0", true), ("60.1", false)] {
+        // The release is read from the file's name.
+        let directory = tempfile::tempdir()?;
+        let renamed = directory.path().join(format!("libibverbs.so.1.15.{release}"));
+        std::fs::copy(real, &renamed)?;
+        std::os::unix::fs::symlink(renamed, directory.path().join("libibverbs.so.1"))?;
+        let path = std::env::join_paths([Some(directory.path()), real.parent()].iter().flatten())?;
+        let mut peer = env.peer_without_device(tell_domain, [("LD_LIBRARY_PATH", path.into())])?;
+        assert_eq!(peer.recv()?, [u8::from(keeps_lock)], "{release}");
+        peer.finish()?;
+    }
+    Ok(())
+}
+
+peer!(tell_domain);
+/// Says whether a worker on a thread domain creates its queue pairs outside that, where they have locks.
+fn tell_domain(_: &Env, link: &mut Link) -> Result {
+    let nic = verbs_sim::Device::new(verbs_sim::Model::Efa)?;
+    let context = Context::open(nic.name())?;
+    let plain = context.alloc_pd()?;
+    let pd = ParentDomain::builder(&plain).thread_domain(context.alloc_td()?).build()?;
+    let cq = context.create_cq(CqOptions::new(64).parent_domain(&pd))?;
+    let Pair { mut worker, a, b, .. } = Pair::within(Worker::new(&pd, cq)?, Srd::new().into())?;
+    ping(&mut worker, a, b)?;
+    // SAFETY: the queue pair is alive.
+    let used = unsafe { (*worker.qp_as_raw(a)?.cast::<rdma_verbs::sys::ibv_qp>()).pd };
+    link.send([u8::from(used.cast() == plain.as_raw())])
+}

@@ -126,6 +126,18 @@ impl Env {
         Peer::start_here(self, std::any::type_name_of_val(&function), suite)
     }
 
+    /// As [`peer`](Self::peer), on this host and without the row's simulated device, for a peer whose
+    /// `variables` give it another.
+    pub fn peer_without_device<F: Fn(&Env, &mut Link) -> R, R>(
+        &self,
+        function: F,
+        variables: impl IntoIterator<Item = (&'static str, PathBuf)>,
+    ) -> Result<Peer> {
+        let mut suite = runner::suite(&Plan { simulate: None, ..self.plan.clone() }, false)?;
+        suite.envs(variables);
+        Peer::start_here(self, std::any::type_name_of_val(&function), suite)
+    }
+
     /// What a peer must be told beyond its own host's plan.
     pub(super) fn peer_variables(&self) -> Result<Vec<(String, String)>> {
         let found = (FOUND.into(), serde_json::to_string(&self.found)?);

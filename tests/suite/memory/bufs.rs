@@ -137,3 +137,15 @@ fn threads_share_a_pool(env: &Env) -> Result {
     assert_eq!(pool.available(), 3);
     Ok(())
 }
+
+test!(pools_ask_for_relaxed_ordering_and_regions_only_if_told, Sim);
+fn pools_ask_for_relaxed_ordering_and_regions_only_if_told(env: &Env) -> Result {
+    let pd = env.open()?.alloc_pd()?;
+    let is_relaxed = |register: &dyn Fn() -> Option<rdma_verbs::Error>| {
+        env.sim().fail_next("reg_mr", libc::EIO);
+        register().expect("the registration fails").to_string().contains("RELAXED_ORDERING")
+    };
+    assert!(is_relaxed(&|| pd.alloc_buf(64).err()) && is_relaxed(&|| pd.alloc_pool(4, 64).err()));
+    assert!(!is_relaxed(&|| pd.alloc_region(64, Access::REMOTE_WRITE).err()));
+    Ok(())
+}

@@ -311,3 +311,20 @@ fn a_target_outlives_an_initiator_whose_message_is_too_long(env: &Env) -> Result
     assert_eq!((received.data(), received.qp()), (&b"still there"[..], Some(dct)));
     Ok(())
 }
+
+test!(a_target_is_never_asked_to_enter_the_error_state, Mlx5, Sim);
+fn a_target_is_never_asked_to_enter_the_error_state(env: &Env) -> Result {
+    let Dc { mut worker, pd, srq, dct, .. } = Dc::new(env, Dci::new())?;
+    worker.recv(srq, pd.alloc_buf(8)?, 0)?;
+    let (shared, cq) = (pd.create_srq(&SrqOptions::new(4))?, pd.context().create_cq(8)?);
+    let raw = Qp::builder(&pd, Dct::new(KEY), &cq).srq(&shared).build()?;
+    raw.start()?;
+
+    // The kernel would refuse, with a warning in its log.
+    env.sim().fail_next("modify_qp", libc::EINVAL);
+    worker.close_qp(dct)?;
+    let moved = raw.modify(&rdma_verbs::QpAttr::to(QpState::ERROR));
+    refused(moved, ErrorKind::InvalidInput, &["DC target", "destroy"]);
+    assert!(env.sim().failed_command().is_none());
+    Ok(())
+}

@@ -107,3 +107,22 @@ fn iwarp_has_only_connections_and_only_through_the_manager(env: &Env) -> Result 
     refused(result, ErrorKind::Unsupported, &["connection manager", "`cm`"]);
     Ok(())
 }
+
+test!(a_depth_that_only_small_requests_reach_is_refused_with_one_that_fits, Mlx5);
+fn a_depth_that_only_small_requests_reach_is_refused_with_one_that_fits(env: &Env) -> Result {
+    let mut worker = worker(env)?;
+    let most = worker.context().attr().max_qp_wr;
+    let created = worker.create_qp(Rc::new().send_depth(most));
+    let error = refused(created, ErrorKind::InvalidInput, &["max_qp_wr", "send_depth", "SGEs"]);
+    let text = error.to_string();
+    let named = text.split("up to ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok());
+    worker.create_qp(Rc::new().send_depth(named.expect("the error names a depth")))?;
+    worker.create_qp(Rc::new().send_depth(most).send_sge(1).max_inline(0))?;
+    Ok(worker.close()?)
+}
+
+test!(the_default_spec_has_room_for_inline_data);
+fn the_default_spec_has_room_for_inline_data(env: &Env) -> Result {
+    assert!(lone(env, any(env))?.caps().max_inline >= 32);
+    Ok(())
+}

@@ -115,3 +115,28 @@ fn a_device_without_blueflame_carries_traffic(env: &Env) -> Result {
     assert_eq!(worker.context().alloc_td().is_ok(), has_domains);
     Ok(())
 }
+
+#[cfg(all(feature = "mlx5", target_arch = "x86_64"))]
+test!(the_direct_path_needs_a_thread_domain_only_with_blueflame, Sim, Mlx5, !RdmaCore65);
+#[cfg(all(feature = "mlx5", target_arch = "x86_64"))]
+fn the_direct_path_needs_a_thread_domain_only_with_blueflame(env: &Env) -> Result {
+    use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
+    let nic = env.another_sim(|nic| nic.profile("no-blueflame"))?;
+    let context = Context::open(nic.name())?;
+    let cq = Mlx5Cq::new(&context, Mlx5CqOptions::new(64).direct())?;
+    let Pair { mut worker, a, b, .. } =
+        Pair::within(Worker::new(&context.alloc_pd()?, cq)?, reliable(env))?;
+    (0..4).try_for_each(|_| ping(&mut worker, a, b))?;
+    if rdma_verbs::Library::system()?.release() >= Some(60) {
+        return Ok(());
+    }
+    crate::fixture::refused(context.alloc_td(), ErrorKind::Unsupported, &["write combining"]);
+
+    let (context, pd) =
+        env.open().and_then(|context| Ok((context.clone(), context.alloc_pd()?)))?;
+    let cq = Mlx5Cq::new(&context, Mlx5CqOptions::new(64).direct())?;
+    env.sim().fail_command(1, libc::EOPNOTSUPP);
+    let created = Worker::new(&pd, cq)?.create_qp(reliable(env));
+    crate::fixture::refused(created, ErrorKind::Unsupported, &["needs a thread domain"]);
+    Ok(())
+}
