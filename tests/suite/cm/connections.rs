@@ -202,3 +202,14 @@ fn the_rnr_delay_is_short_only_if_both_sides_wait_for_receives(env: &Env) -> Res
     }
     Ok(())
 }
+
+test!(a_connection_of_the_default_spec_carries_inline_data, IpAddress);
+fn a_connection_of_the_default_spec_carries_inline_data(env: &Env) -> Result {
+    let [(mut client, _near), (mut server, _far)] = link(env, env.addresses()[0], [b"", b""])?;
+    let message = pattern(5, client.worker.qp_caps(client.qp)?.max_inline as usize);
+    server.worker.recv(server.qp, server.worker.pd().alloc_buf(message.len())?, 0)?;
+    client.worker.post(client.qp, Op::send_inline(&message), 0)?;
+    client.worker.successes::<1>()?;
+    assert_eq!(server.worker.successes::<1>()?[0].data(), message);
+    Ok(())
+}
