@@ -108,7 +108,7 @@ impl Nic {
     /// `spec` on the port and the path. It waits for the peer's receives as long as it takes, since
     /// the commands have a timeout of their own.
     pub fn on_path(&self, spec: QpSpec, path: &Path) -> Result<QpSpec> {
-        let spec = spec.port(self.port.port).wait_for_receives().random_qkey();
+        let spec = spec.port(self.port.port).wait_for_receives();
         let spec = path.service_level.into_iter().fold(spec, QpSpec::service_level);
         let spec = self.flags.tclass.into_iter().fold(spec, QpSpec::traffic_class);
         let spec = self.flags.pkey.into_iter().fold(spec, QpSpec::pkey);

@@ -70,7 +70,7 @@ impl Site {
             Connection::Srd => Srd::new().into(),
         };
         // A sender that outruns the receives must not rest for long.
-        let spec = spec.rnr_delay(Duration::from_micros(100));
+        let spec = spec.rnr_delay(Duration::from_micros(100)).random_qkey();
         let spec = shape.inline_size.into_iter().fold(spec, QpSpec::max_inline);
         self.nic.on_path(spec.send_depth(shape.tx_depth.into()).send_sge(1), &self.path)
     }
