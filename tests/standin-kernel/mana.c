@@ -23,3 +23,17 @@ int driver_qp(struct ib_uverbs_create_qp_resp *qp, const void *request, void *re
         queue_id[queue] = qp->qpn;
     return 0;
 }
+
+static const char *doorbells;
+
+void driver_mapped(uint64_t offset, void *memory)
+{
+    doorbells = memory;
+}
+
+/* The `prod_idx` of the latest receive doorbell: the bytes of the queue that it announces. */
+uint32_t standin_announced_receives(void)
+{
+    enum { DOORBELL_OFFSET_RQ = 0x400 };
+    return ((const uint32_t *)(doorbells + DOORBELL_OFFSET_RQ))[1];
+}

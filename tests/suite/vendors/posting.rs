@@ -218,3 +218,16 @@ fn an_iwarp_nic_reads_only_into_memory_with_remote_write(context: &Context) -> R
     refused(worker.post(qp, Op::read(&open, far), 0), ErrorKind::InvalidState, &["not connected"]);
     Ok(())
 }
+
+test_on!(a_ring_of_256_receives_is_announced, [standin::MANA]);
+fn a_ring_of_256_receives_is_announced(context: &Context) -> Result {
+    const WQE_BYTES: u32 = 32;
+    let mut worker = new_worker(context, 1024)?;
+    let (qp, _) = connected(&mut worker, Rc::new().recv_depth(256))?;
+    let _ring = worker.create_ring(qp, rdma_verbs::RingOptions::new(64))?;
+    // SAFETY: that is the function's type, and the context keeps its doorbells mapped.
+    let announced =
+        unsafe { standin::function::<extern "C" fn() -> u32>(c"standin_announced_receives")() };
+    assert_eq!(announced, 256 * WQE_BYTES);
+    Ok(())
+}

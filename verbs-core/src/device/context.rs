@@ -145,10 +145,11 @@ impl Context {
         self.quirks().confuses_reused_qp_numbers.then(|| lock(&self.0.qp_numbers))
     }
 
-    /// Held across each call that creates or destroys a QP, and no longer. libefa 65 clears a
-    /// number's entry in its table after the kernel may have given that number to a new QP.
+    /// Held across each call that creates or destroys a QP, and each poll that may meet a destroyed QP's
+    /// completions. libefa 65 clears a number's entry in its table after the kernel may have given that
+    /// number to a new QP. liberdma and libmana free parts of theirs, which a poll reads without a lock.
     pub(crate) fn lock_qp_table(&self) -> Option<std::sync::MutexGuard<'_, ()>> {
-        self.quirks().keeps_orphaned_completions.then(|| lock(&self.0.qp_table))
+        self.quirks().confuses_reused_qp_numbers.then(|| lock(&self.0.qp_table))
     }
 
     /// The GIDs behind address handle numbers, by which EFA names the senders that it knows.

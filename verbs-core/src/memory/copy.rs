@@ -60,6 +60,7 @@ impl Region {
     /// Copies bytes in, from `offset` on.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         let to = self.host_range(offset, from.len(), true)?;
+        barrier::release();
         // SAFETY: the range is within the region, which no Rust reference points into.
         unsafe { racy_copy(to, from.as_ptr(), from.len()) };
         barrier::release();

@@ -3,12 +3,13 @@
 //!
 //! libirdma, liberdma and libcxgb4 read the first SGE of a list that has none, and libirdma posts it.
 //! libbnxt_re before rdma-core 50 gives an empty request the length of the one before it in the list.
-//! libmlx4 reports a full SRQ as -1, and sets no errno.
+//! libmlx4 reports a full SRQ as -1, and sets no errno. libmana counts a list's receives in a byte, and
+//! rings no doorbell for 256.
 //!
 //! Each function has the contract of its namesake in C, and the provider has that function.
 
 use std::ffi::c_int;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 
 use super::Sge;
 use super::post::Post;
@@ -95,12 +96,35 @@ unsafe extern "C" fn post_recv<const EMPTY: c_int>(
             return libc::EINVAL;
         }
         fill_empty_lists(first, EMPTY);
-        let result = (*(*qp).context).ops.post_recv.unwrap_unchecked()(qp, first, bad);
+        let result = post_in_parts(qp, first, bad);
         if EMPTY > 0 {
             fill_empty_lists(first, 0);
         }
         as_errno(result)
     }
+}
+
+/// `ibv_post_recv`, with no more receives in a call than a byte counts.
+unsafe fn post_in_parts(
+    qp: *mut ibv_qp,
+    mut first: *mut ibv_recv_wr,
+    bad: *mut *mut ibv_recv_wr,
+) -> c_int {
+    let mut result = 0;
+    while result == 0 && !first.is_null() {
+        // SAFETY: the queue pair is live, and the list is the caller's to change until this returns.
+        unsafe {
+            let mut last = first;
+            for _ in 1..u8::MAX {
+                let Some(next) = NonNull::new((*last).next) else { break };
+                last = next.as_ptr();
+            }
+            let rest = std::mem::replace(&mut (*last).next, null_mut());
+            result = (*(*qp).context).ops.post_recv.unwrap_unchecked()(qp, first, bad);
+            ((*last).next, first) = (rest, rest);
+        }
+    }
+    result
 }
 
 pub(crate) unsafe extern "C" fn post_srq_recv(

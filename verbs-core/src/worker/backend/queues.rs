@@ -307,6 +307,7 @@ impl<H: Handler> Engine<H> {
             let context = self.context().clone();
             let _numbers = context.lock_qp_numbers();
             let parents = self.destroy(id);
+            let _table = context.lock_qp_table();
             self.empty_cq();
             parents
         };
