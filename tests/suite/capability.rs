@@ -15,6 +15,9 @@ pub enum Capability {
     Guest,
     /// The tests run under valgrind's memcheck.
     Memcheck,
+    /// The tests are aarch64 programs under qemu-user. That ignores `madvise` and limits on the address
+    /// space, lacks NUMA calls, and has threads of its own.
+    Emulated,
     /// The row asks for its device's direct data path.
     Direct,
     /// The row loads the stand-in for Intel's libhbl.

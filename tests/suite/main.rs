@@ -9,6 +9,7 @@ mod fixture;
 mod harness;
 mod probe;
 
+mod aarch64;
 #[cfg(all(feature = "alloc", feature = "mlx5"))]
 mod alloc;
 mod cli;

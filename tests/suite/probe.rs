@@ -16,6 +16,7 @@ pub fn probe(env: &Env) -> Result<Vec<(Has, bool)>> {
         (Has::Sim, plan.simulate.is_some()),
         (Has::Guest, plan.guest),
         (Has::Memcheck, plan.memcheck),
+        (Has::Emulated, std::env::var_os("QEMU_LD_PREFIX").is_some()),
         (Has::Direct, plan.direct && bypasses_the_library(env)?),
         (Has::HblStandin, plan.hbl_standin),
         (Has::StockPrograms, env.stock("ibv_devices").output().is_ok()),

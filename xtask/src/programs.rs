@@ -4,6 +4,7 @@ use crate::shell::{Run, cargo};
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 use tempfile::TempDir;
 
@@ -43,8 +44,13 @@ struct Target {
 impl Programs {
     /// Runs `cargo build SELECTION`.
     pub fn build(selection: &str) -> Result<Self> {
-        let build = format!("build --message-format=json-render-diagnostics {selection}");
-        let (messages, programs) = (cargo(&build).read()?, Self::empty()?);
+        Self::built_by(cargo(&format!("build {selection}")))
+    }
+
+    /// Runs `build`, which is a `cargo build`.
+    pub fn built_by(mut build: Command) -> Result<Self> {
+        let messages = build.arg("--message-format=json-render-diagnostics").read()?;
+        let programs = Self::empty()?;
         for line in messages.lines() {
             let Ok(Artifact { target, filenames, executable }) = serde_json::from_str(line) else {
                 continue;

@@ -51,7 +51,7 @@ pub fn variables_for(prefix: &Path) -> Variables {
 }
 
 /// The search path `name` with `entry` in front.
-fn prepend(name: &str, entry: &Path) -> (String, String) {
+pub fn prepend(name: &str, entry: &Path) -> (String, String) {
     let value = match env::var(name) {
         Ok(rest) if !rest.is_empty() => format!("{}:{rest}", entry.display()),
         _ => entry.display().to_string(),

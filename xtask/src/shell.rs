@@ -34,7 +34,12 @@ pub fn command(words: &str) -> Command {
 
 /// `cargo WORDS` in the root of the workspace.
 pub fn cargo(words: &str) -> Command {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo_at(env::var_os("CARGO").unwrap_or("cargo".into()), words)
+}
+
+/// [`cargo`] of another toolchain.
+pub fn cargo_at(program: impl AsRef<OsStr>, words: &str) -> Command {
+    let mut cargo = Command::new(program);
     cargo.args(words.split_whitespace()).current_dir(root());
     // `cargo run` describes xtask in these, and build scripts that watch them would run again.
     for (name, _) in env::vars_os() {

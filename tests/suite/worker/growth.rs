@@ -28,7 +28,7 @@ fn still_device(env: &Env) -> Result<(Device, Pd)> {
     Ok((nic, pd))
 }
 
-test!(finding_and_closing_queues_costs_the_same_among_many, Sim, Mlx5, !Memcheck; slow(), counts_instructions());
+test!(finding_and_closing_queues_costs_the_same_among_many, Sim, Mlx5, !Memcheck, !Emulated; slow(), counts_instructions());
 fn finding_and_closing_queues_costs_the_same_among_many(env: &Env) -> Result {
     assert_no_growth(env, find_and_close, &["find_qp", "close_qp after a removal", "close_srq"])
 }
@@ -69,7 +69,7 @@ fn find_and_close(env: &Env, _: &mut Link) -> Result {
     Ok(())
 }
 
-test!(a_post_costs_the_same_however_many_workers_share_its_region, Sim, Mlx5, !Memcheck; slow(), counts_instructions());
+test!(a_post_costs_the_same_however_many_workers_share_its_region, Sim, Mlx5, !Memcheck, !Emulated; slow(), counts_instructions());
 fn a_post_costs_the_same_however_many_workers_share_its_region(env: &Env) -> Result {
     assert_no_growth(env, post_from_a_shared_region, &["post"])
 }

@@ -2,7 +2,7 @@
 
 use super::remote::{Copy, Session};
 use super::rows::{Host, Row};
-use super::{Args, Source};
+use super::{Args, Source, emulation};
 use crate::capability::Capability;
 use crate::guest;
 use crate::programs::{Programs, target_dir};
@@ -10,7 +10,7 @@ use crate::protocol::{self, Event, Plan, Record, SecondHost};
 use crate::rdma_core::Release;
 use crate::setup::{Unavailable, conda, kernel, packages};
 use crate::shell::{Log, Run, command, in_ci, quote, root, xtask};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -43,7 +43,9 @@ fn run_logged(
     log: &Log,
     report: &mut dyn FnMut(Record),
 ) -> Result<()> {
-    let first = set_up(row, source, args)?;
+    let mut first = set_up(row, source, args)?;
+    let launcher =
+        if row.aarch64 { emulation::set_up(&mut first)? } else { first.launcher.clone() };
     let mut plan = Plan {
         simulate: row.simulate.clone(),
         guest: row.guest.is_some(),
@@ -61,7 +63,7 @@ fn run_logged(
     };
     plan.declared.extend(args.memcheck.then_some(Capability::Memcheck));
 
-    let route = vec![first.launcher.clone()];
+    let route = vec![launcher];
     let copy = |route, host: &Host| Copy::new(route, host.directory.as_deref(), programs, log);
     let first_copy =
         (!first.launcher.is_empty()).then(|| copy(route.clone(), &first)).transpose()?;
@@ -123,6 +125,10 @@ fn run_logged(
 /// Installs what the row needs on this machine, and describes its first host.
 fn set_up(row: &Row, source: Source, args: &Args) -> Result<Host> {
     let mut host = row.first_host();
+    if row.aarch64 {
+        ensure!(!args.memcheck, "valgrind does not run under emulation");
+        return Ok(host);
+    }
     if source == Source::Matrix {
         packages::ensure(&[packages::RDMA, packages::STOCK, packages::HEADERS].concat())?;
     }

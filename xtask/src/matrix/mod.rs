@@ -2,6 +2,7 @@
 
 mod cargo_test;
 mod coverage;
+mod emulation;
 mod launch;
 mod remote;
 pub mod report;
@@ -25,7 +26,7 @@ pub struct Args {
     #[arg(value_name = "FILTER")]
     pub filters: Vec<String>,
     /// Run only this row, or those that start with PREFIX*. `local` is this machine's own devices,
-    /// and `unit` is plain `cargo test`
+    /// `unit` is plain `cargo test`, and `aarch64` runs only if it is named
     #[arg(long = "row", value_name = "NAME", value_delimiter = ',')]
     pub rows: Vec<String>,
     /// Take the rows from this file (see docs/hardware.md)
@@ -92,10 +93,16 @@ pub fn run(args: &Args) -> Result<Results> {
     // Now, so that a bad path costs no run, and a failed build leaves no old results.
     fs::write(&junit, report::junit(&[])?).with_context(|| format!("cannot write {junit:?}"))?;
     let others = if args.suite_only { "" } else { "--bins --examples" };
-    let programs = Programs::build(&format!("{PRODUCT} --lib --test suite {others}"))?;
+    let selection = format!("{PRODUCT} --lib --test suite {others}");
+    let has_rows = |aarch64| rows.iter().any(|(row, _)| row.aarch64 == aarch64);
+    let native = has_rows(false).then(|| Programs::build(&selection)).transpose()?;
+    let emulated = has_rows(true).then(|| emulation::build(&selection)).transpose()?;
 
-    let results =
-        Results(rows.iter().map(|(row, from)| run_row(row, *from, args, &programs)).collect());
+    let run = |(row, source): &(Row, Source)| {
+        let programs = if row.aarch64 { &emulated } else { &native };
+        run_row(row, *source, args, programs.as_ref().expect("they were built for this row"))
+    };
+    let results = Results(rows.iter().map(run).collect());
     report::print_table(&results.0);
     fs::write(&junit, report::junit(&results.0)?)?;
     if args.coverage {
@@ -129,6 +136,7 @@ fn select(args: &Args) -> Result<Vec<(Row, Source)>> {
         rows.extend(matrix.into_iter().map(|row| (row, Source::Matrix)));
     }
     if args.rows.is_empty() {
+        rows.retain(|(row, _)| !row.aarch64);
         rows.retain(|(row, _)| !args.memcheck || row.memcheck || args.hosts.is_some());
         return Ok(rows);
     }

@@ -55,6 +55,9 @@ pub struct Row {
     pub rdma_core: Release,
     pub hbl_standin: Option<u16>,
     pub only_with: Option<String>,
+    /// Build for aarch64 and run under emulation. That is slow, so it takes a `--row`.
+    #[serde(default)]
+    pub aarch64: bool,
 }
 
 /// Where one side of a row runs.
@@ -132,6 +135,7 @@ impl Row {
 
         let set_up_here = [
             ("guest", self.guest.is_some()),
+            ("aarch64", self.aarch64),
             ("hbl_standin", self.hbl_standin.is_some()),
             ("rdma_core", self.rdma_core != Release::System),
         ];
@@ -145,6 +149,9 @@ impl Row {
                 "simulate",
                 "it makes a device, so it cannot go with `device` or `guest`",
             );
+        }
+        if self.aarch64 && (self.simulate.is_none() || self.rdma_core != Release::System) {
+            return fault("aarch64", "it needs `simulate`, and cannot go with `rdma_core`");
         }
         self.first_host().check()?;
         match &self.peer {

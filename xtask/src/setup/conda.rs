@@ -21,7 +21,8 @@ pub fn tool(name: &str, version: &str) -> Result<PathBuf> {
     })
 }
 
-/// Creates `prefix` with `package` in it. The libraries record the prefix, so it cannot be moved.
+/// Creates `prefix` with `package` in it, or several that spaces separate.
+/// The libraries record the prefix, so it cannot be moved.
 pub fn install(package: &str, prefix: &Path) -> Result<()> {
     let client = ["micromamba", "mamba", "conda"].into_iter().find_map(which);
     let activated = || ["MAMBA_EXE", "CONDA_EXE"].into_iter().find_map(env::var_os);
@@ -33,7 +34,7 @@ pub fn install(package: &str, prefix: &Path) -> Result<()> {
         .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
         .arg("--prefix")
         .arg(prefix)
-        .arg(package)
+        .args(package.split_whitespace())
         .stdout(std::io::stderr())
         .run()
 }

@@ -88,14 +88,7 @@ fn dependencies(package: &str, prefixes: &[&str]) -> Result<Vec<String>> {
 /// Downloads `packages` and unpacks them into `work/tree`.
 fn unpack(work: &Path, packages: &[String]) -> Result<()> {
     eprintln!("xtask: downloading {} for the guest", packages.join(" "));
-    let downloads = tempfile::tempdir_in(work)?;
-    // apt's own unprivileged user cannot write to our directory.
-    let mut download = command("apt-get -qq -o APT::Sandbox::User=root download");
-    download.args(packages).current_dir(&downloads).stdout(std::io::stderr()).run()?;
-    for deb in fs::read_dir(&downloads)? {
-        command("dpkg --extract").arg(deb?.path()).arg(work.join("tree")).run()?;
-    }
-    Ok(())
+    packages::unpack(command("apt-get"), packages, &work.join("tree"))
 }
 
 /// Debian leaves siw out of its kernels, so this compiles it from the matching source.

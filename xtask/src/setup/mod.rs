@@ -3,6 +3,7 @@
 //! Whatever is not a Debian package goes below `$XDG_CACHE_HOME/rdma-verbs`, where every clone
 //! finds it. Deleting that directory is always safe.
 
+pub mod aarch64;
 pub mod conda;
 pub mod kernel;
 pub mod packages;

@@ -3,6 +3,8 @@
 use super::Unavailable;
 use crate::shell::{Run, command, which};
 use anyhow::{Context, Result, bail};
+use std::ffi::OsStr;
+use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -54,6 +56,7 @@ pub const GUEST: &[Package] = &[
 pub const CLANG: &[Package] = &[("libclang-dev", "clang")];
 pub const GIT: &[Package] = &[("git", "git")];
 pub const BINUTILS: &[Package] = &[("binutils", "readelf")];
+pub const NAMESPACES: &[Package] = &[("mount", "mount"), ("util-linux", "unshare")];
 pub const SSH: &[Package] = &[("openssh-client", "ssh"), ("openssh-server", "sshd")];
 pub const VALGRIND: &[Package] = &[("valgrind", "valgrind")];
 
@@ -85,6 +88,19 @@ pub fn ensure(packages: &[Package]) -> Result<()> {
 /// Refreshes apt's lists, which a new machine lacks and an old one has out of date.
 pub fn update() -> Result<()> {
     apt_get("update")?.run()
+}
+
+/// Downloads `packages` with `apt_get`, and unpacks them into `tree`. That installs nothing.
+pub fn unpack(mut apt_get: Command, packages: &[impl AsRef<OsStr>], tree: &Path) -> Result<()> {
+    fs::create_dir_all(tree)?;
+    let downloads = tempfile::tempdir_in(tree)?;
+    // apt's own unprivileged user cannot write to our directory.
+    apt_get.args(["-qq", "-o", "APT::Sandbox::User=root", "download"]).args(packages);
+    apt_get.current_dir(&downloads).stdout(std::io::stderr()).run()?;
+    for deb in fs::read_dir(&downloads)? {
+        command("dpkg --extract").arg(deb?.path()).arg(tree).run()?;
+    }
+    Ok(())
 }
 
 fn is_installed(&(name, proof): &Package) -> bool {
