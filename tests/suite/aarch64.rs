@@ -1,15 +1,12 @@
 //! What only the emulated rows show.
 
-#[cfg(any(feature = "efa", feature = "mlx5"))]
-use crate::fixture::refused;
+use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::Block;
 
 test!(the_row_is_aarch64_with_pages_of_64_kib, Emulated);
 fn the_row_is_aarch64_with_pages_of_64_kib(_: &Env) -> Result {
-    // SAFETY: `sysconf` has no preconditions.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-    assert_eq!((std::env::consts::ARCH, page), ("aarch64", 64 << 10));
+    assert_eq!((std::env::consts::ARCH, page_size()), ("aarch64", 64 << 10));
     assert_eq!(Block::pages(1)?.as_ptr().addr() % (64 << 10), 0);
     Ok(())
 }

@@ -16,7 +16,7 @@ pub enum Capability {
     /// The tests run under valgrind's memcheck.
     Memcheck,
     /// The tests are aarch64 programs under qemu-user. That ignores `madvise` and limits on the address
-    /// space, lacks NUMA calls, and has threads of its own.
+    /// space, and has a thread of its own. The host's programs cannot load what is built for the row.
     Emulated,
     /// The row asks for its device's direct data path.
     Direct,

@@ -185,6 +185,12 @@ pub fn ping(worker: &mut Worker, a: QpId, b: QpId) -> Result {
     Ok(())
 }
 
+/// The size of a page in bytes: 4 KiB on x86-64, and up to 64 KiB on aarch64.
+pub fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// The tags of some reports.
 pub fn tags(reports: &[Done]) -> Vec<u64> {
     reports.iter().map(Done::tag).collect()

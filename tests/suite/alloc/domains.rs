@@ -106,7 +106,8 @@ fn each_ring_is_the_block_that_was_given_for_its_type(env: &Env) -> Result {
     assert_eq!(found, expected);
     let constants = [RES_TYPE_QP, RES_TYPE_RWQ, RES_TYPE_DBR, RES_TYPE_SRQ, RES_TYPE_CQ];
     assert_eq!(constants, [1, 2, 3, 4, 5].map(|low| 0x1_0000_0000 + low));
-    assert_eq!([given[0].0.size, given[1].0.size, given[1].0.align], [128 * 128, 8, 8]);
+    let cq_bytes = (128 * 128_usize).next_multiple_of(page_size());
+    assert_eq!([given[0].0.size, given[1].0.size, given[1].0.align], [cq_bytes, 8, 8]);
 
     // Each queue frees its own two blocks, when it is destroyed and not before.
     let live = || {

@@ -19,7 +19,7 @@ fn traffic_is_whole_on_every_allocator_and_each_block_is_freed(env: &Env) -> Res
         Arc::new(Pages::near(&device)),
         Arc::new(HugePages::new()),
         Arc::new(HugePages::builder().near(&device).build()?),
-        Arc::new(Arena::new(malloc(100_000)?.into_block()?)),
+        Arc::new(Arena::new(malloc(25 * page_size() - 2400)?.into_block()?)),
         Arc::new(Arena::shared(1 << 20)?.0),
         Arc::new(from_fn(|asked| {
             Ok(posix_memalign(asked.size, asked.align)?.into_block()?.into())

@@ -11,7 +11,15 @@ fn run(env: &Env, cache: &str, words: &str) -> Command {
     command
 }
 
-test!(a_program_and_its_children_get_the_devices, Sim, Mlx5, StockPrograms, !Memcheck, !Direct);
+test!(
+    a_program_and_its_children_get_the_devices,
+    Sim,
+    Mlx5,
+    StockPrograms,
+    !Memcheck,
+    !Direct,
+    !Emulated
+);
 fn a_program_and_its_children_get_the_devices(env: &Env) -> Result {
     for cache in ["cache", "a cache", "cache"] {
         let mut shell = run(env, cache, "--sim mlx5,efa run -- sh -c");

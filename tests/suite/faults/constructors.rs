@@ -1,7 +1,7 @@
 //! Each constructor's failure is an error that says what failed, and leaves nothing behind.
 
 use super::live;
-use crate::fixture::{Pair, on_port, ping, refused, reliable, worker, worker_on};
+use crate::fixture::{Pair, on_port, page_size, ping, refused, reliable, worker, worker_on};
 use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Block, DmaBuf, Qp, QpState};
@@ -143,16 +143,21 @@ fn a_connect_that_fails_at_any_step_allows_no_send(env: &Env) -> Result {
 
 test!(a_registration_beyond_the_limit_gives_size_limit_and_remedy, Sim);
 fn a_registration_beyond_the_limit_gives_size_limit_and_remedy(env: &Env) -> Result {
-    let limit = libc::rlimit { rlim_cur: 32 << 10, rlim_max: 32 << 10 };
+    let (bytes, len) = (8 * page_size() as u64, 5 * page_size() - 480);
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
     // SAFETY: the pointer is to a local. The test has its process to itself.
     assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) }, 0);
     let nic = env.another_sim(|nic| nic.memlock_limit(limit.rlim_cur))?;
     let pd = Context::open(nic.name())?.alloc_pd()?;
 
-    let large = || pd.alloc_region(20_000, Access::LOCAL_WRITE);
+    let large = || pd.alloc_region(len, Access::LOCAL_WRITE);
     let first = large()?;
-    refused(large(), ErrorKind::MemoryLimit, &["20000 bytes", "32768 bytes", "ulimit -l"]);
-    // A buffer's usual pool is larger than the limit, and a smaller one still fits.
+    refused(
+        large(),
+        ErrorKind::MemoryLimit,
+        &[&format!("{len} bytes"), &format!("{bytes} bytes"), "ulimit -l"],
+    );
+    // With 4 KiB pages a buffer's usual pool is larger than the limit, and a smaller one still fits.
     assert_eq!(pd.alloc_buf(100)?.len(), 100);
     drop(first);
     Ok(large()?.close()?)

@@ -63,7 +63,7 @@ fn a_command_is_no_cancellation_point(env: &Env) -> Result {
 }
 
 // Memcheck would count all that the child has inherited as leaked.
-test!(a_devices_thread_ends_with_the_programs_last, Sim, Mlx5, !Memcheck);
+test!(a_devices_thread_ends_with_the_programs_last, Sim, Mlx5, !Memcheck, !Emulated);
 fn a_devices_thread_ends_with_the_programs_last(env: &Env) {
     // SAFETY: the only other thread is the device's, and the child shares none of its state. The
     // child's main thread ends without unwinding, as if by `pthread_exit`.

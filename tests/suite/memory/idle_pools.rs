@@ -101,7 +101,7 @@ fn a_dma_buf_is_retried_only_if_a_pool_was_released(env: &Env) -> Result {
     Ok(())
 }
 
-test!(idle_pools_make_way_in_the_address_space, Sim, !Memcheck);
+test!(idle_pools_make_way_in_the_address_space, Sim, !Memcheck, !Emulated);
 fn idle_pools_make_way_in_the_address_space(env: &Env) -> Result {
     let pd = env.open()?.alloc_pd()?;
     let burst = || (0..1024).map(|_| pd.alloc_buf(64 << 10)).collect::<Result<Vec<_>, _>>();
@@ -114,7 +114,7 @@ fn idle_pools_make_way_in_the_address_space(env: &Env) -> Result {
 
 test!(sizes_used_in_turn_do_not_displace_each_other_for_ever, Sim);
 fn sizes_used_in_turn_do_not_displace_each_other_for_ever(env: &Env) -> Result {
-    let (nic, context) = limited(env, 64 << 10)?;
+    let (nic, context) = limited(env, 16 * page_size())?;
     let pd = context.alloc_pd()?;
     let round = || [64, 1024, 4096].into_iter().try_for_each(|len| pd.alloc_buf(len).map(drop));
     (0..2).try_for_each(|_| round())?;

@@ -175,7 +175,7 @@ fn a_device_without_on_demand_paging_says_so(env: &Env) -> Result {
     Ok(())
 }
 
-test!(a_fork_does_not_move_registered_memory, Rdma, !Memcheck);
+test!(a_fork_does_not_move_registered_memory, Rdma, !Memcheck, !Emulated);
 fn a_fork_does_not_move_registered_memory(env: &Env) -> Result {
     let Pair { mut worker, pd, a, .. } = Pair::new(env)?;
     let block = Block::pages(4096)?;

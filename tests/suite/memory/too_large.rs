@@ -6,7 +6,7 @@ use crate::harness::{Env, Result, test};
 use rdma_verbs::Block;
 use rdma_verbs::prelude::*;
 
-test!(a_pool_whose_buffers_fit_and_whose_headers_do_not_is_refused, !Memcheck);
+test!(a_pool_whose_buffers_fit_and_whose_headers_do_not_is_refused, !Memcheck, !Emulated);
 fn a_pool_whose_buffers_fit_and_whose_headers_do_not_is_refused(env: &Env) -> Result {
     let pd = env.open()?.alloc_pd()?;
     cap_address_space(2_000_000_000)?;
@@ -21,7 +21,7 @@ fn a_pool_whose_buffers_fit_and_whose_headers_do_not_is_refused(env: &Env) -> Re
     Ok(pd.close()?)
 }
 
-test!(memory_beyond_the_address_space_limit_is_refused, !Memcheck);
+test!(memory_beyond_the_address_space_limit_is_refused, !Memcheck, !Emulated);
 fn memory_beyond_the_address_space_limit_is_refused(env: &Env) -> Result {
     let (pd, len) = (env.open()?.alloc_pd()?, 1 << 30);
     cap_address_space(len / 2)?;
@@ -36,7 +36,7 @@ fn memory_beyond_the_address_space_limit_is_refused(env: &Env) -> Result {
     Ok(())
 }
 
-test!(a_copy_of_a_region_that_does_not_fit_is_refused, Sim, !Memcheck);
+test!(a_copy_of_a_region_that_does_not_fit_is_refused, Sim, !Memcheck, !Emulated);
 fn a_copy_of_a_region_that_does_not_fit_is_refused(env: &Env) -> Result {
     let region = env.open()?.alloc_pd()?.alloc_region(256 << 20, Access::empty())?;
     cap_address_space(64 << 20)?;
@@ -47,7 +47,7 @@ fn a_copy_of_a_region_that_does_not_fit_is_refused(env: &Env) -> Result {
 }
 
 #[cfg(feature = "alloc")]
-test!(every_allocator_refuses_what_does_not_fit, !Memcheck);
+test!(every_allocator_refuses_what_does_not_fit, !Memcheck, !Emulated);
 #[cfg(feature = "alloc")]
 fn every_allocator_refuses_what_does_not_fit(_: &Env) -> Result {
     use rdma_verbs::alloc::{Arena, Counting, HugePages, Pages, malloc, posix_memalign};

@@ -102,7 +102,7 @@ fn a_worker_never_has_the_cpu_copy_into_a_region(env: &Env) -> Result {
     let file = tempfile::tempfile()?;
     file.set_len(4096)?;
     // No process has memory at this address, so a copy by the CPU would crash.
-    let part = DmaBuf::new(file.as_fd(), 0, 4096).iova(0x1000);
+    let part = DmaBuf::new(file.as_fd(), 0, 4096).iova(0x1_0000);
     let device_memory = Region::from_dma_buf(&pd, part, Access::LOCAL_WRITE)?;
     let bytes = pattern(4, 16);
     let source = region_of(&pd, &bytes, READ_WRITE | Access::REMOTE_ATOMIC)?;

@@ -9,7 +9,7 @@ fn shell(env: &Env, devices: &str, script: &str) -> String {
     env.command("sh").env("VERBS_SIM", devices).args(["-ec", script]).succeed()
 }
 
-test!(any_program_finds_the_nodes_and_the_kernels_sysfs, Sim, Mlx5, !Memcheck, !Direct);
+test!(any_program_finds_the_nodes_and_the_kernels_sysfs, Sim, Mlx5, !Memcheck, !Direct, !Emulated);
 fn any_program_finds_the_nodes_and_the_kernels_sysfs(env: &Env) {
     let devices = "mlx5:link=roce:pci=7-10-01.0/7-11-00.0:numa=1,efa,gpu:pci=7-10-02.0";
     let nic = "/sys/devices/pci0007:10/0007:10:01.0/0007:11:00.0";
@@ -39,7 +39,7 @@ fn any_program_finds_the_nodes_and_the_kernels_sysfs(env: &Env) {
     }
 }
 
-test!(the_hosts_other_files_stay_as_they_are, Sim, Mlx5, !Memcheck, !Direct);
+test!(the_hosts_other_files_stay_as_they_are, Sim, Mlx5, !Memcheck, !Direct, !Emulated);
 fn the_hosts_other_files_stay_as_they_are(env: &Env) {
     let script = "ls /sys/class /sys/devices; cat /sys/bus/pci/devices/*/vendor || true";
     assert_eq!(shell(env, "mlx5", script), shell(env, "", script));

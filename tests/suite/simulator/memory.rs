@@ -1,6 +1,6 @@
 //! Keys, memory that goes away, and the locked-memory limit.
 
-use crate::fixture::{Pair, READ_WRITE, Reports, assert_same, pattern, region_of};
+use crate::fixture::{Pair, READ_WRITE, Reports, assert_same, page_size, pattern, region_of};
 use crate::harness::{Env, Result, test};
 use rdma_verbs::Qp;
 use rdma_verbs::prelude::*;
@@ -40,7 +40,7 @@ fn three_pages(pd: &Pd, access: Access) -> Result<(Region, usize, impl Fn() + us
     // SAFETY: the mapping is new, and never reused. The tests break the region's contract on purpose,
     // and touch only the pages that are left.
     unsafe {
-        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+        let page = page_size();
         let (rights, flags) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         let start = libc::mmap(std::ptr::null_mut(), 3 * page, rights, flags, -1, 0).cast::<u8>();
@@ -78,8 +78,7 @@ fn transfers_pass_over_a_page_that_was_unmapped(env: &Env) -> Result {
 
 test!(rings_count_against_the_limit_only_on_a_strict_device, Sim, Mlx5);
 fn rings_count_against_the_limit_only_on_a_strict_device(_: &Env) -> Result {
-    // SAFETY: sysconf has no preconditions.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u32;
+    let page = page_size() as u32;
     // A CQE has 64 bytes, so this ring has 32 pages, and a second does not fit beside it.
     let (limit, entries) = (u64::from(page) * 48, page / 2 - 1);
     let usual: verbs_sim::Builder = format!("mlx5:memlock={limit}").parse()?;
@@ -92,8 +91,10 @@ fn rings_count_against_the_limit_only_on_a_strict_device(_: &Env) -> Result {
     let (pd, first) = (ctx.alloc_pd()?, ctx.create_cq(entries)?);
     let errno = |result: rdma_verbs::Result<()>| result.unwrap_err().errno();
     assert_eq!(errno(ctx.create_cq(entries).map(drop)), Some(libc::ENOMEM));
-    assert_eq!(errno(pd.create_srq(&SrqOptions::new(entries * 2)).map(drop)), Some(libc::ENOMEM));
-    let deep = Qp::builder(&pd, Rc::new().send_depth(entries), &first).build();
+    // With 64 KiB pages these are the deepest that the device takes, and still too large.
+    let (receives, sends) = ((entries * 2).min(32767), entries.min(8192));
+    assert_eq!(errno(pd.create_srq(&SrqOptions::new(receives)).map(drop)), Some(libc::ENOMEM));
+    let deep = Qp::builder(&pd, Rc::new().send_depth(sends), &first).build();
     assert_eq!(errno(deep.map(drop)), Some(libc::ENOMEM));
     let large = || pd.alloc_region(32 * page as usize, Access::LOCAL_WRITE);
     assert_eq!(errno(large().map(drop)), Some(libc::ENOMEM));

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// Declares a function of `&Context` as a test that runs once on each of some [`Nic`]s. The row only
-/// lends its rdma-core.
+/// lends its rdma-core. The kernel is compiled by the `cc` of the host, and so not for an emulated row.
 macro_rules! test_on {
     ($name:ident, $nics:expr $(, $need:expr)*) => {
         const _: () = {
             use crate::harness::{Env, Link, Result, peer, test};
-            test!($name, Sim, Mlx5, !Direct, !Memcheck $(, $need)*);
+            test!($name, Sim, Mlx5, !Direct, !Memcheck, !Emulated $(, $need)*);
             fn $name(env: &Env) -> Result {
                 peer!(inside);
                 fn inside(_: &Env, _: &mut Link) -> Result {

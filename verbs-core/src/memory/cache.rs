@@ -51,12 +51,15 @@ impl BufCache {
         }
         let (list, size) = (self.lists.get(class), ALIGN << class);
         let bytes = (64 << 10) << lock(list).len().min(6);
-        // Near the locked-memory limit, a small pool may still fit. Only that one displaces idle
-        // pools, or two sizes used in turn would deregister each other's pool on every call.
+        // Near the locked-memory limit, a pool of one page may still fit. Only that one displaces
+        // idle pools, or two sizes used in turn would deregister each other's pool on every call.
         let pool = match BufPool::allocate(pd, bytes / size, size, WhenFull::Fail) {
-            Err(error) if is_shortage(&error) => {
-                BufPool::allocate(pd, 4096usize.div_ceil(size), size, WhenFull::ReleaseIdle)
-            }
+            Err(error) if is_shortage(&error) => BufPool::allocate(
+                pd,
+                super::page_size().div_ceil(size),
+                size,
+                WhenFull::ReleaseIdle,
+            ),
             other => other,
         }?;
         let buf = first_of(&pool, len, pd)?;

@@ -37,6 +37,11 @@ mod sync {
     pub(super) use std::sync::{Arc, Mutex, atomic};
 }
 
+fn page_size() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
 /// The start and length of `range` within `len` bytes.
 #[inline]
 fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)> {

@@ -125,8 +125,7 @@ impl Region {
     ) -> Result<Self> {
         let (pd, access) = (pd.as_pd().core(), access.with_implied());
         let DmaBuf { offset, len, iova, .. } = part;
-        // SAFETY: `sysconf` has no preconditions.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        let page = super::page_size() as u64;
         if offset.max(iova).checked_add(len as u64).is_none() {
             let cause = format!("{len} bytes at offset {offset:#x} and iova {iova:#x} overflow");
             return Err(pd.context().error(ErrorKind::OutOfBounds, cause));

@@ -9,6 +9,7 @@ mod guard;
 
 use std::os::fd::RawFd;
 use std::ptr;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
 
 use crate::sys::{Reply, errno_of, page_size, require};
@@ -189,6 +190,12 @@ unsafe fn store(bytes: &[u8], to: *mut u8) {
 /// that registering gigabytes costs no memory.
 const POPULATE_LIMIT: usize = 4 << 20;
 
+/// qemu-user answers any advice with success, even one that does not exist.
+static IGNORES_ADVICE: LazyLock<bool> = LazyLock::new(|| {
+    // SAFETY: the range is empty.
+    unsafe { libc::madvise(ptr::null_mut(), 0, -1) == 0 }
+});
+
 fn is_mapped(start: usize, end: usize, rights: Rights) -> bool {
     let page = start - start % page_size();
     let advice = match rights {
@@ -198,7 +205,8 @@ fn is_mapped(start: usize, end: usize, rights: Rights) -> bool {
     let first = ptr::with_exposed_provenance_mut(page);
     // SAFETY: populating changes no contents, and reports a bad range. Linux has it since 5.14.
     if end - page <= POPULATE_LIMIT && unsafe { libc::madvise(first, end - page, advice) } == 0 {
-        return true;
+        // SAFETY: this only looks the range up. It tells a missing page, though not a read-only one.
+        return !*IGNORES_ADVICE || unsafe { libc::msync(first, end - page, libc::MS_ASYNC) } == 0;
     }
     let maps = std::fs::read("/proc/thread-self/maps").unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);
