@@ -1,6 +1,6 @@
 //! The connection manager's ids.
 
-use super::{in_child, left_to_the_parent};
+use super::{dropped_in_child, in_child, left_to_the_parent};
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::cm::{ConnectionEvent, Connector, Listener};
@@ -12,10 +12,10 @@ fn a_child_ends_no_listener_request_or_connection(env: &Env) -> Result {
     let (a, b) = (worker.create_qp(Rc::new())?, worker.create_qp(Rc::new())?);
     let listener = Listener::bind((env.addresses()[0], 0).into())?;
     let connector = Connector::resolve(listener.local_addr(), PATIENCE)?;
-    let (mut listener, connector) = in_child((listener, connector), |both| Ok(drop(both)));
+    let (mut listener, connector) = dropped_in_child((listener, connector));
 
     let connecting = connector.start((&mut worker, a), b"")?;
-    let both = in_child((connecting, listener.wait_request(PATIENCE)?), |both| Ok(drop(both)));
+    let both = dropped_in_child((connecting, listener.wait_request(PATIENCE)?));
     let (connecting, request) = in_child(both, |(_, request)| {
         left_to_the_parent(request.reject(b""));
         Ok(())

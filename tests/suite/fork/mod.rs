@@ -33,6 +33,15 @@ pub fn in_child<T>(things: T, work: impl FnOnce(T) -> Result) -> T {
     things
 }
 
+/// [`in_child`], for a child that only drops its copy.
+#[track_caller]
+fn dropped_in_child<T>(things: T) -> T {
+    in_child(things, |things| {
+        drop(things);
+        Ok(())
+    })
+}
+
 /// Asserts that a child's close was refused.
 #[track_caller]
 fn left_to_the_parent<T: Debug>(result: Result<T, Error>) {

@@ -1,6 +1,6 @@
 //! Workers and the raw tier's objects.
 
-use super::{in_child, left_to_the_parent, own_device};
+use super::{dropped_in_child, in_child, left_to_the_parent, own_device};
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
@@ -50,7 +50,7 @@ fn a_child_ends_none_of_the_raw_objects(env: &Env) -> Result {
     })?;
     let memory = (pd()?.alloc_region(8, Access::LOCAL_WRITE)?, pd()?.alloc_pool(2, 8)?);
     let queues = (qp, env.open()?.create_cq(4)?, env.open()?.create_comp_channel()?);
-    let all = in_child((env.open()?, pd()?, memory, queues), |all| Ok(drop(all)));
+    let all = dropped_in_child((env.open()?, pd()?, memory, queues));
     let all = in_child(all, |(context, pd, (region, pool), (qp, cq, channel))| {
         left_to_the_parent(qp.close());
         let others = [context.close(), pd.close(), region.close(), pool.close(), cq.close()];
@@ -108,7 +108,7 @@ fn a_childs_drop_leaves_a_worker_in_its_parents_runtime(env: &Env) -> Result {
     far.recv(b, far.pd().alloc_buf(8)?, 0)?;
     crate::tokio::run(async {
         assert!(tokio::time::timeout(MOMENT, far.next_event()).await.is_err());
-        let mut far = in_child(far, |far| Ok(drop(far)));
+        let mut far = dropped_in_child(far);
         // A task of its own, which only the worker's descriptor can wake.
         let woken = tokio::spawn(async move { far.next_event().await.map(Event::into_done) });
         tokio::task::yield_now().await;

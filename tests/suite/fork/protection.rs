@@ -12,7 +12,7 @@ fn protection_that_is_asked_for_first_is_on_or_not_needed(env: &Env) -> Result {
     let expected = if is_needed { ForkStatus::ENABLED } else { ForkStatus::UNNEEDED };
     assert_eq!(library.fork_status()?, expected);
 
-    let Pair { mut worker, a, b, .. } = super::in_child(Pair::new(env)?, |pair| Ok(drop(pair)));
+    let Pair { mut worker, a, b, .. } = super::dropped_in_child(Pair::new(env)?);
     library.fork_init()?;
     ping(&mut worker, a, b)
 }
