@@ -62,8 +62,9 @@ fn host(worker: &mut Worker, qp: QpId, table: &Region, mut socket: &TcpStream) -
 
 fn get(address: &str, keys: &[String]) -> Result {
     let mut worker = open()?;
-    let qp = worker.create_qp(efa::reliable(worker.context()).random_qkey())?;
     let socket = TcpStream::connect(address)?;
+    let spec = efa::reliable(worker.context()).random_qkey().gid_hint(socket.local_addr()?);
+    let qp = worker.create_qp(spec)?;
     socket.set_read_timeout(Some(PATIENCE))?;
     worker.endpoint(qp)?.write_to(&socket)?;
     worker.connect(qp, &Endpoint::read_from(&socket)?)?;

@@ -121,7 +121,8 @@ impl Link {
     fn new(ctx: &Context, spec: QpSpec, socket: TcpStream) -> Result<Self> {
         let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(64)?)?;
         // A message that comes before its receive is retried for ever, and the socket tells of death.
-        let qp = worker.create_qp(spec.send_depth(32).wait_for_receives().random_qkey())?;
+        let spec = spec.send_depth(32).wait_for_receives().random_qkey();
+        let qp = worker.create_qp(spec.gid_hint(socket.local_addr()?))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         worker.endpoint(qp)?.write_to(&socket)?;
         worker.connect(qp, &Endpoint::read_from(&socket)?)?;

@@ -43,13 +43,22 @@ pub fn run(args: &Args) -> Result<()> {
         Some(name) => vec![Device::find(name)?],
         None => Device::list()?,
     };
-    let mut ports = Vec::new();
-    for device in devices {
+    let read = |device: &Device| -> Result<Vec<Port>> {
         let context = device.open()?;
-        for port in args.ib_port.map_or_else(|| context.ports().collect(), |port| vec![port]) {
-            ports.push(Port::read(&context, port, args.errors)?);
+        let ports = args.ib_port.map_or_else(|| context.ports().collect(), |port| vec![port]);
+        ports.into_iter().map(|port| Port::read(&context, port, args.errors)).collect()
+    };
+    let (mut ports, mut failures) = (Vec::new(), Vec::new());
+    for device in &devices {
+        match read(device) {
+            Ok(more) => ports.extend(more),
+            Err(error) => failures.push(error),
         }
     }
+    if ports.is_empty() && !failures.is_empty() {
+        return Err(failures.remove(0));
+    }
+    failures.iter().for_each(|error| output::note(format_args!("left out: {error:#}")));
     if args.json {
         return output::json(&BTreeMap::from([("ports", ports)]));
     }

@@ -100,6 +100,10 @@ impl Nic {
         others.find(suits).unwrap_or_else(|| self.clone())
     }
 
+    pub fn counters(&self) -> rdma_verbs::Result<rdma_verbs::PortCounters> {
+        self.context.port_counters(self.port.port)
+    }
+
     /// SRD on EFA, and otherwise RC.
     pub fn reliable(&self) -> QpSpec {
         rdma_verbs::efa::reliable(&self.context)

@@ -74,8 +74,12 @@ pub fn explain(error: io::Error) -> anyhow::Error {
 
 fn connect(host: &str, port: u16, timeout: Duration) -> Result<TcpStream> {
     let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
+    let mut addresses: Vec<_> =
+        addresses.with_context(|| format!("cannot find the host {host:?}"))?.collect();
+    // The connection's address suggests the GID, and a server that takes no such hint prefers IPv4.
+    addresses.sort_by_key(SocketAddr::is_ipv6);
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
-    for address in addresses.with_context(|| format!("cannot find the host {host:?}"))? {
+    for address in addresses {
         match TcpStream::connect_timeout(&address, timeout) {
             Ok(stream) => return Ok(stream),
             Err(error) => failure = error,

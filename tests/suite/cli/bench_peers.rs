@@ -1,7 +1,9 @@
 //! `verbs bench` against a peer that the test plays, on the control connection alone.
 
 use super::{bare, fails, server, start_both, verbs};
+use crate::fixture::{Reports, worker};
 use crate::harness::{Env, Launch, Process, Result, free_port, test};
+use rdma_verbs::prelude::*;
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -189,4 +191,28 @@ fn accept(listener: &TcpListener) -> Result<TcpStream> {
             accepted => return Ok(accepted?.0),
         }
     }
+}
+
+test!(a_client_without_heartbeats_is_served_while_it_reads, Sim, Roce, !Memcheck, !Direct);
+fn a_client_without_heartbeats_is_served_while_it_reads(env: &Env) -> Result {
+    let (server, stream) = serve(env, "bench read --timeout 1")?;
+    let (mut exchange, mut worker) = (speak(stream, "read")?, worker(env)?);
+    let qp = worker.create_qp(Rc::new())?;
+    let sink = worker.pd().alloc_region(1, Access::LOCAL_WRITE)?;
+    let shape = json!({"operation": "read", "connection": "RC", "size": 1, "qps": 1, "tx_depth": 1,
+        "rx_depth": 1});
+    let (endpoint, region) = (worker.endpoint(qp)?.to_bytes(), sink.remote().to_bytes());
+    let ours = json!({"Queues": [shape, {"endpoints": [endpoint], "region": region}]});
+    let theirs = &exchange(Some(ours))?["Queues"][1];
+    let bytes = |value: &Value| serde_json::from_value::<Vec<u8>>(value.clone());
+    worker.connect(qp, &Endpoint::from_bytes(&bytes(&theirs["endpoints"][0])?)?)?;
+    let source = RemoteRegion::from_bytes(&bytes(&theirs["region"])?)?;
+
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_millis(1500) {
+        worker.post(qp, Op::read(&sink, source), 0)?;
+        worker.successes::<1>()?;
+    }
+    fails(server, 1, "--timeout");
+    Ok(())
 }

@@ -19,6 +19,8 @@ fn an_idle_port_has_no_errors_and_a_wrong_one_is_refused(env: &Env) {
     let text = bare(env, "--sim mlx5 counters --errors").succeed();
     assert_eq!(text, "mlx5_0 port 1: 0 bytes sent, 0 received\n");
     fails(bare(env, "--sim mlx5 counters -i 7").start(), 1, "port");
+    let text = bare(env, "--sim efa,mlx5:ports=2 counters --errors -i 2").succeed();
+    assert_eq!(text, "mlx5_0 port 2: 0 bytes sent, 0 received\n");
 }
 
 // The server has one receive, and the client sends many messages with one doorbell.

@@ -59,7 +59,9 @@ fn a_spec_sets_the_rest_of_its_own_path(env: &Env) -> Result {
     let spec = Rc::new().service_level(3).hop_limit(9).flow_label(0xabcde);
     let ends = connected(env, [(spec, CmOptions::new()), (Rc::new(), CmOptions::new())])?;
     let [near, far] = ends.map(|attr| attr.path.unwrap());
-    assert_eq!((near.service_level, far.service_level), (3, 0));
+    // On InfiniBand the level is the subnet manager's.
+    let level = if env.has(crate::capability::Capability::Roce) { 3 } else { 0 };
+    assert_eq!((near.service_level, far.service_level), (level, 0));
     assert!(near.grh.is_none_or(|route| (route.hop_limit, route.flow_label) == (9, 0xabcde)));
     Ok(())
 }

@@ -121,7 +121,7 @@ pub fn run(env: &Env, nics: &[Nic], peer: impl Fn(&Env, &mut Link) -> Result + C
 
 /// # Safety
 /// The stand-in's function of that name has the type `F`.
-unsafe fn function<F: Copy>(name: &CStr) -> F {
+pub unsafe fn function<F: Copy>(name: &CStr) -> F {
     // SAFETY: the caller's promise, and a symbol that is there is a function pointer.
     unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());

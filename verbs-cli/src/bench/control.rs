@@ -71,7 +71,7 @@ impl std::error::Error for Hangup {}
 pub struct Control {
     /// Locked while a message is written.
     socket: Arc<Mutex<Socket>>,
-    last_heartbeat: Arc<Mutex<Instant>>,
+    last_heartbeat: Arc<Mutex<Option<Instant>>>,
     /// A thread reads, so that looking for a message is no system call.
     inbox: Receiver<Result<Message>>,
     timeout: Duration,
@@ -82,12 +82,12 @@ impl Control {
         let socket = Socket::from(socket.into());
         let (mut reader, (sender, inbox)) =
             (BufReader::new(socket.try_clone()?), mpsc::sync_channel(1));
-        let last_heartbeat = Arc::new(Mutex::new(Instant::now()));
+        let last_heartbeat = Arc::new(Mutex::new(None));
         let heard = Arc::clone(&last_heartbeat);
         thread::Builder::new().spawn(move || {
             loop {
                 match read(&mut reader) {
-                    Ok(Message::Alive) => *lock(&heard) = Instant::now(),
+                    Ok(Message::Alive) => *lock(&heard) = Some(Instant::now()),
                     other => {
                         let Ok(()) = sender.send(other) else { return };
                     }
@@ -171,9 +171,15 @@ impl Control {
         if matches!(self.receive()?, Message::Ready) { Ok(()) } else { out_of_turn() }
     }
 
+    /// A client of the first release sends none.
+    pub fn has_had_heartbeat(&self) -> bool {
+        lock(&self.last_heartbeat).is_some()
+    }
+
     /// Fails if the timeout has passed since both `seen` and the last heartbeat.
     pub fn expect_life_since(&self, seen: Instant) -> Result<()> {
-        let in_time = seen.max(*lock(&self.last_heartbeat)).elapsed() < self.timeout;
+        let latest = lock(&self.last_heartbeat).map_or(seen, |heartbeat| heartbeat.max(seen));
+        let in_time = latest.elapsed() < self.timeout;
         ensure!(in_time, "the peer has been silent for {:?} (see --timeout)", self.timeout);
         Ok(())
     }

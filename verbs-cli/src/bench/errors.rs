@@ -15,10 +15,9 @@ const LIFESPAN: Duration = Duration::from_millis(15);
 
 /// Does `run`, and adds the counters to its report. If it fails they go to the standard error.
 pub fn watch(nic: &Nic, run: impl FnOnce() -> Result<Report>) -> Result<Report> {
-    let read = || nic.context.port_counters(nic.port.port);
-    let (before, outcome) = (read(), run());
+    let (before, outcome) = (nic.counters(), run());
     thread::sleep(LIFESPAN);
-    let risen = match before.and_then(|before| Ok(read()?.since(&before))) {
+    let risen = match before.and_then(|before| Ok(nic.counters()?.since(&before))) {
         Ok(rise) => rise.errors().map(|(name, count)| (name.to_owned(), count)).collect(),
         Err(error) => {
             output::note(format_args!("The port's counters cannot be read: {error}"));

@@ -1,11 +1,13 @@
 //! The end that answers, and checks what arrived.
 //!
 //! It cannot know how long a measurement lasts, and sees nothing of a read. So during one, its timeout
-//! counts from the client's last message or heartbeat.
+//! counts from the client's last message or heartbeat. A client that sends no heartbeats counts as alive
+//! while the port has traffic.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rdma_verbs::PortCounters;
 
 use super::Operation;
 use super::control::{Control, Message, out_of_turn};
@@ -14,7 +16,7 @@ use super::report::Report;
 use super::shape::Shape;
 use super::site::Site;
 use super::station::Station;
-use crate::wait::{self, Waiter};
+use crate::wait;
 
 /// How often a server with nothing to do looks at the time.
 const NAP: Duration = Duration::from_millis(100);
@@ -32,10 +34,11 @@ pub fn run(site: &Site, operation: Operation, max_mib: u32, control: &Control) -
         addresses.decode(shape.qps)?;
         let mut station = Station::new(site, shape, shape.rx_depth)?;
         station.connect(&addresses)?;
+        let counters = site.nic.counters().ok();
         control.send(&Message::Queues(shape, station.addresses()?))?;
 
-        let (waiter, quiet_since) = (site.waiter, None);
-        let mut server = Server { station, control, waiter, answering: false, quiet_since };
+        let mut server =
+            Server { station, control, site, answering: false, quiet_since: None, counters };
         let Message::Stream = server.answer()? else { return out_of_turn() };
         server.settle()?;
         server.station.reset()?;
@@ -63,11 +66,13 @@ fn admit(site: &Site, shape: &Shape, max_mib: u32) -> Result<()> {
 struct Server<'a> {
     station: Station,
     control: &'a Control,
-    waiter: Waiter,
+    site: &'a Site,
     /// The last answer has not completed.
     answering: bool,
     /// When it was first found with nothing to do, since the client's last message.
     quiet_since: Option<Instant>,
+    /// The port's, at the last look.
+    counters: Option<PortCounters>,
 }
 
 impl Server<'_> {
@@ -86,7 +91,7 @@ impl Server<'_> {
                 }
                 Operation::Write => {
                     let changed = || Ok(Some(self.station.mark()?).filter(|&m| m != answered));
-                    if let Some(mark) = self.waiter.spin(changed)? {
+                    if let Some(mark) = self.site.waiter.spin(changed)? {
                         self.station.set_mark(mark)?;
                         self.post()?;
                         // The source may change again only once this write is complete.
@@ -122,7 +127,7 @@ impl Server<'_> {
     /// Waits for the last answer to complete. The client sends nothing until it has a new one.
     fn settle(&mut self) -> Result<()> {
         if std::mem::take(&mut self.answering) {
-            let outcome = self.waiter.until(|| self.station.next())?;
+            let outcome = self.site.waiter.until(|| self.station.next())?;
             ensure!(outcome != Outcome::Received, "the peer sent out of turn");
         }
         Ok(())
@@ -150,7 +155,7 @@ impl Server<'_> {
         };
         ensure!(received <= sent, "{received} messages came, and only {sent} were sent");
         for _ in received..sent {
-            self.waiter.until(|| self.station.next())?;
+            self.site.waiter.until(|| self.station.next())?;
         }
         self.station.verify_message()
     }
@@ -169,9 +174,19 @@ impl Server<'_> {
         let since = self.quiet_since.take().unwrap_or_else(Instant::now);
         let message = self.control.receive_within(limit)?;
         if message.is_none() {
-            self.control.expect_life_since(since)?;
-            self.quiet_since = Some(since);
+            match self.control.expect_life_since(since) {
+                Ok(()) => self.quiet_since = Some(since),
+                Err(_) if !self.control.has_had_heartbeat() && self.may_have_had_traffic() => {}
+                Err(silence) => return Err(silence),
+            }
         }
         Ok(message)
+    }
+
+    /// Whether the port's counters have risen since the last look, or cannot tell.
+    fn may_have_had_traffic(&mut self) -> bool {
+        let before = std::mem::replace(&mut self.counters, self.site.nic.counters().ok());
+        let Some((before, now)) = before.zip(self.counters.as_ref()) else { return true };
+        now.iter().next().is_none() || now.since(&before).iter().any(|(_, rise)| rise > 0)
     }
 }

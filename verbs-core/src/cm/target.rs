@@ -4,7 +4,7 @@ use super::CmOptions;
 use super::id::{Id, Offer};
 use crate::ah::AhAttr;
 use crate::error::{ErrorExt, ErrorKind, Result};
-use crate::qp::{DEFAULT_HOP_LIMIT, Qp, QpState, Settings, Transport, timeout_code};
+use crate::qp::{DEFAULT_HOP_LIMIT, Qp, QpState, Transport, timeout_code};
 use crate::worker::{QpId, Worker};
 use sealed::Key;
 
@@ -103,7 +103,7 @@ pub(super) fn bring_up(id: &mut Id, qp: &Qp, (reads_in, reads_out): (u8, u8)) ->
             continue;
         }
         attr.access = attr.access.map(|allowed| allowed & qp.access());
-        attr.path = attr.path.map(|path| adjust(path, settings, id.options()));
+        attr.path = attr.path.map(|path| adjust(path, qp, id.options()));
         for (field, own) in [
             (&mut attr.max_dest_rd_atomic, reads_in),
             (&mut attr.max_rd_atomic, reads_out),
@@ -120,9 +120,13 @@ pub(super) fn bring_up(id: &mut Id, qp: &Qp, (reads_in, reads_out): (u8, u8)) ->
 }
 
 /// The manager's path, with what the program or else the operator has chosen for this side's packets.
-fn adjust(mut path: AhAttr, settings: &Settings, options: &CmOptions) -> AhAttr {
-    let level = settings.service_level.or(settings.inherited.service_level);
-    path.service_level = level.unwrap_or(path.service_level);
+fn adjust(mut path: AhAttr, qp: &Qp, options: &CmOptions) -> AhAttr {
+    let settings = &qp.spec().0;
+    // A subnet manager may need its own level, to keep its routes free of deadlocks.
+    if qp.link_layer != crate::LinkLayer::INFINIBAND {
+        let level = settings.service_level.or(settings.inherited.service_level);
+        path.service_level = level.unwrap_or(path.service_level);
+    }
     if let Some(route) = &mut path.grh {
         let class = settings.traffic_class.or(options.type_of_service);
         route.traffic_class =

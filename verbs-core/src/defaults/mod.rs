@@ -1,16 +1,9 @@
 //! The device, port, GID and P_Key that a program gets when it chooses none, and the reasons.
 //!
 //! Each is chosen from the tables as they are at that moment, as one that can carry traffic from
-//! the calling thread's network namespace. An operator can steer the choice. The program's own wins,
-//! and a variable is ignored where it does not apply.
-//!
-//! | Variable | Example | Applies to |
-//! |---|---|---|
-//! | `VERBS_DEVICE` | `mlx5_1`, `mlx5_1:2` | `open_first`, and the default port of that device |
-//! | `VERBS_GID_SUBNET` | `192.0.2.0/24,2001:db8::/32` | RoCE |
-//! | `VERBS_TRAFFIC_CLASS` | `106`, `0x6a` | RoCE, and InfiniBand's global routes |
-//! | `VERBS_SERVICE_LEVEL` | `3` | InfiniBand, and RoCE if it is below 8 |
-//! | `VERBS_PKEY` | `0x8001` | InfiniBand |
+//! the calling thread's network namespace. An operator can steer the choice with `VERBS_DEVICE`,
+//! `VERBS_GID_SUBNET`, `VERBS_TRAFFIC_CLASS`, `VERBS_SERVICE_LEVEL` and `VERBS_PKEY`, which the manual's
+//! page on addresses describes. The program's own choice wins.
 //!
 //! ```no_run
 //! let device = verbs_core::defaults::device()?;

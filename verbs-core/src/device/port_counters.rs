@@ -87,7 +87,11 @@ impl PortCounters {
 
     /// The counters above zero whose names speak of errors, drops, retries or congestion.
     pub fn errors(&self) -> impl Iterator<Item = (&str, u64)> {
-        let is_trouble = |name: &str| TROUBLE.iter().any(|part| name.to_lowercase().contains(part));
+        let is_trouble = |name: &str| {
+            // rxe's `ack_deferred` has "err" in it, and counts ordinary acknowledgements.
+            let name = name.to_lowercase().replace("deferred", "");
+            TROUBLE.iter().any(|part| name.contains(part))
+        };
         self.iter().filter(move |&(name, value)| value > 0 && is_trouble(name))
     }
 
@@ -155,7 +159,8 @@ mod tests {
 
     #[test]
     fn the_errors_that_rose_are_found_across_a_reset() {
-        let names = ["out_of_buffer", "packet_seq_err", "ip4InDiscards", "rx_pkts", "link_downed"];
+        let names =
+            ["out_of_buffer", "packet_seq_err", "ip4InDiscards", "ack_deferred", "link_downed"];
         let at = |values: [&str; 5]| reading(&names.into_iter().zip(values).collect::<Vec<_>>());
         let rise = at(["9", "2", "1", "50", "3"]).since(&at(["4", "100", "0", "0", "3"]));
         let expected = [("ip4InDiscards", 1), ("out_of_buffer", 5), ("packet_seq_err", 2)];

@@ -166,7 +166,7 @@ setters! { $
     /// SGEs in one receive. The default is 1.
     recv_sge: u32;
     /// Bytes of inline data. The default is 64 on mlx5 and rxe, 32 on EFA, and 32 to 64 on other
-    /// devices that have inline data.
+    /// devices where inline data works.
     max_inline: u32;
     /// Takes its receives from an SRQ of the same `Worker`.
     srq: SrqId;
