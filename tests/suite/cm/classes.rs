@@ -7,11 +7,15 @@ use crate::harness::{Env, Link, Result, peer, test};
 use crate::network::Network;
 use rdma_verbs::cm::{CmOptions, Connector, Listener};
 use rdma_verbs::prelude::*;
+use std::time::Duration;
 
 const VARIABLE: &str = "VERBS_TRAFFIC_CLASS";
 
 /// Has the hosts talk both ways with each choice of a class, and waits for the test after each.
 fn talk(env: &Env, link: &mut Link) -> Result {
+    // The kernel's wait ends twice in this time, and it is asked again.
+    let nobody = Connector::resolve("203.0.113.9:1".parse()?, Duration::from_millis(700));
+    refused(nobody, ErrorKind::TimedOut, &["203.0.113.9", "ARP"]);
     set(VARIABLE, "40");
     let side = |device, spec: &Rc| {
         Side::of(worker_on(env, &Context::open(device)?.alloc_pd()?, 64)?, spec.clone())

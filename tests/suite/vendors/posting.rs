@@ -219,7 +219,7 @@ fn an_iwarp_nic_reads_only_into_memory_with_remote_write(context: &Context) -> R
     Ok(())
 }
 
-test_on!(a_ring_of_256_receives_is_announced, [standin::MANA]);
+test_on!(a_ring_of_256_receives_is_announced, [standin::MANA], RdmaCore65);
 fn a_ring_of_256_receives_is_announced(context: &Context) -> Result {
     const WQE_BYTES: u32 = 32;
     let mut worker = new_worker(context, 1024)?;

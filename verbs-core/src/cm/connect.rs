@@ -18,7 +18,14 @@ use crate::sys::{descriptors, fd};
 #[derive(Debug)]
 pub struct Connector {
     id: Id,
+    local: Option<SocketAddr>,
     peer: SocketAddr,
+}
+
+/// How long the kernel is to wait for a neighbour, before it is asked again. It misses an answer that
+/// comes at once, as over a veth, and finds that only when its wait ends.
+fn neighbour_wait(timeout: Duration) -> Duration {
+    (timeout / 2).min(Duration::from_millis(250))
 }
 
 impl Connector {
@@ -67,7 +74,7 @@ impl Connector {
         let channel = Arc::clone(this.id.channel());
         let resolved = crate::reactor::wait_for(channel.as_fd(), || this.advance(timeout));
         let resolved = tokio::time::timeout(timeout, resolved).await;
-        resolved.unwrap_or_else(|_| Err(fd::timed_out())).map_err(|e| late(e, peer, "resolve"))?;
+        resolved.unwrap_or_else(|_| Err(fd::timed_out())).map_err(|e| unresolved(e, peer))?;
         Ok(this)
     }
 
@@ -82,7 +89,7 @@ impl Connector {
             return Err(Error::new(ErrorKind::InvalidInput, cause));
         }
         let mut id = options.new_id()?;
-        id.resolve_addr(local, peer, timeout).map_err(|error| {
+        id.resolve_addr(local, peer, neighbour_wait(timeout)).map_err(|error| {
             let from = local.map(|local| format!(" from {local}")).unwrap_or_default();
             let error = error.because(format_args!("resolving {peer}{from}"));
             match error.errno() {
@@ -94,12 +101,12 @@ impl Connector {
                 _ => error,
             }
         })?;
-        Ok(Self { id, peer })
+        Ok(Self { id, local, peer })
     }
 
     fn block_on(mut self, timeout: Duration) -> Result<Self> {
         fd::wait_for(Arc::clone(self.id.channel()).as_fd(), timeout, || self.advance(timeout))
-            .map_err(|error| late(error, self.peer, "resolve"))?;
+            .map_err(|error| unresolved(error, self.peer))?;
         Ok(self)
     }
 
@@ -108,6 +115,9 @@ impl Connector {
         while let Some(event) = self.id.poll_event()? {
             match event.kind {
                 sys::RDMA_CM_EVENT_ADDR_RESOLVED => self.id.resolve_route(timeout)?,
+                sys::RDMA_CM_EVENT_ADDR_ERROR if event.status == -libc::ETIMEDOUT => {
+                    self.id.resolve_addr(self.local, self.peer, neighbour_wait(timeout))?
+                }
                 sys::RDMA_CM_EVENT_ROUTE_RESOLVED => return Ok(Some(())),
                 _ => return Err(event.failure(self.peer).into()),
             }
@@ -147,7 +157,7 @@ impl Connector {
     }
 
     fn request(self, target: &impl Target, private_data: &[u8]) -> Result<Connecting> {
-        let Self { mut id, peer } = self;
+        let Self { mut id, peer, .. } = self;
         id.check_private_data(private_data, 56)?;
         let qp = target.qp(KEY)?;
         let offer = offer(&id, qp, private_data)?;
@@ -173,6 +183,14 @@ fn late(error: Error, peer: SocketAddr, what: &str) -> Error {
             Error::new(ErrorKind::TimedOut, format!("{peer} did not {what} in time"))
         }
         _ => error,
+    }
+}
+
+fn unresolved(error: Error, peer: SocketAddr) -> Error {
+    let remedy = "check that it, or a router to it, answers ARP or neighbour discovery";
+    match late(error, peer, "resolve") {
+        error if error.kind() == ErrorKind::TimedOut => error.with_remedy(remedy),
+        error => error,
     }
 }
 

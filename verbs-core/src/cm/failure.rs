@@ -137,9 +137,6 @@ impl Event {
             (sys::RDMA_CM_EVENT_ADDR_ERROR, libc::ENETUNREACH) => {
                 (Unreachable, "there is no route to that address")
             }
-            (sys::RDMA_CM_EVENT_ADDR_ERROR, libc::ETIMEDOUT) => {
-                (Unreachable, "neither it nor a router to it answered ARP or neighbour discovery")
-            }
             (sys::RDMA_CM_EVENT_ADDR_ERROR, _) => {
                 (Unreachable, "no RDMA device reaches that address")
             }

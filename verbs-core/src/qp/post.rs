@@ -95,8 +95,8 @@ impl Functions {
         // Only the provider can build the operations that we have no name for.
         let needs_own =
             settings.vendor.is_some() || SendOps::from_bits(attr.send_ops_flags).is_none();
-        let classic_batch =
-            (is_extended && !quirks.is_proven && !needs_own).then(|| ClassicBatch::new(qp, send));
+        let classic_batch = (is_extended && quirks.batches_classically() && !needs_own)
+            .then(|| ClassicBatch::new(qp, send));
         let to_extended = context.verbs().ibv_qp_to_qp_ex.get().ok().filter(|_| is_extended);
         // SAFETY: the caller's promise.
         unsafe {

@@ -250,6 +250,12 @@ impl Quirks {
         }
     }
 
+    /// Whether a raw batch goes through `ibv_post_send`. One for a provider that we do not know at all
+    /// makes the calls that its user asked for.
+    pub(crate) fn batches_classically(&self) -> bool {
+        !self.is_proven && self.family != Family::Other
+    }
+
     /// Whether libefa is the provider, for the EFA crate to ask.
     pub(crate) fn is_efa(&self) -> bool {
         self.family == Family::Efa
