@@ -83,8 +83,8 @@ pub fn direct(path: impl DataPath) -> Direct {
 ///
 /// A request neither allocates, nor takes a lock of ours, nor uses an atomic read-modify-write.
 ///
-/// ```no_run
-/// # use verbs_core as rdma_verbs;
+/// ```
+/// # verbs_doctest::plug("mlx5");
 /// use rdma_verbs::prelude::*;
 /// use std::time::Duration;
 ///
@@ -98,12 +98,12 @@ pub fn direct(path: impl DataPath) -> Direct {
 /// worker.recv(b, pd.alloc_buf(64)?, 1)?;
 /// worker.post(a, Op::send(pd.buf_from(b"hello")?), 2)?;
 /// for _ in 0..2 {
-///     if let Event::Done(done) = worker.wait(Duration::from_secs(1))? {
+///     if let Event::Done(done) = worker.wait(Duration::from_secs(5))? {
 ///         done.result()?;
 ///         assert_eq!(done.data(), b"hello");
 ///     }
 /// }
-/// # Ok::<(), verbs_core::Error>(())
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 ///
 /// A worker moves between threads whole, and cannot be shared:

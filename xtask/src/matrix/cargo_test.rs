@@ -1,4 +1,4 @@
-//! The row `unit`: all that plain `cargo test` runs, doc tests included.
+//! The row `unit`: all that plain `cargo test` runs, and the doc tests, which need rdma-core.
 
 use crate::programs::PRODUCT;
 use crate::protocol::{Record, Verdict};
@@ -16,7 +16,7 @@ pub fn run(filters: &[String], report: &mut dyn FnMut(Record)) -> Result<()> {
         prefix => Some(prefix?),
     };
     let mut succeeded = true;
-    for selection in [PRODUCT, "--package xtask"] {
+    for selection in [PRODUCT, &format!("--doc {PRODUCT}"), "--package xtask"] {
         let mut test = cargo(&format!("test --no-fail-fast {selection} -- --color=never"));
         test.envs(prefix.iter().map(|prefix| ("VERBS_RDMA_CORE_65", prefix)));
         let mut test = test.args(filters).stdout(Stdio::piped()).start()?;
