@@ -26,7 +26,7 @@ pub struct Args {
 
 /// Becomes the command, so that signals and the exit status are its own.
 pub fn run(args: &Args, devices: &str) -> Result<ExitCode> {
-    verbs_sim::check(devices).context("--sim")?;
+    verbs_sim::check_device_list(devices).context("--sim")?;
     let (program, arguments) = args.command.split_first().context("no command")?;
     let (directory, mut command) = (unpack()?, Command::new(program));
     command.args(arguments).env("VERBS_SIM", devices);

@@ -25,7 +25,7 @@ pub use control::builder::{Builder, Fabric, Link, Model};
 pub use control::device::Device;
 pub use control::error::Error;
 pub use control::pci::{PciBuilder, PciDevice};
-pub use control::process::{Devices, check, start, start_from_env, start_on_first_use};
+pub use control::process::{Devices, check_device_list, start, start_from_env, start_on_first_use};
 pub use control::values::{FailedCommand, Gid, GidKind, LiveObject, ObjectKind, Status, Trace};
 #[doc(hidden)]
 pub use interpose::paths::{restore as restore_path, translate as translate_path};

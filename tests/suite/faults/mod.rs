@@ -5,6 +5,7 @@ mod constructors;
 mod events;
 mod memcheck;
 mod network;
+mod outages;
 mod processes;
 mod programs;
 mod random;

@@ -96,7 +96,8 @@ impl Fabric {
 ///
 /// As text it is a model followed by options: `mlx5:link=roce:ports=2:mtu=1024`. The options are
 /// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`),
-/// `late-flush` (microseconds), `checks` (`usual` or `strict`), `pci` and `numa`; for mlx5
+/// `late-flush` (microseconds), `checks` (`usual` or `strict`), `pci`, `numa`, `port-down-after` and
+/// `remove-after` (requests); for mlx5
 /// `small-receives` (`checked` or `unchecked`), `pkeys` (as in `7fff+ffff`), `interface` and
 /// `cm-timeout` (milliseconds); and for EFA `counter-max`, `max-rdma` (bytes) and `doorbells`
 /// (`polled` or `trapped`).
@@ -124,6 +125,8 @@ pub struct Builder {
     pub(crate) counter_max: Option<u64>,
     pub(crate) max_rdma_size: Option<u32>,
     pub(crate) trap_doorbells: bool,
+    pub(crate) port_down_after: Option<u64>,
+    pub(crate) remove_after: Option<u64>,
     pub(crate) fabric: Option<Fabric>,
 }
 
@@ -150,6 +153,8 @@ impl Builder {
             counter_max: None,
             max_rdma_size: None,
             trap_doorbells: false,
+            port_down_after: None,
+            remove_after: None,
             fabric: None,
         }
     }
@@ -263,6 +268,22 @@ impl Builder {
         Self { cm_timeout: timeout, ..self }
     }
 
+    /// Takes a port down, as [`Device::set_port_up`] does, once the device has carried this many
+    /// work requests. It is the port that carried the last of them, and it carries no more.
+    ///
+    /// A request counts once, when its last byte first leaves for another device or is accepted by
+    /// this one. Each page of a transfer is a work request.
+    pub fn port_down_after(self, requests: u64) -> Self {
+        Self { port_down_after: Some(requests), ..self }
+    }
+
+    /// Unplugs the device, as [`Device::remove`] does, once it has carried this many work requests.
+    /// They count as for [`port_down_after`](Self::port_down_after). The last that it sent reach
+    /// their peer, and may never complete.
+    pub fn remove_after(self, requests: u64) -> Self {
+        Self { remove_after: Some(requests), ..self }
+    }
+
     /// The fabric to join. The default is a private one.
     pub fn fabric(self, fabric: &Fabric) -> Self {
         Self { fabric: Some(fabric.clone()), ..self }
@@ -327,6 +348,17 @@ impl Builder {
         if self.counter_max == Some(0) || self.max_rdma_size == Some(0) {
             return Err(Error::Options("counter-max and max-rdma must be at least 1".into()));
         }
+        let outages = [self.port_down_after, self.remove_after];
+        if outages.contains(&Some(0)) {
+            return Err(Error::Options(
+                "port-down-after and remove-after must be at least 1".into(),
+            ));
+        }
+        if self.model == Model::Hbl && outages != [None; 2] {
+            return Err(Error::Options(
+                "port-down-after and remove-after count requests, and hbl carries none".into(),
+            ));
+        }
         match crate::devices::create(self)?.1.ports {
             Some(fixed) if ports != 1 => Err(Error::Options(format!(
                 "the ports of {} cannot be chosen; it has {fixed}",
@@ -355,6 +387,8 @@ impl Builder {
             ("small-receives", "unchecked") => self.unchecked_small_receives(),
             ("checks", "usual") => Self { strict: false, ..self },
             ("checks", "strict") => self.strict(),
+            ("port-down-after", count) => self.port_down_after(count.parse().ok()?),
+            ("remove-after", count) => self.remove_after(count.parse().ok()?),
             ("pci", path) => self.pci(path),
             ("numa", node) => self.numa_node(node.parse().ok()?),
             ("pkeys", list) => {
@@ -397,6 +431,7 @@ impl FromStr for Builder {
                     "bad device option `{option}`; the options are link=ib|roce, ports=N, mtu=BYTES, \
                      profile=NAME, seed=N, memlock=BYTES|rlimit, late-flush=MICROSECONDS, \
                      checks=usual|strict, pci=PATH (with hyphens for colons), numa=N, \
+                     port-down-after=REQUESTS, remove-after=REQUESTS, \
                      pkeys=HEX+HEX, interface=NAME, cm-timeout=MILLISECONDS, \
                      small-receives=checked|unchecked, doorbells=polled|trapped, \
                      counter-max=N and max-rdma=BYTES"

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use super::outages;
 use crate::fabric::PORTS_PER_NODE;
 use crate::interpose::{self, Entry};
 use crate::nic::faults::CommandFault;
@@ -51,7 +52,9 @@ impl Device {
             interpose::manager().add_nic(&device.shared, &device.fabric, options.cm_timeout);
         }
         if !options.stepped {
-            device.thread = Some(device.shared.spawn().map_err(Error::system("start a thread"))?);
+            let entry = device.entry.clone();
+            let thread = device.shared.spawn(move |shared| outages::strike(shared, &entry));
+            device.thread = Some(thread.map_err(Error::system("start a thread"))?);
         }
         Ok(device)
     }
@@ -88,7 +91,9 @@ impl Device {
     /// says whether there was any. On a [stepped](Builder::stepped) device, a request that waits
     /// for a timeout or an RNR timer is tried again once in each step.
     pub fn step(&self) -> bool {
-        self.shared.lock().step()
+        let worked = self.shared.lock().step();
+        outages::strike(&self.shared, &self.entry);
+        worked
     }
 
     /// Stops the device's thread between two pieces of work. Commands and [`step`](Self::step)
@@ -239,11 +244,7 @@ impl Device {
     /// Takes a port down or up, with `IBV_EVENT_PORT_ERR` or `IBV_EVENT_PORT_ACTIVE`. A port that
     /// is down carries no requests, not even between its own QPs.
     pub fn set_port_up(&self, port: u8, up: bool) {
-        if self.with(|core| std::mem::replace(&mut port_of(core, port).up, up)) != up {
-            self.entry.show(port, |tree, place, now| tree.write_state(place, port, now));
-            let event = if up { events::PORT_ACTIVE } else { events::PORT_ERROR };
-            self.with(|core| core.broadcast(event, port));
-        }
+        outages::set_port_up(&self.shared, &self.entry, port, up);
     }
 
     /// An entry of a port's GID table.
@@ -293,10 +294,7 @@ impl Device {
     /// completes or touches memory, and every command fails with `EIO`, destroys included. The
     /// connection manager's ids on it get `RDMA_CM_EVENT_DEVICE_REMOVAL`, and can only be destroyed.
     pub fn remove(&self) {
-        interpose::manager().remove_nic(&self.shared);
-        self.entry.withdraw();
-        self.shared.lock().remove();
-        self.shared.wake();
+        outages::remove(&self.shared, &self.entry);
     }
 }
 
@@ -329,7 +327,7 @@ impl Device {
     }
 }
 
-fn port_of(core: &mut Core, number: u8) -> &mut Port {
+pub(super) fn port_of(core: &mut Core, number: u8) -> &mut Port {
     assert!(core.port(number).is_ok(), "the device has no port {number}");
     &mut core.ports[usize::from(number) - 1]
 }

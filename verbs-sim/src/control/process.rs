@@ -63,7 +63,7 @@ pub fn start_from_env() -> Result<Devices, Error> {
 
 /// Says what [`start`] would find wrong with a list, as far as that shows without plugging it in.
 #[doc(hidden)]
-pub fn check(devices: &str) -> Result<(), Error> {
+pub fn check_device_list(devices: &str) -> Result<(), Error> {
     parse(devices).and_then(|_| interpose::load_libibverbs())
 }
 

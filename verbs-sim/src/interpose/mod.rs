@@ -79,7 +79,7 @@ struct Descriptor {
 }
 
 /// Where a device shows.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Entry {
     pub place: Place,
     paths: Vec<String>,

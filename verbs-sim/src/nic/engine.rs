@@ -54,12 +54,18 @@ impl Shared {
         let _ = (&self.alarm.0).write(&[0]);
     }
 
-    pub fn spawn(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
+    /// Starts the device's thread, which calls `strike` without the lock when an outage is due.
+    pub fn spawn(
+        self: &Arc<Self>,
+        strike: impl Fn(&Arc<Self>) + Send + 'static,
+    ) -> io::Result<JoinHandle<()>> {
         let shared = self.clone();
-        std::thread::Builder::new().name(THREAD_NAME.into()).spawn(move || shared.run())
+        std::thread::Builder::new()
+            .name(THREAD_NAME.into())
+            .spawn(move || shared.run(|| strike(&shared)))
     }
 
-    fn run(&self) {
+    fn run(&self, strike: impl Fn()) {
         block_signals();
         remember_thread_id();
         // SAFETY: the call affects this thread alone.
@@ -75,6 +81,11 @@ impl Shared {
             let mut nic = lock(&self.nic);
             if nic.core.removed {
                 return;
+            }
+            if nic.core.faults.outages.is_due() {
+                drop(nic);
+                strike();
+                continue;
             }
             let paused = nic.core.faults.paused;
             let worked = !paused && nic.round(FAILED_PER_ROUND);

@@ -23,6 +23,39 @@ pub(crate) struct Faults {
     pub lost_qps: Vec<u32>,
     pub link_local_unreachable: bool,
     pub lose_connect: bool,
+    pub outages: Outages,
+}
+
+/// The faults that strike after a number of requests. They fall due in the middle of a round, and
+/// are carried out after it. Meanwhile the ports that they will take carry nothing.
+#[derive(Default)]
+pub(crate) struct Outages {
+    pub port_down_after: Option<u64>,
+    pub remove_after: Option<u64>,
+    pub carried: u64,
+    /// The number and the address of a port that is about to go down.
+    pub due_port: Option<(u8, u16)>,
+    pub removal_is_due: bool,
+}
+
+impl Outages {
+    pub fn is_due(&self) -> bool {
+        self.removal_is_due || self.due_port.is_some()
+    }
+
+    /// Counts a request that has passed through the port with this number and address.
+    pub fn count(&mut self, port: u8, address: u16) {
+        self.carried += 1;
+        if self.port_down_after == Some(self.carried) {
+            self.due_port = Some((port, address));
+        }
+        self.removal_is_due |= self.remove_after == Some(self.carried);
+    }
+
+    /// Whether the port at `address` is about to go down or to vanish.
+    pub fn cuts(&self, address: u16) -> bool {
+        self.removal_is_due || self.due_port.is_some_and(|(_, due)| due == address)
+    }
 }
 
 pub(crate) struct CommandFault {

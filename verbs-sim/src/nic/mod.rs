@@ -23,7 +23,7 @@ use crate::fabric::{PORTS_PER_NODE, Wires};
 use crate::sys::{Map, Random, Reply, errno_of, own, page_size, require};
 use crate::{Builder, Error, Trace};
 use events::{Cq, EventPipe, Report};
-use faults::Faults;
+use faults::{Faults, Outages};
 use locked::Locked;
 use objects::Objects;
 use port::Port;
@@ -134,6 +134,11 @@ impl Nic {
                 late_flush: options.late_flush,
                 unchecked_small_receives: options.unchecked_small_receives,
                 strict: options.strict,
+                outages: Outages {
+                    port_down_after: options.port_down_after,
+                    remove_after: options.remove_after,
+                    ..Outages::default()
+                },
                 ..Faults::default()
             },
             random,

@@ -8,7 +8,7 @@ use super::packet::{
 };
 use super::{Completion, Destination, Op, SendWork, total_len};
 use crate::Status;
-use crate::fabric::{LinkId, PORTS_PER_NODE};
+use crate::fabric::{LOOPBACK, LinkId, PORTS_PER_NODE};
 use crate::nic::Core;
 use crate::nic::events::SQ_DRAINED;
 use crate::nic::port::Layer;
@@ -37,6 +37,8 @@ pub(crate) struct Request {
     attempt: u32,
     sent: u32,
     all_sent: bool,
+    /// Whether it has counted towards an outage, which a repeat must not do.
+    counted: bool,
     confirmed: u32,
     unanswered: u32,
     link: LinkId,
@@ -231,7 +233,7 @@ impl Core {
             let own = self.ports.iter().find(|port| port.has_gid(address.gid, header.gid_kind));
             header.dest = own.map_or(to.segments()[7], |port| port.address);
         }
-        if self.faults.separates(qp.number, header.dest) {
+        if self.faults.separates(qp.number, header.dest) || self.faults.outages.cuts(port.address) {
             return None;
         }
         Some((header, self.wires.route(header.dest / PORTS_PER_NODE)?))
@@ -307,6 +309,10 @@ impl Core {
         }
         self.count(header.source, |port| port.sent.add(header.payload, header.packets()));
         (request.sent, request.all_sent, request.link) = (offset + len, header.is_last(), link);
+        // A request to this device itself counts when it arrives.
+        if request.all_sent && link != LOOPBACK && !std::mem::replace(&mut request.counted, true) {
+            self.faults.outages.count(qp.attr.port, header.source);
+        }
         if qp.service.is_reliable() {
             request.unanswered += 1;
         } else {

@@ -57,6 +57,7 @@ impl Core {
             let gid = !header.has(GLOBAL) || port.has_gid(header.dest_gid, header.gid_kind);
             port.up && port.layer as u8 == header.layer && gid
         }) && !self.faults.separates(header.dest_qp, header.source)
+            && !self.faults.outages.cuts(header.dest)
     }
 
     /// Whether the QP takes the packet at all.
@@ -122,6 +123,9 @@ impl Core {
             outcome?;
         }
         qp.attr.rq_psn = (header.psn + packets(header.len, header.mtu)) & PSN_MASK;
+        if header.is_last() {
+            self.faults.outages.count(qp.attr.port, header.dest);
+        }
         Ok(())
     }
 
