@@ -35,7 +35,10 @@ impl Env {
         let found = serde_json::from_str(&std::env::var(FOUND).unwrap_or("[]".into()))?;
         let mut plan = plan()?;
         // Here and not in the rows, which also serve a release's own suite.
-        plan.simulate = plan.simulate.map(|device| format!("{device}:checks=strict"));
+        plan.simulate = plan.simulate.map(|device| {
+            let devx = if device.starts_with("mlx5") { ":devx=on" } else { "" };
+            format!("{device}:checks=strict{devx}")
+        });
         let mut sim = plan.simulate.as_deref().map(str::parse::<Builder>).transpose()?;
         if std::env::var_os(Fabric::ENV).is_some() {
             // This is a peer, and joins its test.

@@ -56,12 +56,14 @@ fn what_the_library_does_not_return_is_none(env: &Env) -> Result {
 
 test!(a_refused_open_names_its_flags, Mlx5, Sim);
 fn a_refused_open_names_its_flags(env: &Env) -> Result {
-    let device = Device::find(env.sim().name())?;
+    Mlx5Context::open_with(&Device::find(env.sim().name())?, OpenFlags::DEVX)?.close()?;
+    let nic = env.another_sim(|nic| nic.devx(false))?;
+    let device = Device::find(nic.name())?;
     let opened = Mlx5Context::open_with(&device, OpenFlags::DEVX);
     refused(opened, ErrorKind::Unsupported, &["mlx5dv_open_device", "DEVX"]);
     let opened = Mlx5Context::open_with(&device, OpenFlags::from_bits_retain(1 << 20));
     assert!(opened.is_err_and(|error| error.to_string().contains("0x100000")));
-    assert_eq!(env.sim().live_objects(), []);
+    assert_eq!(nic.live_objects(), []);
     Ok(())
 }
 

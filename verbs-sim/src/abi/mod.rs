@@ -151,4 +151,5 @@ pub(crate) mod efa;
 pub(crate) mod hbl;
 pub(crate) mod ioctl;
 pub(crate) mod mlx5;
+pub(crate) mod mlx5_ifc;
 pub(crate) mod verbs;

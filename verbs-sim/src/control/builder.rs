@@ -97,8 +97,8 @@ impl Fabric {
 /// As text it is a model followed by options: `mlx5:link=roce:ports=2:mtu=1024`. The options are
 /// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`),
 /// `late-flush` (microseconds), `checks` (`usual` or `strict`), `pci`, `numa`, `port-down-after` and
-/// `remove-after` (requests); for mlx5
-/// `small-receives` (`checked` or `unchecked`), `pkeys` (as in `7fff+ffff`), `interface` and
+/// `remove-after` (requests); for mlx5 `small-receives` (`checked` or `unchecked`), `pkeys` (as in
+/// `7fff+ffff`), `interface`, `devx` (`on` or `off`), `lag` (ports) and
 /// `cm-timeout` (milliseconds); and for EFA `counter-max`, `max-rdma` (bytes) and `doorbells`
 /// (`polled` or `trapped`).
 #[derive(Clone, Debug)]
@@ -118,6 +118,8 @@ pub struct Builder {
     pub(crate) numa_node: u32,
     pub(crate) pkeys: Option<Vec<u16>>,
     pub(crate) interface: Option<String>,
+    pub(crate) devx: bool,
+    pub(crate) lag_ports: Option<u8>,
     pub(crate) stepped: bool,
     pub(crate) memlock_limit: Option<u64>,
     pub(crate) late_flush: Duration,
@@ -146,6 +148,8 @@ impl Builder {
             numa_node: 0,
             pkeys: None,
             interface: None,
+            devx: false,
+            lag_ports: None,
             stepped: false,
             memlock_limit: None,
             late_flush: Duration::ZERO,
@@ -216,6 +220,18 @@ impl Builder {
     /// it. The default is `lo` under the preloaded library, and otherwise none.
     pub fn interface(self, name: &str) -> Self {
         Self { interface: Some(name.into()), ..self }
+    }
+
+    /// Whether an mlx5 device offers DEVX, by which a program sends commands to the firmware. libmlx5
+    /// then uses it in every context. The default is not to.
+    pub fn devx(self, offered: bool) -> Self {
+        Self { devx: offered, ..self }
+    }
+
+    /// Makes an mlx5 device on RoCE a bond of 2 to 4 ports, which programs see as one. Each QP gets
+    /// the next of them in turn, which a program can query and change through [DEVX](Self::devx).
+    pub fn lag(self, ports: u8) -> Self {
+        Self { lag_ports: Some(ports), ..self }
     }
 
     /// Gives the device no thread, so that it works only in [`Device::step`].
@@ -321,6 +337,15 @@ impl Builder {
         if self.model != Model::Mlx5 && self.interface.is_some() {
             return Err(Error::Options("interface is an option of mlx5 alone".into()));
         }
+        if self.model != Model::Mlx5 && self.devx {
+            return Err(Error::Options("devx is an option of mlx5 alone".into()));
+        }
+        if self.lag_ports.is_some() && (self.link, ports) != (Link::Roce, 1) {
+            return Err(Error::Options("lag is an option of mlx5 with one RoCE port alone".into()));
+        }
+        if let Some(count) = self.lag_ports.filter(|count| !(2..=4).contains(count)) {
+            return Err(Error::Options(format!("a bond has 2 to 4 ports, not {count}")));
+        }
         self.interface.iter().try_for_each(|name| check_name("interface", name, 15))?;
         if self.pkeys.is_some() && (self.model, self.link) != (Model::Mlx5, Link::InfiniBand) {
             return Err(Error::Options("pkeys is an option of mlx5 on InfiniBand alone".into()));
@@ -396,6 +421,9 @@ impl Builder {
             }
             ("cm-timeout", millis) => self.cm_timeout(Duration::from_millis(millis.parse().ok()?)),
             ("interface", name) => self.interface(name),
+            ("devx", "on") => self.devx(true),
+            ("devx", "off") => self.devx(false),
+            ("lag", ports) => self.lag(ports.parse().ok()?),
             _ => return None,
         })
     }
@@ -433,6 +461,7 @@ impl FromStr for Builder {
                      checks=usual|strict, pci=PATH (with hyphens for colons), numa=N, \
                      port-down-after=REQUESTS, remove-after=REQUESTS, \
                      pkeys=HEX+HEX, interface=NAME, cm-timeout=MILLISECONDS, \
+                     devx=on|off, lag=PORTS, \
                      small-receives=checked|unchecked, doorbells=polled|trapped, \
                      counter-max=N and max-rdma=BYTES"
                 ))

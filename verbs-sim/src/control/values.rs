@@ -102,6 +102,7 @@ pub struct FailedCommand {
     /// | Model | Names |
     /// |---|---|
     /// | mlx5 | `alloc_uar`, `destroy_uar` |
+    /// | mlx5 with DEVX | `devx_general_cmd`, `query_eqn`, `create_devx_obj`, `modify_devx_obj`, `query_devx_obj`, `destroy_devx_obj` |
     /// | EFA | `query_mr`, `query_comp_cntr_caps`, `create_comp_cntr`, `modify_comp_cntr`, `attach_comp_cntr`, `destroy_comp_cntr` |
     /// | hbl | `query_port_ex`, `set_port_ex`, `create_usr_fifo`, `destroy_usr_fifo`, `create_encap`, `destroy_encap` |
     ///

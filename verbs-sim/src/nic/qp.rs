@@ -79,6 +79,10 @@ pub(crate) struct QpAttr {
     pub notify_drained: bool,
     /// A DC target's access key.
     pub dc_key: u64,
+    /// The port of a bond from which it sends, or 0.
+    pub lag_port: u8,
+    /// The source port of its RoCE v2 packets.
+    pub udp_port: u16,
 }
 
 pub(crate) struct Qp {

@@ -73,7 +73,7 @@ impl Call {
     }
 
     /// Up to 8 bytes sit in the attribute itself.
-    fn input_bytes(&self, id: u16) -> Reply<Vec<u8>> {
+    pub fn input_bytes(&self, id: u16) -> Reply<Vec<u8>> {
         let (_, attribute) = self.find(id)?;
         match attribute.len.into() {
             len @ ..=8 => Ok(attribute.data.bytes()[..len].to_vec()),

@@ -15,6 +15,7 @@ macro_rules! test {
 
 mod cm;
 mod commands;
+mod devx;
 mod doorbells;
 mod events;
 mod faults;

@@ -24,6 +24,8 @@ pub(super) struct Profile {
     pub wide_entries: bool,
     /// False where the kernel's test of write combining has failed.
     pub blueflame: bool,
+    /// Whether a connected QP can be given another UDP source port.
+    pub path_control: bool,
 }
 
 const CONNECTX_7: Profile = Profile {
@@ -33,6 +35,7 @@ const CONNECTX_7: Profile = Profile {
     compression: 7,
     wide_entries: true,
     blueflame: true,
+    path_control: true,
 };
 
 const CONNECTX_4: Profile = Profile {
@@ -42,6 +45,7 @@ const CONNECTX_4: Profile = Profile {
     compression: 3,
     wide_entries: false,
     blueflame: true,
+    path_control: false,
 };
 
 const CONNECT_IB: Profile =

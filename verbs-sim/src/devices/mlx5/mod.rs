@@ -2,7 +2,9 @@
 
 mod capabilities;
 mod cq;
+mod devx;
 mod doorbells;
+mod paths;
 mod qp;
 mod srq;
 mod wqe;
@@ -22,12 +24,29 @@ use crate::sys::{Map, Reply, page_size, require};
 use crate::uverbs::Call;
 use crate::{Builder, Error, ObjectKind};
 use capabilities::{PROFILES, Profile};
+use devx::Devx;
 use doorbells::Doorbells;
+use paths::Paths;
 
 const UAR: ObjectKind = ObjectKind::Vendor("uar");
 
+/// The two methods of every device, and then those of one that offers DEVX.
+const METHODS: &[(u16, u16, &str)] = &[
+    (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, "alloc_uar"),
+    (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, "destroy_uar"),
+    (MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_OTHER, "devx_general_cmd"),
+    (MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_QUERY_EQN, "query_eqn"),
+    (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_CREATE, "create_devx_obj"),
+    (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_MODIFY, "modify_devx_obj"),
+    (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY, "query_devx_obj"),
+    (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_DESTROY, "destroy_devx_obj"),
+];
+
 struct Mlx5 {
     profile: Profile,
+    offers_devx: bool,
+    devx: Devx,
+    paths: Paths,
     doorbells: Doorbells,
     /// Each context's page with the device's clock.
     clocks: Map<Dma>,
@@ -41,6 +60,9 @@ pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error
     let profile = choose_profile(options, PROFILES)?;
     let driver = Mlx5 {
         profile,
+        offers_devx: options.devx,
+        devx: Devx::default(),
+        paths: Paths::new(options, profile.path_control),
         doorbells: Doorbells::default(),
         clocks: Map::default(),
         entry_sizes: Map::default(),
@@ -75,9 +97,10 @@ impl Driver for Mlx5 {
     fn get_context(&mut self, core: &mut Core, call: &Call) -> Reply {
         let request: mlx5_ib_alloc_ucontext_req_v2 =
             call.driver_request(offset_of!(mlx5_ib_alloc_ucontext_req_v2, max_cqe_version))?;
-        // libmlx5 asks for DEVX, the only flag, and then goes on without it.
+        // libmlx5 always asks for DEVX, the only flag, and goes on without it if that is refused.
+        let offered = if self.offers_devx { MLX5_IB_ALLOC_UCTX_DEVX } else { 0 };
         require(
-            request.flags == 0 && request.lib_caps & MLX5_LIB_CAP_DYN_UAR != 0,
+            request.flags & !offered == 0 && request.lib_caps & MLX5_LIB_CAP_DYN_UAR != 0,
             libc::EOPNOTSUPP,
         )?;
         call.driver_output(self.profile.context(core, call.driver_room()).bytes())?;
@@ -92,6 +115,9 @@ impl Driver for Mlx5 {
             mlx5_ib_clock_info { nsec: epoch, mult: 1, mask: u64::MAX >> 1, ..Default::default() };
         context.share_at((MLX5_IB_MMAP_CLOCK_INFO << 8) * page, page)?.write(0, conversion.bytes());
         self.clocks.insert(context.handle, clock);
+        if request.flags != 0 {
+            self.devx.grant(call.context);
+        }
         Ok(())
     }
 
@@ -146,6 +172,7 @@ impl Driver for Mlx5 {
         if qp.attr.state < State::Rts && next.state >= State::Rts {
             self.doorbells.restart(qp.handle);
         }
+        self.paths.choose(qp, next);
         next.dc_key = self.dc_keys.get(&qp.handle).copied().unwrap_or(0);
         let dctn = if qp.service == Service::Dct { qp.number } else { 0 };
         let response_length = offset_of!(mlx5_ib_modify_qp_resp, ece_options) as u32;
@@ -154,10 +181,7 @@ impl Driver for Mlx5 {
     }
 
     fn methods(&self) -> &'static [(u16, u16, &'static str)] {
-        &[
-            (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, "alloc_uar"),
-            (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, "destroy_uar"),
-        ]
+        if self.offers_devx { METHODS } else { &METHODS[..2] }
     }
 
     fn method(&mut self, core: &mut Core, call: &Call) -> Reply {
@@ -180,12 +204,14 @@ impl Driver for Mlx5 {
             (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY) => core
                 .destroy(call.context, UAR, call.handle(MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE)?)
                 .map(drop),
+            _ if self.offers_devx => self.devx_method(core, call),
             _ => Err(libc::EPROTONOSUPPORT),
         }
     }
 
     fn destroyed(&mut self, handle: u32) {
         self.doorbells.forget(handle);
+        self.devx.forget(handle);
         self.clocks.remove(&handle);
         self.entry_sizes.remove(&handle);
         self.dc_keys.remove(&handle);
