@@ -12,6 +12,7 @@ pages! {
     readme = "README.md";
     guide = "docs/guide.md";
     addresses = "docs/addresses.md";
+    memory = "docs/memory.md";
     pages = "docs/pages.md";
     troubleshooting = "docs/troubleshooting.md";
     #[cfg(all(feature = "alloc", feature = "mlx5"))]

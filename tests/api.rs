@@ -26,6 +26,9 @@ have!([Send + Sync + Debug + Copy + Eq + Hash]
     QpId, SrqId, PeerId, ObjectId, Endpoint, RemoteRegion, Sender, ErrorKind, AsyncEvent);
 have!([Error + Send + Sync + Into<rdma_verbs::Error> + Into<io::Error> + 'static]
     rdma_verbs::Error, Failure, Refused, raw::PostError);
+have!([Send + Sync + Debug + Clone + 'static] OwnedSlice, FrozenBuf, ReleaseQueue);
+have!([Error + Send + Sync + Into<rdma_verbs::Error> + Into<io::Error> + 'static]
+    CloseError, FromVecError);
 have!([AsRef<Context>] Context);
 have!([Send + Sync + Debug + 'static] verbs_sim::Device, verbs_sim::Builder);
 have!([Send + Sync + Deref<Target = [verbs_sim::Device]>] verbs_sim::Devices);

@@ -56,7 +56,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use fork::ForkStatus;
 pub use handle::ObjectId;
 pub use memory::{
-    Access, Block, Buf, BufPool, Bufs, DmaBuf, Region, RegionSlice, RemoteKey, RemoteRegion,
+    Access, Block, Buf, BufPool, Bufs, CloseError, DmaBuf, FromVecError, FrozenBuf, OwnedSlice,
+    Region, RegionSlice, ReleaseQueue, RemoteKey, RemoteRegion,
 };
 pub use qp::{Qp, QpAttr, QpBuilder, QpCaps, QpSpec, QpState, Rc, SendOps, Transport, Uc, Ud};
 pub use srq::{Srq, SrqAttr, SrqOptions};

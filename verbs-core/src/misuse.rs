@@ -47,6 +47,47 @@
 //! }
 //! ```
 //!
+//! Nothing writes a frozen buffer, and no peer gets a key for it:
+//!
+//! ```compile_fail,E0594
+//! fn misuse(mut frozen: verbs_core::FrozenBuf) {
+//!     frozen[0] = 1; // here
+//! }
+//! ```
+//! ```compile_fail,E0277
+//! # use verbs_core::prelude::*;
+//! fn misuse(head: Buf, frozen: verbs_core::FrozenBuf, far: RemoteRegion) {
+//!     let _ = Op::read((head, frozen), far); // here
+//! }
+//! ```
+//! ```compile_fail,E0277
+//! # use verbs_core::prelude::*;
+//! fn misuse(worker: &mut Worker, qp: QpId, frozen: verbs_core::FrozenBuf) {
+//!     let _ = worker.recv(qp, frozen, 0); // here
+//! }
+//! ```
+//! ```compile_fail,E0277
+//! fn misuse(frozen: &verbs_core::FrozenBuf) -> verbs_core::RemoteRegion {
+//!     verbs_core::RegionSlice::from(frozen).remote() // here
+//! }
+//! ```
+//!
+//! Inline bytes cannot be gathered, and a lent vector cannot be reached:
+//!
+//! ```compile_fail,E0277
+//! # use verbs_core::prelude::*;
+//! fn misuse(head: Buf, bytes: verbs_core::Inline<'_>) {
+//!     let _ = Op::send((head, bytes)); // here
+//! }
+//! ```
+//! ```compile_fail,E0382
+//! # use verbs_core::prelude::*;
+//! fn misuse(pd: &Pd, bytes: Vec<u8>) -> u8 {
+//!     let _region = Region::from_vec(pd, bytes, Access::REMOTE_WRITE);
+//!     bytes[0] // here
+//! }
+//! ```
+//!
 //! The CPU is never made to copy into or out of a region, as a receive or inline data would:
 //!
 //! ```compile_fail,E0277

@@ -6,7 +6,7 @@ use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Block, DmaBuf};
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileExt;
 
 const SIZE: usize = 1 << 20;
@@ -97,6 +97,36 @@ fn a_dma_buf_with_a_bad_range_is_refused(env: &Env) -> Result {
     Ok(())
 }
 
+test!(a_dma_buf_is_registered_again_only_with_a_descriptor_that_it_was_asked_to_keep, Rdma, DmaBuf);
+fn a_dma_buf_is_registered_again_only_with_a_descriptor_that_it_was_asked_to_keep(
+    env: &Env,
+) -> Result {
+    let (Pair { mut worker, pd, a, .. }, other) = (Pair::new(env)?, env.open()?.alloc_pd()?);
+    let (file, plain) = gpu(&other, READ_WRITE)?;
+    let target = |path: std::path::PathBuf| std::fs::read_link(path).ok();
+    let own = target(format!("/proc/self/fd/{}", file.as_raw_fd()).into());
+    let descriptors = || {
+        let all = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        all.filter(|entry| target(entry.path()) == own).count()
+    };
+    refused(plain.register_on(&pd, READ_WRITE), ErrorKind::InvalidState, &["keep_descriptor"]);
+    assert_eq!(descriptors(), 1);
+
+    let part = DmaBuf::new(file.as_fd(), OFFSET, 100).iova(IOVA).keep_descriptor();
+    let first = Region::from_dma_buf(&other, part, Access::REMOTE_WRITE)?;
+    refused(first.register_on(&pd, READ_WRITE), ErrorKind::PermissionDenied, &["REMOTE_READ"]);
+    let second = first.register_on(&pd, Access::REMOTE_WRITE)?;
+    first.close()?;
+    assert_closed_to_the_cpu(&second);
+    assert_eq!((second.remote().address(), descriptors()), (IOVA, 2));
+    worker.post(a, Op::write(pd.buf_from(b"again")?, second.remote()), 0)?;
+    worker.successes::<1>()?;
+    assert_eq!(&contents(&file)?[OFFSET as usize..][..5], b"again");
+    drop(second);
+    assert_eq!(descriptors(), 1);
+    Ok(())
+}
+
 test!(a_device_without_dma_bufs_says_so, Guest);
 fn a_device_without_dma_bufs_says_so(env: &Env) -> Result {
     let (pd, file) = (env.open()?.alloc_pd()?, tempfile::tempfile()?);
@@ -126,6 +156,8 @@ fn assert_closed_to_the_cpu(region: &Region) {
         region.read(0, &mut [0]),
         region.write(0, &[0]),
         region.to_vec(..).map(drop),
+        region.copy_from_file(.., std::io::stdin(), 0).map(drop),
+        region.copy_to_file(.., std::io::stdin(), 0),
         region.load_u64(0).map(drop),
         region.store_u64(0, 0),
         region.fetch_add_u64(0, 0).map(drop),

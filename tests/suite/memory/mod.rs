@@ -2,15 +2,21 @@
 
 mod bufs;
 mod device;
+mod files;
 mod idle_pools;
+mod lifetimes;
+mod parts;
 mod regions;
+mod registrations;
 mod too_large;
 
 use crate::capability::Capability::Memcheck;
 use crate::fixture::Released;
 use crate::harness::{Env, Result, eventually};
-use rdma_verbs::{Block, ErrorKind};
+use rdma_verbs::{Access, Block, ErrorKind, Pd, Region};
 use std::ptr::NonNull;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, ThreadId};
 
 /// What a mapping larger than the address space gives. valgrind answers that itself, with EINVAL.
 fn unmappable(env: &Env) -> ErrorKind {
@@ -26,6 +32,38 @@ fn dirty_block(skew: usize, len: usize) -> Result<(Block, Released)> {
         start.write_bytes(0xee, len);
         Ok((Block::from_raw(start, len, (pages, released.on_drop())), released))
     }
+}
+
+/// Makes owners that tell which thread dropped them, or else panic.
+#[derive(Clone)]
+struct Owner(Option<Sender<ThreadId>>);
+
+impl Owner {
+    fn new() -> (Self, Receiver<ThreadId>) {
+        let (sender, receiver) = mpsc::channel();
+        (Self(Some(sender)), receiver)
+    }
+
+    fn that_panics() -> Self {
+        Self(None)
+    }
+}
+
+/// A region of 64 bytes of the heap, with `LOCAL_WRITE` alone.
+fn raw_region(pd: &Pd, owner: Owner) -> Result<Region> {
+    struct Held(#[expect(dead_code, reason = "it is only held")] Vec<u8>, Owner);
+    impl Drop for Held {
+        fn drop(&mut self) {
+            match &self.1.0 {
+                Some(sender) => _ = sender.send(thread::current().id()),
+                None => std::panic::resume_unwind(Box::new(())),
+            }
+        }
+    }
+    let mut bytes = vec![0; 64];
+    let start = bytes.as_mut_ptr();
+    // SAFETY: the vector goes with the region, and nothing else points into it.
+    Ok(unsafe { Region::from_raw(pd, start, 64, Access::LOCAL_WRITE, Held(bytes, owner)) }?)
 }
 
 /// Lowers one of this process's limits, which no other test shares.

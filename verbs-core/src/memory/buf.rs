@@ -2,9 +2,10 @@
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::{fmt, io};
 
-use super::header::OwnedHeader;
+use super::header::{Header, OwnedHeader};
 use crate::error::{Error, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::qp::Sge;
@@ -28,7 +29,7 @@ pub struct Buf(ManuallyDrop<OwnedHeader>);
 
 impl Buf {
     /// # Safety
-    /// The header's invariant holds, with `pool` set.
+    /// The header's invariant holds, with `pool` or `whole` set.
     pub(super) unsafe fn new(header: OwnedHeader) -> Self {
         Self(ManuallyDrop::new(header))
     }
@@ -59,6 +60,46 @@ impl Buf {
     #[inline]
     pub fn set(&mut self, bytes: &[u8]) -> Result<()> {
         self.set_len(bytes.len()).map(|()| self.copy_from_slice(bytes))
+    }
+
+    /// Cuts the capacity in two: this buffer keeps the bytes before `at`, and the result has the rest.
+    /// The length is divided in the same place. Nothing is copied, and a header is allocated for each part.
+    ///
+    /// The parts are buffers like any other, and can be in different requests. They return to the pool
+    /// as one, when the last is dropped. Cut at a multiple of 64 if the device is to write one while the
+    /// CPU uses the other: sharing a cache line is correct, but slow.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { pd, .. } = rig("mlx5");
+    /// let mut header = pd.buf_from(b"head|body")?;
+    /// let body = header.split_off(5)?;
+    /// assert_eq!((&header[..], &body[..]), (&b"head|"[..], &b"body"[..]));
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `OutOfBounds` if `at` is more than the capacity.
+    pub fn split_off(&mut self, at: usize) -> Result<Self> {
+        if at > self.capacity() {
+            return Err(self.too_small(at));
+        }
+        let (sge, keys, at) = (self.sge(), self.keys(), at as u32);
+        let part = |start: u32, capacity: u32, whole: Option<Arc<Self>>| {
+            let len = sge.len().saturating_sub(start).min(capacity);
+            let sge = Sge::new(sge.address() + u64::from(start), len, sge.lkey());
+            let header = Header { sge, capacity, keys, next: None, pool: None, whole };
+            Self(ManuallyDrop::new(OwnedHeader::boxed(header)))
+        };
+        let rest = self.0.capacity - at;
+        if self.0.whole.is_none() {
+            // The pool's header must go back as it is, so it gives way to one of a part.
+            let whole = std::mem::replace(self, part(0, at, None));
+            self.0.whole = Some(Arc::new(whole));
+        }
+        self.0.capacity = at;
+        self.fill_to(sge.len());
+        Ok(part(at, rest, self.0.whole.clone()))
     }
 
     /// The first `len` bytes, as the raw tier takes them.
@@ -154,8 +195,9 @@ impl Drop for Buf {
         // SAFETY: this is the field's last use.
         let mut header = unsafe { ManuallyDrop::take(&mut self.0) };
         // The header lies in the pool's memory, which `pool` keeps until the header is back.
-        if let Some(pool) = header.pool.take() {
-            pool.put(header);
+        match header.pool.take() {
+            Some(pool) => pool.put(header),
+            None => header.free_if_boxed(),
         }
     }
 }

@@ -119,7 +119,7 @@ impl Region {
         Ok(unsafe { &*word })
     }
 
-    fn host_range(&self, offset: usize, len: usize, writing: bool) -> Result<*mut u8> {
+    pub(super) fn host_range(&self, offset: usize, len: usize, writing: bool) -> Result<*mut u8> {
         let Some(start) = self.as_ptr() else {
             let cause = "the CPU cannot access this region: it is a dma-buf or device memory";
             return Err(Error::new(ErrorKind::Unsupported, cause));

@@ -11,7 +11,7 @@ impl Buf {
         let capacity = bytes.len() as u32;
         let sge = Sge::new(bytes.as_mut_ptr().expose_provenance() as u64, capacity, 0);
         let (header, mut owners) =
-            (Header { sge, capacity, keys, next: None, pool: None }, Vec::new());
+            (Header { sge, capacity, keys, next: None, pool: None, whole: None }, Vec::new());
         // SAFETY: the header and the bytes live for ever, and are this buffer's alone.
         unsafe {
             std::mem::forget(HeaderArray::new(vec![header], &mut owners));
@@ -23,6 +23,6 @@ impl Buf {
 impl Region {
     /// A region of the protection domain `keys` that the CPU cannot access.
     pub(crate) fn fake(keys: ObjectId, address: u64, len: usize, access: Access) -> Self {
-        Self::new(None, keys, address, len, access, None)
+        Self::view(Box::new(()), keys, (address, len), 0, access)
     }
 }

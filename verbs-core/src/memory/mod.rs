@@ -1,5 +1,6 @@
 //! Registered memory: exclusive [`Buf`]s, and shared [`Region`]s that peers may reach.
 
+mod backing;
 mod block;
 mod buf;
 mod cache;
@@ -7,12 +8,18 @@ mod copy;
 pub(crate) mod diagnose;
 #[cfg(test)]
 mod fakes;
+mod file;
+mod frozen;
 mod header;
 mod idle;
+mod lend;
 mod mr;
+mod owned_slice;
 mod pool;
 mod region;
+mod release;
 mod remote;
+mod revoke;
 mod use_count;
 #[cfg(test)]
 mod use_count_tests;
@@ -22,12 +29,17 @@ use std::ops::{Bound, RangeBounds};
 pub use block::Block;
 pub use buf::{Buf, Bufs};
 pub(crate) use cache::BufCache;
+pub use frozen::FrozenBuf;
 pub(crate) use idle::WhenFull;
+pub use lend::FromVecError;
 pub use mr::Access;
 pub(crate) use mr::Mr;
+pub use owned_slice::OwnedSlice;
 pub use pool::BufPool;
 pub use region::{DmaBuf, Region, RegionSlice};
+pub use release::ReleaseQueue;
 pub use remote::{RemoteKey, RemoteRegion};
+pub use revoke::CloseError;
 pub(crate) use use_count::{DeferredDrops, UseCount, UseRef};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -36,6 +48,30 @@ use crate::error::{Error, ErrorKind, Result};
 mod sync {
     pub(super) use std::sync::{Arc, Mutex, atomic};
 }
+
+/// Gives an error that hands something back the `Debug` and the conversions of its field `error`.
+macro_rules! carries_error {
+    ($type:ty) => {
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                self.error.fmt(f)
+            }
+        }
+
+        impl From<$type> for Error {
+            fn from(failure: $type) -> Self {
+                failure.error
+            }
+        }
+
+        impl From<$type> for std::io::Error {
+            fn from(failure: $type) -> Self {
+                failure.error.into()
+            }
+        }
+    };
+}
+use carries_error;
 
 fn page_size() -> usize {
     // SAFETY: `sysconf` has no preconditions.

@@ -96,13 +96,18 @@ impl Mr {
     }
 
     /// Registers part of a dma-buf. The kernel takes its own reference to it.
-    pub(super) fn dma_buf(pd: &Arc<PdCore>, part: &DmaBuf<'_>, access: Access) -> Result<Self> {
-        let DmaBuf { fd, offset, len, iova } = *part;
+    pub(super) fn dma_buf(
+        pd: &Arc<PdCore>,
+        part: &DmaBuf<'_>,
+        access: Access,
+        owner: Box<dyn Send + Sync>,
+    ) -> Result<Self> {
+        let DmaBuf { fd, offset, len, iova, .. } = *part;
         Self::register(
             pd,
             "ibv_reg_dmabuf_mr",
             Asked { start: None, len, access },
-            Box::new(()),
+            owner,
             WhenFull::ReleaseIdle,
             || {
                 let register = pd.context().verbs().ibv_reg_dmabuf_mr.get()?;

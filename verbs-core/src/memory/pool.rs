@@ -90,7 +90,7 @@ impl BufPool {
         let (first, size, (lkey, _)) = (start.expose_provenance() + skip, size as u32, mr.keys());
         headers.extend((0..count).map(|index| {
             let sge = Sge::new((first + index * stride) as u64, size, lkey);
-            Header { sge, capacity: size, keys: pd.keys, next: None, pool: None }
+            Header { sge, capacity: size, keys: pd.keys, next: None, pool: None, whole: None }
         }));
         // SAFETY: the pool holds the array. An owner is either in the pool's free list, or in a
         // `Buf`, whose header keeps the pool alive.
@@ -123,7 +123,7 @@ impl BufPool {
         self.0.headers.len()
     }
 
-    /// How many buffers are in the pool now.
+    /// How many buffers are in the pool now. One that was split or frozen is out until all of it is back.
     pub fn available(&self) -> usize {
         lock(&self.0.free).len()
     }

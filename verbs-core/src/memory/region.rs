@@ -5,11 +5,14 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
+use super::backing::{Backing, Owner, Place, Registration};
 use super::use_count::{DeferredDrops, Shared, StillUsed, UseCount};
-use super::{Access, Block, Mr, RemoteKey, RemoteRegion, resolve};
-use crate::domain::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Result};
+use super::{Access, Block, RemoteKey, RemoteRegion, resolve};
+use crate::domain::{PdCore, ProtectionDomain};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
+use crate::fork::Origin;
 use crate::handle::ObjectId;
 use crate::qp::Sge;
 
@@ -35,9 +38,18 @@ struct Core {
     keys: ObjectId,
     /// The memory, if the CPU can access it.
     host: Option<NonNull<u8>>,
-    /// `None` only in tests that have no device.
-    mr: Option<Mr>,
+    holds: Holds,
 }
+
+/// What makes a region's keys valid.
+enum Holds {
+    Own(Registration),
+    /// The region is a view of what something else has registered.
+    View(#[expect(dead_code, reason = "it is only held")] Box<dyn Send + Sync>),
+}
+
+pub(super) const LEAKED: &str =
+    "the region is leaked: a queue that could not be destroyed may still use it";
 
 // SAFETY: `host` is accessed only by the copies and atomics of `copy.rs`, which allow races.
 unsafe impl Send for Core {}
@@ -51,12 +63,13 @@ pub struct DmaBuf<'fd> {
     pub(super) offset: u64,
     pub(super) len: usize,
     pub(super) iova: u64,
+    keeps_descriptor: bool,
 }
 
 impl<'fd> DmaBuf<'fd> {
     /// The `len` bytes at `offset` in the dma-buf `fd`.
     pub fn new(fd: BorrowedFd<'fd>, offset: u64, len: usize) -> Self {
-        Self { fd, offset, len, iova: offset }
+        Self { fd, offset, len, iova: offset, keeps_descriptor: false }
     }
 
     /// The address that requests use for the first byte, by default the offset. It must lie as far
@@ -64,6 +77,13 @@ impl<'fd> DmaBuf<'fd> {
     #[must_use]
     pub fn iova(self, iova: u64) -> Self {
         Self { iova, ..self }
+    }
+
+    /// Has the region keep a duplicate of the descriptor, which [`Region::register_on`] needs. It is
+    /// closed when the last registration ends.
+    #[must_use]
+    pub fn keep_descriptor(self) -> Self {
+        Self { keeps_descriptor: true, ..self }
     }
 }
 
@@ -77,11 +97,12 @@ impl Region {
         block.zero(block.len())?;
         let (start, len) = (block.as_ptr(), block.len());
         // SAFETY: a block is the only user of its memory, and it moves into the region.
-        unsafe { Self::from_raw(pd, start, len, access | Access::LOCAL_WRITE, block) }
+        let backing = unsafe { Self::backing_at(start, len, Backing::ANY_ACCESS, Box::new(block)) };
+        Self::of_backing(pd.as_pd().core(), &backing, access | Access::LOCAL_WRITE, true)
     }
 
     /// Registers host memory that something else owns. `owner` is dropped once the memory is
-    /// deregistered, which is never if that fails, and never in a forked child.
+    /// deregistered [everywhere](Self::register_on), which is never if that fails, and never in a forked child.
     ///
     /// # Safety
     /// Until `owner` is dropped, the `len` bytes at `start` stay mapped and initialised, and are
@@ -96,7 +117,8 @@ impl Region {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::by_address(pd, start, len, access, Box::new(owner), NonNull::new(start)) }
+        let backing = unsafe { Self::backing_at(start, len, access, Box::new(owner)) };
+        Self::of_backing(pd.as_pd().core(), &backing, access, true)
     }
 
     /// Registers memory by an address that the CPU cannot use, such as a GPU's under a peer-memory
@@ -112,7 +134,8 @@ impl Region {
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe { Self::by_address(pd, start, len, access, Box::new(owner), None) }
+        let backing = unsafe { Self::backing_at(start, len, access, Box::new(owner)) };
+        Self::of_backing(pd.as_pd().core(), &backing, access, false)
     }
 
     /// Registers part of a dma-buf, whose descriptor may be closed afterwards. The region's copies
@@ -134,7 +157,47 @@ impl Region {
             let cause = format!("offset {offset:#x} and iova {iova:#x} lie differently in a page");
             return Err(pd.context().error(ErrorKind::InvalidInput, cause));
         }
-        Ok(Self::new(Some(Mr::dma_buf(pd, &part, access)?), pd.keys, iova, len, access, None))
+        let fd = part.keeps_descriptor.then(|| part.fd.try_clone_to_owned()).transpose();
+        let fd = fd.map_err(|error| Error::from_io("fcntl", &error))?;
+        let place = Place::DmaBuf { fd, offset };
+        // SAFETY: the kernel keeps a dma-buf alive for each registration, and no Rust object is in it.
+        let backing = unsafe { Backing::new(place, (iova, len), access, Box::new(())) };
+        Ok(Self::new(pd, backing.register_dma_buf(pd, &part, access)?, access, false))
+    }
+
+    /// Registers the same memory once more: on another NIC, in another domain, or with other rights.
+    ///
+    /// The result is a region of its own, with its own keys and the same addresses. Each registration
+    /// can be closed or dropped alone, in any order, and the memory lives until the last has ended.
+    /// Each pins the memory, and counts against the locked-memory limit.
+    ///
+    /// Memory that the library allocated, a block and a vector can get any `access`. Any other gets no
+    /// right beyond those of its first registration; only `RELAXED_ORDERING` and `ON_DEMAND` can be added.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let _nics = plug("mlx5,mlx5");
+    /// # let pds = rdma_verbs::Device::list()?.iter().map(|it| it.open()?.alloc_pd()).collect::<Result<Vec<_>, _>>()?;
+    /// let first = pds[0].alloc_region(1 << 20, Access::REMOTE_WRITE)?;
+    /// let second = first.register_on(&pds[1], first.access())?;
+    /// first.write(0, b"shared")?;
+    /// first.close()?;
+    /// assert_eq!(second.to_vec(..6)?, b"shared");
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - `PermissionDenied` for a right that the memory's owner did not give.
+    /// - `InvalidState` for a dma-buf without [`DmaBuf::keep_descriptor`], or in a forked child.
+    /// - `MemoryLimit`, or another failure to register. This region is unchanged.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register_on(
+        &self,
+        pd: &(impl ProtectionDomain + ?Sized),
+        access: Access,
+    ) -> Result<Self> {
+        let backing = self.registration("registering it again")?.backing();
+        Self::of_backing(pd.as_pd().core(), backing, access, self.0.host.is_some())
     }
 
     /// The process's limit on registered memory in bytes (`ulimit -l`), or `None` if unlimited.
@@ -146,31 +209,48 @@ impl Region {
     }
 
     /// # Safety
-    /// As for [`from_raw`](Self::from_raw).
-    unsafe fn by_address(
-        pd: &(impl ProtectionDomain + ?Sized),
+    /// As for [`from_raw`](Self::from_raw), with `granted` as its `access`.
+    pub(super) unsafe fn backing_at(
         start: *mut u8,
         len: usize,
-        access: Access,
-        owner: Box<dyn Send + Sync>,
-        host: Option<NonNull<u8>>,
-    ) -> Result<Self> {
-        let (pd, access) = (pd.as_pd().core(), access.with_implied());
+        granted: Access,
+        owner: Owner,
+    ) -> Arc<Backing> {
+        let range = (start.expose_provenance() as u64, len);
         // SAFETY: the caller's promise.
-        let mr = unsafe { Mr::by_address(pd, start, len, access, owner) }?;
-        Ok(Self::new(Some(mr), pd.keys, start.addr() as u64, len, access, host))
+        unsafe { Backing::new(Place::Address, range, granted.with_implied(), owner) }
     }
 
-    pub(super) fn new(
-        mr: Option<Mr>,
-        keys: ObjectId,
-        iova: u64,
-        len: usize,
+    /// Registers `backing`. `is_host` says that the CPU can access it at its address.
+    pub(super) fn of_backing(
+        pd: &Arc<PdCore>,
+        backing: &Arc<Backing>,
         access: Access,
-        host: Option<NonNull<u8>>,
+        is_host: bool,
+    ) -> Result<Self> {
+        let access = access.with_implied();
+        Ok(Self::new(pd, backing.register(pd, access)?, access, is_host))
+    }
+
+    fn new(pd: &PdCore, own: Registration, access: Access, is_host: bool) -> Self {
+        let (Backing { iova, len, .. }, (lkey, rkey)) = (&**own.backing(), own.mr().keys());
+        let (iova, len, keys) = (*iova, *len, pd.keys);
+        let host = NonNull::new(std::ptr::with_exposed_provenance_mut(iova as usize));
+        let (host, holds) = (host.filter(|_| is_host), Holds::Own(own));
+        Self(Shared::new(Core { iova, len, lkey, rkey, access, keys, host, holds }))
+    }
+
+    /// A range under the local key of a registration that `holder` keeps alive. Neither the CPU nor a
+    /// peer gets at it through the result.
+    pub(super) fn view(
+        holder: Box<dyn Send + Sync>,
+        keys: ObjectId,
+        (iova, len): (u64, usize),
+        lkey: u32,
+        access: Access,
     ) -> Self {
-        let (lkey, rkey) = mr.as_ref().map_or((0, 0), Mr::keys);
-        Self(Shared::new(Core { iova, len, lkey, rkey, access, keys, host, mr }))
+        let holds = Holds::View(holder);
+        Self(Shared::new(Core { iova, len, lkey, rkey: 0, access, keys, host: None, holds }))
     }
 
     /// The size in bytes, which is never 0.
@@ -207,24 +287,55 @@ impl Region {
 
     /// The `struct ibv_mr *`, valid as long as `self` is.
     pub fn as_raw(&self) -> *mut c_void {
-        self.0.mr.as_ref().map_or(std::ptr::null_mut(), |mr| mr.raw().cast())
+        match &self.0.holds {
+            Holds::Own(own) => own.mr().raw().cast(),
+            Holds::View(_) => std::ptr::null_mut(),
+        }
     }
 
     /// Deregisters now and reports a failure, which dropping does not. After `Ok`, no peer can
-    /// reach the memory. It is `Busy` while a clone or a request uses the region; the last of them
-    /// then deregisters it.
+    /// reach the memory with its key. It is `Busy` while a clone or a request uses the region; the last
+    /// of them then deregisters it. [`try_close`](Self::try_close) hands it back instead.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn close(self) -> Result<()> {
+        self.deregister().map(drop)
+    }
+
+    /// [`Self::close`], which also returns the memory of a region that is no view.
+    pub(super) fn deregister(self) -> Result<Option<Arc<Backing>>> {
         let cause = match self.0.into_inner() {
-            Ok(core) => return core.mr.map_or(Ok(()), Mr::close),
+            Ok(Core { holds: Holds::Own(own), .. }) => return own.deregister().map(Some),
+            Ok(Core { holds: Holds::View(_), .. }) => return Ok(None),
             Err(StillUsed::ForNow) => {
                 "the region is still in use; it is destroyed with its last user"
             }
-            Err(StillUsed::ForEver) => {
-                "the region is leaked: a queue that could not be destroyed may still use it"
-            }
+            Err(StillUsed::ForEver) => LEAKED,
         };
         Err(Error::new(ErrorKind::Busy, cause))
+    }
+
+    pub(super) fn require_unshared(&mut self) -> Result<(), StillUsed> {
+        self.0.require_unshared()
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        self.0.origin()
+    }
+
+    /// Its own registration, which `what` needs.
+    pub(super) fn registration(&self, what: &str) -> Result<&Registration> {
+        let Holds::Own(own) = &self.0.holds else {
+            let cause = format!("{what} is refused: the region has no registration of its own");
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        };
+        Ok(own)
+    }
+
+    /// A range that the caller has checked.
+    #[inline]
+    pub(super) fn within(&self, offset: usize, len: usize) -> RegionSlice<'_> {
+        debug_assert!(offset <= self.len() && len <= self.len() - offset);
+        RegionSlice { region: self, address: self.0.iova + offset as u64, len }
     }
 
     /// The count of one worker's requests in this region, or `None` if the region is not of the

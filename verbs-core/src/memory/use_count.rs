@@ -253,13 +253,18 @@ impl User {
     /// count of zero, or else requests on a leaked queue, which stay counted for ever.
     fn claim(&self, worker: &DeferredDrops) -> bool {
         let mut mailbox = self.mailbox();
-        let vacant = mailbox.as_ref().is_none_or(|mailbox| mailbox.letters().is_none());
+        let vacant = is_gone(&mailbox);
         if vacant {
             *mailbox = Some(Arc::clone(&worker.mailbox));
             self.worker.store(worker.id, Relaxed);
         }
         vacant
     }
+}
+
+/// Whether a [`User`] with this mailbox has no live worker.
+fn is_gone(mailbox: &Option<Arc<Mailbox>>) -> bool {
+    mailbox.as_ref().is_none_or(|mailbox| mailbox.letters().is_none())
 }
 
 /// Why [`Shared::into_inner`] gave nothing.
@@ -322,6 +327,27 @@ impl<T: Send + Sync + 'static> Shared<T> {
     #[cfg(test)]
     pub(super) fn is_in_use(&self) -> bool {
         self.0.in_use()
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        self.0.origin
+    }
+
+    /// Checks that no other handle and no request has the object, and changes nothing. Either would
+    /// have to come from this handle, so [`Self::into_inner`] then succeeds.
+    pub(super) fn require_unshared(&mut self) -> Result<(), StillUsed> {
+        // Acquire, to see the requests that were posted through the handles that are gone. One that is
+        // still being dropped holds its `Arc`.
+        if self.0.handles.load(Acquire) > 1 || Arc::strong_count(&self.0) > 1 {
+            return Err(StillUsed::ForNow);
+        }
+        // A worker that ends lowers its count before it closes its mailbox, so they are read in the other order.
+        let is_stuck = |user: &User| is_gone(&user.mailbox()) && !user.count.is_zero();
+        match self.0.in_use() {
+            false => Ok(()),
+            true if self.0.users().any(is_stuck) => Err(StillUsed::ForEver),
+            true => Err(StillUsed::ForNow),
+        }
     }
 
     /// Drops the handle, and returns the object if nothing else uses it.

@@ -126,16 +126,64 @@ fn a_close_gets_the_object_only_after_its_last_request() {
     });
 }
 
+/// What `Region::try_close` does. It returns a handle that is not the only user.
+fn try_close(mut memory: Shared<Memory>) -> Option<Shared<Memory>> {
+    assert!(!memory.origin().is_inherited());
+    match memory.require_unshared() {
+        Ok(()) => memory.into_inner().map(|_| None).expect("it was unshared"),
+        Err(why) => {
+            assert_eq!(why, StillUsed::ForNow);
+            Some(memory)
+        }
+    }
+}
+
+#[test]
+fn a_close_that_is_tried_under_a_clone_and_its_request_succeeds_or_changes_nothing() {
+    explore(Some(4), || {
+        let (memory, drops) = memory();
+        let clone = memory.clone();
+        let other = thread::spawn(move || {
+            let mut worker = DeferredDrops::new();
+            let request = Request::post(&clone, &mut worker);
+            drop(clone);
+            request.report(&mut worker);
+        });
+        let kept = try_close(memory);
+        other.join().unwrap();
+        if let Some(memory) = kept {
+            let mut worker = DeferredDrops::new();
+            Request::post(&memory, &mut worker).report(&mut worker);
+            assert!(try_close(memory).is_none());
+        }
+        assert_eq!(drops.load(SeqCst), 1);
+    });
+}
+
+#[test]
+fn of_two_closes_that_are_tried_at_once_neither_loses_its_handle() {
+    explore(None, || {
+        let (memory, drops) = memory();
+        let clone = memory.clone();
+        let other = thread::spawn(move || try_close(clone));
+        let (first, second) = (try_close(memory).unwrap(), other.join().unwrap().unwrap());
+        drop(first);
+        assert!(try_close(second).is_none());
+        assert_eq!(drops.load(SeqCst), 1);
+    });
+}
+
 #[test]
 fn a_request_that_is_never_reported_leaks_the_object() {
     explore(None, || {
-        let ((memory, drops), mut leaker) = (memory(), DeferredDrops::new());
+        let ((mut memory, drops), mut leaker) = (memory(), DeferredDrops::new());
         let _abandoned = Request::post(&memory, &mut leaker);
         assert!(memory.is_in_use());
         drop(leaker);
         let mut successor = DeferredDrops::new();
         Request::post(&memory, &mut successor).report(&mut successor);
         drop(successor);
+        assert_eq!(memory.require_unshared(), Err(StillUsed::ForEver));
         assert_eq!(memory.into_inner().map(drop), Err(StillUsed::ForEver));
         assert_eq!(drops.load(SeqCst), 0);
     });

@@ -3,17 +3,19 @@
 use super::id::PeerId;
 use super::limits::Needs;
 use super::opcode::Opcode;
-use crate::memory::{Buf, Bufs, Region, RegionSlice, RemoteRegion};
-use sealed::{Entry, Local, Shape};
+use crate::memory::{Buf, Bufs, FrozenBuf, OwnedSlice, Region, RegionSlice, RemoteRegion};
+use sealed::{Entry, Local, Registered, Shape};
 
-/// Local memory that a send or a write can take its bytes from: any [`Sink`], or [`Inline`] bytes.
+/// Local memory that a send or a write can take its bytes from: any [`Sink`]; a [`FrozenBuf`], by value
+/// or by reference; a pair or triple of these; or [`Inline`] bytes.
 pub trait Source: Local {}
 
 /// Local memory that a read or an atomic can put its result in.
 ///
-/// That is a [`Buf`], a [`RegionSlice`] or a whole `&`[`Region`]; or, to gather or scatter, a
-/// [`Bufs`], an array or slice of `RegionSlice`s, or a pair or triple of any of these.
-pub trait Sink: Source {}
+/// That is a [`Buf`], a [`RegionSlice`], an [`OwnedSlice`] by value or by reference, or a whole
+/// `&`[`Region`]; or, to gather or scatter, a [`Bufs`], an array or slice of `RegionSlice`s, or a pair
+/// or triple of any of these.
+pub trait Sink: Source + Registered {}
 
 /// Bytes that are copied into the request itself, from [`Op::send_inline`] or [`Op::write_inline`].
 /// A `Region` cannot be inlined, since the CPU may be unable to read it.
@@ -58,15 +60,32 @@ pub(super) mod sealed {
             visit
         }
 
-        /// Gives up the buffers among the entries, or `None` for a type that never has any.
+        /// Gives up the buffers among the entries, or `None` for a type that never has any, and
+        /// drops nothing. The rest may have a region's last handle, whose drop runs a user's code and can
+        /// panic, so the request table drops it only once it is consistent.
+        #[inline]
+        fn into_parts(self) -> (Option<Bufs>, impl Sized)
+        where
+            Self: Sized,
+        {
+            (None, self)
+        }
+
+        /// The buffers of a request that was refused.
         #[inline]
         fn into_bufs(self) -> Option<Bufs>
         where
             Self: Sized,
         {
-            None
+            let (bufs, rest) = self.into_parts();
+            // A value that is being returned is leaked if a later drop panics.
+            drop(rest);
+            bufs
         }
     }
+
+    /// Memory that is all in scatter/gather entries, as inline bytes are not.
+    pub trait Registered: Local {}
 }
 
 mod only_here {
@@ -82,14 +101,40 @@ impl Local for Inline<'_> {
     }
 }
 
-macro_rules! sink {
+macro_rules! source {
     ([$($generics:tt)*] $type:ty { $($body:tt)* }) => {
         impl<$($generics)*> only_here::Implemented for $type {}
         impl<$($generics)*> Source for $type {}
-        impl<$($generics)*> Sink for $type {}
+        impl<$($generics)*> Registered for $type {}
         impl<$($generics)*> Local for $type { $($body)* }
     };
 }
+
+macro_rules! sink {
+    ([$($generics:tt)*] $type:ty { $($body:tt)* }) => {
+        source!([$($generics)*] $type { $($body)* });
+        impl<$($generics)*> Sink for $type {}
+    };
+}
+
+/// Gives `$kind` a handle to one range of a region, and a reference to that.
+macro_rules! handle {
+    ($kind:ident, $type:ty, $as_slice:ident) => {
+        handle!(@one $kind, $type, $as_slice);
+        handle!(@one $kind, &$type, $as_slice);
+    };
+    (@one $kind:ident, $type:ty, $as_slice:ident) => {
+        $kind!([] $type {
+            #[inline]
+            fn shape(&self) -> Shape<'_> {
+                Shape::One(Entry::Slice(self.$as_slice()))
+            }
+        });
+    };
+}
+
+handle!(sink, OwnedSlice, as_slice);
+handle!(source, FrozenBuf, as_region_slice);
 
 sink!([] Buf {
     #[inline]
@@ -98,8 +143,8 @@ sink!([] Buf {
     }
 
     #[inline]
-    fn into_bufs(self) -> Option<Bufs> {
-        Some(self.into())
+    fn into_parts(self) -> (Option<Bufs>, impl Sized) {
+        (Some(self.into()), ())
     }
 });
 
@@ -127,8 +172,8 @@ sink!([] Bufs {
     }
 
     #[inline]
-    fn into_bufs(self) -> Option<Bufs> {
-        Some(self)
+    fn into_parts(self) -> (Option<Bufs>, impl Sized) {
+        (Some(self), ())
     }
 });
 
@@ -149,33 +194,37 @@ sink!([const N: usize] [RegionSlice<'_>; N] {
     }
 });
 
-sink!([A: Sink, B: Sink] (A, B) {
+impl<A: Sink, B: Sink> Sink for (A, B) {}
+source!([A: Registered, B: Registered] (A, B) {
     #[inline(always)]
     fn each<F: FnMut(Entry<'_>)>(&self, visit: F) -> F {
         self.1.each(self.0.each(visit))
     }
 
     #[inline]
-    fn into_bufs(self) -> Option<Bufs> {
-        match (self.0.into_bufs(), self.1.into_bufs()) {
+    fn into_parts(self) -> (Option<Bufs>, impl Sized) {
+        let (first, second) = (self.0.into_parts(), self.1.into_parts());
+        let bufs = match (first.0, second.0) {
             (Some(mut first), Some(second)) => {
                 first.append(second);
                 Some(first)
             }
             (first, second) => first.or(second),
-        }
+        };
+        (bufs, (first.1, second.1))
     }
 });
 
-sink!([A: Sink, B: Sink, C: Sink] (A, B, C) {
+impl<A: Sink, B: Sink, C: Sink> Sink for (A, B, C) {}
+source!([A: Registered, B: Registered, C: Registered] (A, B, C) {
     #[inline(always)]
     fn each<F: FnMut(Entry<'_>)>(&self, visit: F) -> F {
         self.2.each(self.1.each(self.0.each(visit)))
     }
 
     #[inline]
-    fn into_bufs(self) -> Option<Bufs> {
-        (self.0, (self.1, self.2)).into_bufs()
+    fn into_parts(self) -> (Option<Bufs>, impl Sized) {
+        (self.0, (self.1, self.2)).into_parts()
     }
 });
 

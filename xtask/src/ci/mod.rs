@@ -167,7 +167,9 @@ fn memcheck(totals: &mut Totals) -> Result<()> {
     let args = matrix::Args {
         memcheck: true,
         rows: words("sim-mlx5-65 sim-efa-65 hbl-standin:1.21"),
-        filters: words("faults::memcheck faults::random faults::buffers worker::lifetimes hbl::"),
+        filters: words(
+            "faults::memcheck faults::random faults::buffers worker::lifetimes memory::lifetimes hbl::",
+        ),
         junit: Some(target_dir()?.join("junit-memcheck.xml")),
         ..Default::default()
     };

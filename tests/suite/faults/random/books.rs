@@ -5,7 +5,7 @@ use crate::fixture::{READ_WRITE, assert_same, pattern, region_of};
 use crate::harness::Result;
 use anyhow::{Context as _, ensure};
 use rdma_verbs::prelude::*;
-use rdma_verbs::{Bufs, Refused, WcStatus};
+use rdma_verbs::{Bufs, FrozenBuf, Refused, WcStatus};
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
 /// The size of a buffer, and of the longest message.
@@ -62,6 +62,7 @@ pub struct Books<'a> {
     pub messages: HashMap<u64, Message>,
     pub numbers: HashMap<QpId, u32>,
     pub pool: BufPool,
+    to_freeze: BufPool,
     idle: VecDeque<Buf>,
     pub target: Region,
     pub source: Region,
@@ -85,6 +86,7 @@ impl<'a> Books<'a> {
             messages: HashMap::new(),
             numbers: HashMap::new(),
             pool: pd.alloc_pool(512, SIZE)?,
+            to_freeze: pd.alloc_pool(256, SIZE + 5)?,
             idle: VecDeque::new(),
             target: pd.alloc_region(TAGS as usize * SIZE, READ_WRITE)?,
             source: region_of(pd, &pattern(TAGS, 2 * SIZE), READ_WRITE)?,
@@ -103,6 +105,14 @@ impl<'a> Books<'a> {
         ensure!(*buf == [IDLE; SIZE], "a buffer was written after it came back");
         buf.set(bytes)?;
         Ok(buf)
+    }
+
+    /// `bytes`, frozen in the second part of a buffer. The pool is last in, first out, so one that came back
+    /// too early would be overwritten here.
+    pub fn frozen(&mut self, bytes: &[u8]) -> Result<FrozenBuf> {
+        let mut part = self.to_freeze.get().context("the test ran out of buffers")?.split_off(5)?;
+        part.set(bytes)?;
+        Ok(part.freeze())
     }
 
     /// A device that still reads the buffer will now send nonsense, and one that writes it shows.
@@ -177,6 +187,13 @@ impl<'a> Books<'a> {
         ensure!(len == request.bytes.len());
         match (kind, &request.landing) {
             (OpKind::Write, _) if request.reliable => self.check_written(tag, &request.bytes)?,
+            (OpKind::Read, Some(_)) if request.region.is_none() => {
+                // No other handle is left, so only the device can make this fail.
+                match request.landing.context("it matched")?.into_vec() {
+                    Ok(bytes) => assert_same(&bytes, &request.bytes),
+                    Err(error) => ensure!(error.error().verb() == Some("ibv_dereg_mr"), error),
+                }
+            }
             (OpKind::Read, Some(region)) => assert_same(&region.to_vec(..)?, &request.bytes),
             (OpKind::Read, None) if request.region.is_none() => assert_same(&bytes, &request.bytes),
             (OpKind::FetchAdd, _) => {
@@ -236,6 +253,10 @@ impl<'a> Books<'a> {
     pub fn close(mut self, may_leak: bool) -> Result<Vec<Box<dyn Send>>> {
         ensure!(self.open.is_empty(), "never reported: {:?}", self.open.keys());
         ensure!(may_leak || self.idle.len() == self.pool.count(), "buffers are missing");
+        ensure!(
+            may_leak || self.to_freeze.available() == self.to_freeze.count(),
+            "one stays frozen"
+        );
         let bufs = (0..self.idle.len()).map(|_| self.buf(&[])).collect::<Result<Vec<_>>>()?;
         let Self { pool, target, source, counter, .. } = self;
         Ok(vec![Box::new(bufs), Box::new(pool), Box::new(target), Box::new((source, counter))])

@@ -7,7 +7,7 @@ use crate::fixture::pattern;
 use crate::harness::Result;
 use anyhow::ensure;
 use rdma_verbs::prelude::*;
-use rdma_verbs::{Bufs, Refused, SendOps, Source, Transport};
+use rdma_verbs::{Bufs, OwnedSlice, Refused, SendOps, Source, Transport};
 
 impl World<'_> {
     /// Posts a receive for `end`, on its SRQ if it has one, or reads the ring that is there.
@@ -63,8 +63,17 @@ impl World<'_> {
             }
             (0, _) if gathers => {
                 let (head, tail) = bytes.split_at(self.rng.usize(..=bytes.len()));
-                let pair = (self.buf(&mut request, head)?, self.buf(&mut request, tail)?);
-                self.give_from(pair, how)
+                let head = self.buf(&mut request, head)?;
+                match self.rng.bool() {
+                    true => {
+                        let tail = self.buf(&mut request, tail)?;
+                        self.give_from((head, tail), how)
+                    }
+                    false => {
+                        let tail = self.books.frozen(tail)?;
+                        self.give_from((head, tail), how)
+                    }
+                }
             }
             (1, Some((region, witness))) if gathers || write => {
                 let start = if gathers { 8 } else { 0 };
@@ -83,7 +92,11 @@ impl World<'_> {
                 let Some((region, witness)) = self.tolerate(made)? else { return Ok(()) };
                 request.region = Some(witness.clone());
                 self.witnesses.push(witness);
-                self.give_from(&region, how)
+                let Some(region) = self.vary(region)? else { return Ok(()) };
+                match self.rng.bool() {
+                    true => self.give_from(&region, how),
+                    false => self.give_from(OwnedSlice::from(region), how),
+                }
             }
             _ => {
                 let buf = self.buf(&mut request, &bytes)?;
@@ -120,14 +133,37 @@ impl World<'_> {
             let into = self.buf(&mut request, &vec![0; len])?;
             self.submit(end, tag, Op::read(into, from), None)
         } else {
-            let made = watched(&self.pd, &vec![0; len]);
-            let Some((region, witness)) = self.tolerate(made)? else { return Ok(()) };
-            request.region = Some(witness.clone());
-            request.landing = self.rng.bool().then(|| region.clone());
-            self.witnesses.push(witness);
+            let Some(region) = self.landing(&mut request, len)? else { return Ok(()) };
             self.submit(end, tag, Op::read(&region, from), None)
         };
         self.record(end, tag, request, posted)
+    }
+
+    /// A region for a read: a lent vector, which its report takes back, or a watched one.
+    fn landing(&mut self, request: &mut Request, len: usize) -> Result<Option<Region>> {
+        if self.rng.u8(..3) == 0 {
+            let lent = Region::from_vec(&self.pd, vec![0; len], Access::empty());
+            request.landing = self.tolerate(lent.map_err(Into::into))?;
+            return Ok(request.landing.clone());
+        }
+        let made = watched(&self.pd, &vec![0; len]);
+        let Some((region, witness)) = self.tolerate(made)? else { return Ok(None) };
+        request.region = Some(witness.clone());
+        self.witnesses.push(witness);
+        let region = self.vary(region)?;
+        request.landing = region.clone().filter(|_| self.rng.bool());
+        Ok(region)
+    }
+
+    /// At times ties the region to the release queue, or replaces it with a second registration.
+    pub fn vary(&mut self, region: Region) -> Result<Option<Region>> {
+        if self.rng.u8(..3) == 0 {
+            region.release_on(&self.releases)?;
+        }
+        if self.rng.u8(..3) > 0 {
+            return Ok(Some(region));
+        }
+        self.tolerate(region.register_on(&self.pd, region.access()))
     }
 
     fn add(&mut self, end: End) -> Result {

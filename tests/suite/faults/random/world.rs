@@ -1,7 +1,7 @@
 //! One run: queues come and go, faults strike, and at the end everything is dropped.
 
 use super::Trouble;
-use super::books::{Books, SIZE, Totals};
+use super::books::{Books, Request, SIZE, Totals};
 use crate::capability::Capability;
 use crate::faults::{Witness, destroys, impatient, watched};
 use crate::fixture::{PATIENCE, on_port, pattern, worker_on};
@@ -9,7 +9,7 @@ use crate::harness::{Env, Result};
 use anyhow::{Context as _, ensure};
 use fastrand::Rng;
 use rdma_verbs::prelude::*;
-use rdma_verbs::{QpCaps, QpSpec, RecvRing, Transport};
+use rdma_verbs::{QpCaps, QpSpec, RecvRing, ReleaseQueue, Transport};
 use std::collections::HashSet;
 use std::time::Instant;
 use verbs_sim::{Device, Status};
@@ -48,6 +48,7 @@ pub struct World<'a> {
     /// Regions that requests of both workers read.
     pub regions: Vec<(Region, Witness)>,
     pub witnesses: Vec<Witness>,
+    pub releases: ReleaseQueue,
     port_down: bool,
     removed: bool,
     destroy_failed: bool,
@@ -76,6 +77,7 @@ impl<'a> World<'a> {
             rings: Vec::new(),
             regions: Vec::new(),
             witnesses: Vec::new(),
+            releases: ReleaseQueue::new(),
             port_down: false,
             removed: false,
             destroy_failed: false,
@@ -260,12 +262,35 @@ impl<'a> World<'a> {
 
     fn change_regions(&mut self) -> Result {
         if self.regions.len() > self.rng.usize(..4) {
-            self.regions.swap_remove(self.rng.usize(..self.regions.len()));
+            let (region, witness) = self.regions.swap_remove(self.rng.usize(..self.regions.len()));
+            if self.rng.bool() {
+                self.revoke(region, witness)?;
+            }
         } else {
             let made = watched(&self.pd, &pattern(self.rng.u64(..), SIZE));
             let made = self.tolerate(made)?;
             self.witnesses.extend(made.iter().map(|(_, witness)| witness.clone()));
-            self.regions.extend(made);
+            if let Some((region, witness)) = made {
+                let varied = self.vary(region)?;
+                self.regions.extend(varied.map(|region| (region, witness)));
+            }
+        }
+        let drained = self.releases.drain();
+        self.tolerate(drained).map(drop)
+    }
+
+    /// A region that is busy stays in use.
+    fn revoke(&mut self, region: Region, witness: Witness) -> Result {
+        let uses =
+            |request: &Request| request.region.as_ref().is_some_and(|it| it.0.ptr_eq(&witness.0));
+        let is_used = self.books.open.values().any(uses);
+        match region.try_close() {
+            Ok(()) => ensure!(!is_used, "a region was closed under a request"),
+            Err(error) => {
+                let is_fair = is_used && error.kind() == ErrorKind::Busy;
+                ensure!(is_fair || self.may_leak(), "{error:?}");
+                self.regions.extend(error.into_region().map(|region| (region, witness)));
+            }
         }
         Ok(())
     }
@@ -363,9 +388,11 @@ impl<'a> World<'a> {
         (0..2).try_for_each(|side| self.poll(side, usize::MAX))?;
 
         let may_leak = self.may_leak();
-        let Self { mut rng, workers, books, pd, rings, regions, witnesses, nic, .. } = self;
+        let Self { mut rng, workers, books, pd, rings, regions, witnesses, releases, nic, .. } =
+            self;
         let mut rest = books.close(may_leak)?;
         rest.push(Box::new(pd));
+        rest.push(Box::new(releases));
         rest.extend(workers.into_iter().map(|worker| Box::new(worker) as _));
         rest.extend(rings.into_iter().map(|ring| Box::new(ring) as _));
         rest.extend(regions.into_iter().map(|(region, _)| Box::new(region) as _));

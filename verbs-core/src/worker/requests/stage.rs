@@ -35,11 +35,13 @@ impl<A> Requests<A> {
         let (local, request) = op.parts();
         match self.fill_slot::<FAST>(id, local, request, tag) {
             Ok((queue, place, slot)) => {
+                let (bufs, handles) = op.into_local().into_parts();
                 // SAFETY: the slot has just been taken, and the place is the queue's next.
                 unsafe {
-                    slot.get_mut().hold(op.into_local().into_bufs().unwrap_or_default());
+                    slot.get_mut().hold(bufs.unwrap_or_default());
                     self.queues.stage(queue, place, slot);
                 }
+                drop(handles);
                 Ok(())
             }
             Err(why) => Err((why, op)),
