@@ -13,6 +13,7 @@ pages! {
     guide = "docs/guide.md";
     addresses = "docs/addresses.md";
     memory = "docs/memory.md";
+    topology = "docs/topology.md";
     pages = "docs/pages.md";
     troubleshooting = "docs/troubleshooting.md";
     #[cfg(all(feature = "alloc", feature = "mlx5"))]

@@ -29,6 +29,7 @@ have!([Error + Send + Sync + Into<rdma_verbs::Error> + Into<io::Error> + 'static
 have!([Send + Sync + Debug + Clone + 'static] OwnedSlice, FrozenBuf, ReleaseQueue);
 have!([Error + Send + Sync + Into<rdma_verbs::Error> + Into<io::Error> + 'static]
     CloseError, FromVecError);
+have!([Send + Sync + Debug + Display + Copy + Ord + Hash] topology::PciAddress, topology::Distance);
 have!([AsRef<Context>] Context);
 have!([Send + Sync + Debug + 'static] verbs_sim::Device, verbs_sim::Builder);
 have!([Send + Sync + Deref<Target = [verbs_sim::Device]>] verbs_sim::Devices);

@@ -37,6 +37,7 @@ mod reactor;
 mod srq;
 #[doc(hidden)]
 pub mod sys;
+pub mod topology;
 mod wire;
 mod worker;
 

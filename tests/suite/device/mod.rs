@@ -8,6 +8,7 @@ mod list;
 mod network;
 mod port_counters;
 mod ports;
+mod topology;
 
 use crate::fixture::worker_on;
 use crate::harness::{Env, Result};

@@ -1,5 +1,6 @@
 //! `verbs info`: what this machine has, or why it has nothing.
 
+mod accelerators;
 mod defaults;
 mod device;
 mod port;
@@ -35,6 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
     let default_device = Device::list().is_ok().then(|| defaults::device(&mut warnings));
     let describe = |device| device::describe(device, &mut warnings);
     let (devices, errors): (Vec<_>, Vec<_>) = listed.iter().flatten().map(describe).unzip();
+    let accelerators = accelerators::report(listed.as_deref().unwrap_or_default(), &mut warnings);
     let error = match listed {
         Err(error) => Some(error.to_string()),
         Ok(_) => errors.into_iter().collect::<Option<Vec<_>>>().map(|errors| errors.join("; ")),
@@ -54,7 +56,8 @@ pub fn run(args: &Args) -> Result<()> {
         .with("environment", environment)
         .with("default_device", default_device)
         .with("warnings", warnings)
-        .with("devices", Value::Blocks(devices));
+        .with("devices", Value::Blocks(devices))
+        .with("accelerators", accelerators);
     if args.json {
         output::json(&report.with("error", error.clone()))?;
     } else {

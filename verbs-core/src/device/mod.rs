@@ -181,7 +181,7 @@ impl Device {
     }
 
     /// That node's directory in sysfs.
-    fn node_sysfs_path(&self) -> &Path {
+    pub(crate) fn node_sysfs_path(&self) -> &Path {
         // SAFETY: the device is live and read-only.
         OsStr::from_bytes(c_bytes(&unsafe { self.raw.as_ref() }.dev_path)).as_ref()
     }
