@@ -33,6 +33,7 @@ constants! {
 constants! {
     in "rdma/mlx5-abi.h";
     u64 { MLX5_LIB_CAP_DYN_UAR = 2, MLX5_IB_MMAP_CORE_CLOCK = 5, MLX5_IB_MMAP_CLOCK_INFO = 7 }
+    u32 { MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG = 32 }
     u32 { MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET = 1, MLX5_IB_ALLOC_UCTX_DEVX = 1 }
     u8 {
         MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE = 1, MLX5_USER_CMDS_SUPP_UHW_CREATE_AH = 2,
@@ -147,5 +148,44 @@ structs! {
     struct mlx5_err_cqe {
         _before: [u8; 32], srqn: Be<u32>, _reserved: [u8; 18], vendor_err_synd: u8, syndrome: u8,
         s_wqe_opcode_qpn: Be<u32>, wqe_counter: Be<u16>, signature: u8, op_own: u8,
+    }
+}
+
+constants! {
+    in "infiniband/mlx5dv.h";
+    u8 {
+        MLX5_OPCODE_UMR = 0x25, MLX5_WQE_UMR_CTRL_FLAG_INLINE = 0x80,
+        MLX5_WQE_UMR_CTRL_FLAG_CHECK_FREE = 0x20, MLX5_WQE_MKEY_CONTEXT_FREE = 0x40,
+        MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_LOCAL_WRITE = 8,
+        MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_REMOTE_READ = 0x10,
+        MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_REMOTE_WRITE = 0x20,
+        MLX5_WQE_MKEY_CONTEXT_ACCESS_FLAGS_ATOMIC = 0x40,
+    }
+    u64 {
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_LEN = 1, MLX5_WQE_UMR_CTRL_MKEY_MASK_START_ADDR = 1 << 6,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_MKEY = 1 << 13, MLX5_WQE_UMR_CTRL_MKEY_MASK_QPN = 1 << 14,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_LOCAL_WRITE = 1 << 18,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_READ = 1 << 19,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_WRITE = 1 << 20,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_ATOMIC = 1 << 21,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_FREE = 1 << 29,
+    }
+}
+
+structs! {
+    in "infiniband/mlx5dv.h";
+    struct mlx5_wqe_umr_ctrl_seg {
+        flags: u8, _reserved0: [u8; 3], klm_octowords: Be<u16>, translation_offset: Be<u16>,
+        mkey_mask: Be<u64>, _reserved1: [u8; 32],
+    }
+    struct mlx5_wqe_mkey_context_seg {
+        free: u8, _reserved: u8, access_flags: u8, _fence: u8, qpn_mkey: Be<u32>, _pd: [u8; 8],
+        start_addr: Be<u64>, len: Be<u64>, _rest: [u8; 32],
+    }
+    struct mlx5_wqe_umr_repeat_block_seg {
+        byte_count: Be<u32>, op: Be<u32>, repeat_count: Be<u32>, _reserved: u16, num_ent: Be<u16>,
+    }
+    struct mlx5_wqe_umr_repeat_ent_seg {
+        stride: Be<u16>, byte_count: Be<u16>, memkey: Be<u32>, va: Be<u64>,
     }
 }

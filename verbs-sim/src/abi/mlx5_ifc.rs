@@ -103,6 +103,7 @@ constants! {
         MLX5_CMD_STAT_BAD_INP_LEN_ERR = 0x50, MLX5_CMD_STAT_BAD_OUTP_LEN_ERR = 0x51,
     }
     u32 { MLX5_QPC_OPT_MASK_RTS2RTS_LAG_TX_PORT_AFFINITY = 0x8000 }
+    u32 { MLX5_MKC_ACCESS_MODE_KLMS = 2 }
     u64 { MLX5_QPC_OPT_MASK_32_UDP_SPORT = 4 }
 }
 
@@ -133,12 +134,20 @@ layouts! {
         log_max_msg: 0x1c3 / 5, cqe_version: 0x1fc / 4, dct: 0x21a / 1, roce: 0x21d / 1,
         ud: 0x23d / 1, uc: 0x23e / 1, rc: 0x23f / 1, num_lag_ports: 0x27c / 4,
         max_wqe_sz_sq: 0x290 / 16, max_wqe_sz_rq: 0x2b0 / 16, log_max_pd: 0x32b / 5,
-        device_frequency_khz: 0x4e0 / 32,
+        max_indirection: 0x100 / 8, device_frequency_khz: 0x4e0 / 32,
     }
     query_lag_out[0x80] { ctx: 0x40 / 0x40 }
     lagc[0x40] { lag_state: 0x1d / 3, tx_remap_affinity_2: 0x34 / 4, tx_remap_affinity_1: 0x3c / 4 }
 
     alloc_pd_out[0x80] { pd: 0x48 / 24 }
+
+    create_mkey_in[0x880] { memory_key_mkey_entry: 0x80 / 0x200 }
+    create_mkey_out[0x80] { mkey_index: 0x48 / 24 }
+    mkc[0x200] {
+        free: 0x1 / 1, access_mode_4_2: 0x3 / 3, umr_en: 0x10 / 1, access_mode_1_0: 0x16 / 2,
+        qpn: 0x20 / 24, mkey_7_0: 0x38 / 8, bsf_en: 0x61 / 1, pd: 0x68 / 24, start_addr: 0x80 / 64,
+        translations_octword_size: 0x1a0 / 32,
+    }
 
     query_qp_in[0x80] { qpn: 0x48 / 24 }
     query_qp_out[0x880] { qpc: 0xc0 / 0x740 }

@@ -144,7 +144,7 @@ pub struct LiveObject {
     pub kind: ObjectKind,
     /// The `handle` of its C structure.
     pub handle: u32,
-    /// A QP's number or a region's key; otherwise 0.
+    /// A QP's number, a region's key, or an indirect key with a tag of 0; otherwise 0.
     pub number: u32,
 }
 

@@ -3,6 +3,7 @@
 pub(crate) mod engine;
 pub(crate) mod events;
 pub(crate) mod faults;
+pub(crate) mod indirect;
 pub(crate) mod locked;
 pub(crate) mod objects;
 pub(crate) mod port;

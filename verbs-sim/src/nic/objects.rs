@@ -2,6 +2,7 @@
 
 use super::Core;
 use super::events::Report;
+use super::indirect::{INDIRECT_KEY, TAG_BITS};
 use crate::sys::{Map, Reply, require};
 use crate::{LiveObject, ObjectKind as Kind};
 
@@ -134,6 +135,7 @@ impl Core {
             Kind::Context => drop(self.contexts.remove(&handle)),
             Kind::CompletionChannel => drop(self.channels.remove(&handle)),
             Kind::MemoryRegion => self.regions.remove(object.number),
+            INDIRECT_KEY => self.regions.indirect.remove(object.number >> TAG_BITS),
             Kind::SharedReceiveQueue => drop(self.srqs.remove(&handle)),
             Kind::QueuePair => {
                 self.qps.remove(&object.number);

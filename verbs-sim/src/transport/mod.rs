@@ -14,6 +14,7 @@ pub(crate) use responder::Incoming;
 use crate::Status;
 use crate::fabric::LinkId;
 use crate::nic::Core;
+use crate::nic::indirect::KeyChange;
 use crate::nic::port::Address;
 use packet::Header;
 
@@ -82,6 +83,8 @@ pub(crate) struct SendWork {
     /// The value to swap in, or to add.
     pub operand: u64,
     pub destination: Option<Destination>,
+    /// What a `Nop` does to an indirect key, once the requests before it have completed.
+    pub key_change: Option<Box<KeyChange>>,
 }
 
 /// A decoded receive descriptor.

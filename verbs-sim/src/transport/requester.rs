@@ -76,7 +76,9 @@ impl Core {
             self.flush_sends(qp);
             return 0;
         }
+        // A request may use a key that the one before it configures, so it is not checked until then.
         while qp.attr.state == State::Rts
+            && qp.requests.back().is_none_or(|last| last.work.key_change.is_none())
             && qp.requests.len() < WINDOW_REQUESTS
             && let Some(work) = qp.rings.next_send(self.trace.as_mut())
         {
@@ -121,9 +123,10 @@ impl Core {
                     .then_some(Status::LocalProtection)
             }
         });
-        let result = error.map(Err).or((work.op == Op::Nop).then_some(Ok(())));
+        let is_done = work.op == Op::Nop && work.key_change.is_none();
+        let result = error.map(Err).or(is_done.then_some(Ok(())));
         let (len, first_psn) = (len as u32, qp.attr.sq_psn);
-        if result.is_none() {
+        if result.is_none() && work.op != Op::Nop {
             qp.attr.sq_psn = (first_psn + packets(len, mtu)) & PSN_MASK;
         }
         let start = match srd_rdma && len > SRD_PACKET {
@@ -158,6 +161,12 @@ impl Core {
                 Some(Err(_)) => break,
                 None if request.work.fence && fetching => break,
                 None => {}
+            }
+            if let Some(change) = &request.work.key_change {
+                if index == 0 {
+                    qp.requests[0].result = Some(self.regions.indirect.change(qp.pd, change));
+                }
+                break;
             }
             under_way += u64::from(request.sent - request.confirmed);
             unanswered |= request.unanswered > 0;

@@ -234,12 +234,11 @@ impl Core {
         let needs_key = header.total > 0 || (qp.service == Service::Srd && self.faults.strict);
         let range =
             Sge { address: header.remote_address, len: header.total, key: header.remote_key };
-        match self.regions.reach(qp.pd, range, access) {
-            None if needs_key => return Err(self.refuse(qp, Status::RemoteAccess)),
-            Some((memory, at)) if op.is_atomic() && !memory.is_aligned(at, 8) => {
-                return Err(self.refuse(qp, Status::RemoteInvalidRequest));
-            }
-            _ => {}
+        if needs_key && !self.regions.admits(qp.pd, range, access) {
+            return Err(self.refuse(qp, Status::RemoteAccess));
+        }
+        if op.is_atomic() && self.regions.word(qp.pd, range, access).is_none() {
+            return Err(self.refuse(qp, Status::RemoteInvalidRequest));
         }
         let notifies = op == Op::Write && header.has(IMMEDIATE) && header.is_last();
         let receive = notifies
@@ -249,20 +248,18 @@ impl Core {
         if op.fetches() {
             header.answered_with(Answer::Done, header.len).append_to(out);
         }
-        if let Some((memory, start)) = self.regions.reach(qp.pd, range, access) {
-            let at = start + header.place() as usize;
-            match op {
-                Op::Write => memory.write(at, payload),
-                Op::Read => memory.append_to(at, header.len as usize, out),
-                _ => {
-                    let before = memory.update(at, |seen| match op {
-                        Op::FetchAdd => Some(seen.wrapping_add(header.operand)),
-                        _ => (seen == header.compare).then_some(header.operand),
-                    });
-                    out.extend_from_slice(&before.to_ne_bytes());
-                }
+        let (part, mut unwritten) = ((header.place(), header.len), payload);
+        self.regions.walk(qp.pd, &[range], access, part, |memory, at, len| match op {
+            Op::Write => memory.write(at, unwritten.split_off(..len).unwrap_or_default()),
+            Op::Read => memory.append_to(at, len, out),
+            _ => {
+                let before = memory.update(at, |seen| match op {
+                    Op::FetchAdd => Some(seen.wrapping_add(header.operand)),
+                    _ => (seen == header.compare).then_some(header.operand),
+                });
+                out.extend_from_slice(&before.to_ne_bytes());
             }
-        }
+        });
         if let Some(work) = receive {
             self.complete(qp, arrival(qp, &work, header), true);
         }

@@ -134,7 +134,8 @@ impl Profile {
             max_recv_wr: MAX_QUEUE,
             max_srq_recv_wr: MAX_QUEUE,
             num_ports: core.ports.len() as u16,
-            comp_mask: MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET,
+            comp_mask: MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET
+                | MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG,
             response_length: room.min(size_of::<mlx5_ib_alloc_ucontext_resp>()) as u32,
             // This version names a QP by its user index.
             cqe_version: 1,

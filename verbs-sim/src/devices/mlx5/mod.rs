@@ -7,6 +7,7 @@ mod doorbells;
 mod paths;
 mod qp;
 mod srq;
+mod umr;
 mod wqe;
 
 use std::mem::offset_of;

@@ -1,5 +1,6 @@
 //! Decodes work queue entries. Nothing in one is trusted.
 
+use super::umr;
 use crate::Status;
 use crate::abi::Plain;
 use crate::abi::mlx5::*;
@@ -25,11 +26,11 @@ pub(super) fn len(control: &[u8]) -> usize {
 }
 
 /// Takes the next segment, if all of it is there.
-fn take<T: Plain>(rest: &mut &[u8]) -> Option<T> {
+pub(super) fn take<T: Plain>(rest: &mut &[u8]) -> Option<T> {
     rest.split_off(..size_of::<T>()).map(T::read)
 }
 
-fn data_segment(segment: mlx5_wqe_data_seg) -> Sge {
+pub(super) fn data_segment(segment: mlx5_wqe_data_seg) -> Sge {
     // A count of zero means 2 GiB.
     let len = Some(segment.byte_count.get() & !MLX5_INLINE_SEG)
         .filter(|&len| len != 0)
@@ -89,8 +90,10 @@ pub(super) fn send(wqe: &[u8], counter: u16, owner: Owner) -> SendWork {
 fn decode(wqe: &[u8], owner: Owner) -> Option<SendWork> {
     let mut rest = wqe;
     let control: mlx5_wqe_ctrl_seg = take(&mut rest)?;
-    let (op, has_immediate) = match control.opmod_idx_opcode.get() as u8 {
+    let opcode = control.opmod_idx_opcode.get() as u8;
+    let (op, has_immediate) = match opcode {
         MLX5_OPCODE_NOP => (Op::Nop, false),
+        MLX5_OPCODE_UMR if owner.service.is_connected() => (Op::Nop, false),
         MLX5_OPCODE_RDMA_WRITE => (Op::Write, false),
         MLX5_OPCODE_RDMA_WRITE_IMM => (Op::Write, true),
         MLX5_OPCODE_SEND => (Op::Send, false),
@@ -108,6 +111,9 @@ fn decode(wqe: &[u8], owner: Owner) -> Option<SendWork> {
         immediate: has_immediate.then_some(control.imm),
         ..SendWork::default()
     };
+    if opcode == MLX5_OPCODE_UMR {
+        work.key_change = Some(Box::new(umr::decode(u32::from_be_bytes(control.imm), rest)?));
+    }
     if op == Op::Nop {
         return Some(work);
     }

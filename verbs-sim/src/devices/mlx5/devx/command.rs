@@ -54,7 +54,6 @@ impl Command {
     }
 
     /// Checks a number in the command, of a kind of object whose number is its handle: a PD or a CQ.
-    #[expect(dead_code, reason = "no kind of object names another yet")]
     pub fn names(&self, core: &mut Core, kind: ObjectKind, number: u32) -> Answer<u32> {
         let found = core.objects.get(self.context, kind, number).is_ok();
         check(found, MLX5_CMD_STAT_BAD_RES_ERR).map(|()| number)

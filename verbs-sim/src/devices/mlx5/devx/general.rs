@@ -7,6 +7,7 @@ use crate::devices::mlx5::Mlx5;
 use crate::devices::mlx5::capabilities::{MAX_RECV_WQE, MAX_SEND_WQE};
 use crate::nic::Core;
 use crate::nic::port::Layer;
+use crate::nic::regions::MAX_INDIRECTION;
 use crate::sys::{Reply, require};
 use crate::uverbs::Call;
 
@@ -68,6 +69,7 @@ fn query_capabilities(nic: &Mlx5, core: &Core, command: &mut Command) -> Answer 
         (cmd_hca_cap::log_max_cq, spec.max_cq.ilog2()),
         (cmd_hca_cap::log_max_pd, spec.max_pd.ilog2()),
         (cmd_hca_cap::log_max_msg, spec.max_message.ilog2()),
+        (cmd_hca_cap::max_indirection, MAX_INDIRECTION.into()),
         (cmd_hca_cap::log_max_ra_req_dc, reads),
         (cmd_hca_cap::log_max_ra_res_dc, reads),
         (cmd_hca_cap::log_max_ra_req_qp, reads),

@@ -6,6 +6,7 @@
 
 mod command;
 mod general;
+mod mkey;
 mod objects;
 mod pd;
 mod qp;
