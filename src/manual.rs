@@ -20,6 +20,8 @@ pages! {
     allocators = "docs/allocators.md";
     #[cfg(feature = "mlx5")]
     mlx5 = "docs/mlx5.md";
+    #[cfg(feature = "mlx5")]
+    indirect_keys = "docs/indirect-keys.md";
     #[cfg(feature = "efa")]
     counters = "docs/counters.md";
     #[cfg(feature = "efa")]

@@ -55,7 +55,7 @@ mod providers {
     have!([Send + Sync + Debug + Clone + Into<QpSpec>]
         mlx5::Mlx5QpSpec, mlx5::Dci, mlx5::Dct, efa::Srd);
     have!([Copy + Eq + Hash + Display] mlx5::Mlx5Flags, efa::EfaFlags, hbl::HblFlags);
-    have!([Send + Sync + Debug] mlx5::QpRings, efa::QpRings, efa::EfaCompCntr,
+    have!([Send + Sync + Debug] mlx5::KeyMaker, mlx5::QpRings, efa::QpRings, efa::EfaCompCntr,
         hbl::HblQp, hbl::HblPort, hbl::UserFifo, hbl::Encap);
 }
 

@@ -12,6 +12,7 @@ pub use crate::device::{list_devices, open_with};
 pub use crate::error::ErrorExt;
 pub use crate::fork::Origin;
 pub use crate::handle::{Destructor, Handle, lock, sole_owner};
+pub use crate::memory::indirect::{KeyParts, region_of_key};
 pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Settings};
 pub use crate::sys::library::{library_from, load_sibling};
 pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable, load_once};
@@ -166,6 +167,11 @@ pub fn connect_with(
     modify: impl FnMut(&QpAttr) -> Result<()>,
 ) -> Result<()> {
     qp.connect_with(peer, modify)
+}
+
+/// The domain that `pd` is over, or else `pd` itself, with no buffers of its own yet.
+pub fn plain_domain(pd: &crate::Pd) -> crate::Pd {
+    pd.plain()
 }
 
 /// Whether `qp` is on a thread domain.

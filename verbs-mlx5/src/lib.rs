@@ -19,6 +19,7 @@ mod context;
 mod cq;
 #[cfg(target_arch = "x86_64")]
 mod direct;
+mod keys;
 mod qp;
 mod rings;
 mod sys;
@@ -28,6 +29,7 @@ pub use caps::{
 };
 pub use context::{Mlx5Context, OpenFlags};
 pub use cq::{Compression, Mlx5Cq, Mlx5CqOptions};
+pub use keys::{KeyMaker, Strided};
 pub use qp::{Dci, Dct, Mlx5QpSpec, QpFlags};
 pub use rings::{CqRing, QpRings, Ring, SrqRing};
 

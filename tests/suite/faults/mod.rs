@@ -3,6 +3,8 @@
 mod buffers;
 mod constructors;
 mod events;
+#[cfg(feature = "mlx5")]
+mod keys;
 mod memcheck;
 mod network;
 mod outages;

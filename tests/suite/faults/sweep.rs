@@ -8,7 +8,7 @@ use anyhow::{Context as _, ensure};
 use rdma_verbs::prelude::*;
 use rdma_verbs::raw::{RecvWr, SendFlags, SendWr, Wc};
 use rdma_verbs::{Cq, Error, Qp, QpSpec};
-use verbs_sim::{Device, ObjectKind as Kind};
+use verbs_sim::{Device, FailedCommand, ObjectKind as Kind};
 
 /// Opens the device of this name, connects and transfers. It returns the rest of its work, which
 /// closes everything and stops at the first error, as `?` does.
@@ -33,6 +33,20 @@ fn the_raw_tier_survives_each_failure_on_the_way_up(env: &Env) -> Result {
 test!(the_raw_tier_survives_each_failure_on_the_way_down, Sim, Ud; leaks());
 fn the_raw_tier_survives_each_failure_on_the_way_down(env: &Env) -> Result {
     sweep(env, through_the_raw_tier, true)
+}
+
+#[cfg(feature = "mlx5")]
+test!(keys_survive_each_failure_on_the_way_up, Sim, Mlx5, !Direct);
+#[cfg(feature = "mlx5")]
+fn keys_survive_each_failure_on_the_way_up(env: &Env) -> Result {
+    sweep(env, through_indirect_keys, false)
+}
+
+#[cfg(feature = "mlx5")]
+test!(keys_survive_each_failure_on_the_way_down, Sim, Mlx5, !Direct; leaks());
+#[cfg(feature = "mlx5")]
+fn keys_survive_each_failure_on_the_way_down(env: &Env) -> Result {
+    sweep(env, through_indirect_keys, true)
 }
 
 /// The way down is swept apart, so that memcheck can hold the way up to leaking nothing.
@@ -68,7 +82,8 @@ fn fail_one(env: &Env, scenario: Scenario, nic: &Device, n: u64, errno: i32) -> 
     let descriptors = open_descriptors()?;
     nic.fail_command(n, errno);
     let outcome = scenario(env, nic.name()).and_then(|close| Ok(close()?));
-    let command = nic.failed_command().context("the fault did not strike")?.name;
+    let FailedCommand { name: command, own_name, .. } =
+        nic.failed_command().context("the fault did not strike")?;
     eprintln!("{n} {command} {errno}: {:?}", outcome.as_ref().map_err(ToString::to_string));
 
     if let Err(error) = &outcome {
@@ -88,7 +103,7 @@ fn fail_one(env: &Env, scenario: Scenario, nic: &Device, n: u64, errno: i32) -> 
     } else {
         ensure!(destroys(command), "leaked: {:?}", nic.live_objects());
         ensure!(outcome.is_err(), "no close reported the leak");
-        check_deliberate_leak(nic, command)?;
+        check_deliberate_leak(nic, own_name)?;
     }
     Ok(outcome.is_err())
 }
@@ -119,8 +134,17 @@ fn check_deliberate_leak(nic: &Device, command: &str) -> Result {
             MemoryRegion,
             MemoryRegion,
         ],
+        "destroy_devx_obj" => &[MemoryRegion, MemoryRegion, ProtectionDomain],
         _ => &[],
     };
+    // Each indirect key of the scenario is over both of its regions.
+    if live(nic, Kind::Vendor("mkey")) > 0 {
+        ensure!(
+            live(nic, MemoryRegion) == 2,
+            "a key outlived its regions: {:?}",
+            nic.live_objects()
+        );
+    }
     for object in nic.live_objects() {
         let most = allowed.iter().filter(|&&kind| kind == object.kind).count();
         let with_the_context = matches!(object.kind, Kind::Context | Kind::Vendor(_));
@@ -218,6 +242,25 @@ fn through_the_raw_tier(env: &Env, name: &str) -> Result<Close> {
         cq.close()?;
         channel.close()?;
         region.close()?;
+        pd.close()?;
+        ctx.close()
+    }))
+}
+
+#[cfg(feature = "mlx5")]
+fn through_indirect_keys(_: &Env, name: &str) -> Result<Close> {
+    use rdma_verbs::mlx5::{KeyMaker, Strided};
+    let ctx = Context::open(name)?;
+    let pd = ctx.alloc_pd()?;
+    let regions = [pd.alloc_region(64, READ_WRITE)?, pd.alloc_region(64, READ_WRITE)?];
+    let maker = KeyMaker::new(&pd)?;
+    let lower = maker.list(&regions, READ_WRITE)?;
+    let upper = maker.interleave([Strided::new(&lower, 8).skip(8)], 8, READ_WRITE)?;
+    Ok(Box::new(move || {
+        maker.close()?;
+        upper.close()?;
+        lower.close()?;
+        regions.into_iter().try_for_each(Region::close)?;
         pd.close()?;
         ctx.close()
     }))

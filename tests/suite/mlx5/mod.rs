@@ -3,6 +3,7 @@
 mod context;
 mod cq;
 mod dc;
+mod keys;
 mod programs;
 mod qp;
 mod rings;

@@ -73,7 +73,11 @@ impl Presence {
             // No event of the object is left to read, so it is enough that earlier readers are done.
             drop(self.events.write());
         }
-        with_flag(flag, has_gone, destroy)
+        match with_flag(flag, has_gone, destroy) {
+            // libmlx5 does not look at the flag when it destroys a DEVX object, such as an indirect key.
+            Err(error) if has_gone && error.errno() == Some(libc::EIO) => Ok(()),
+            result => result,
+        }
     }
 
     /// # Safety

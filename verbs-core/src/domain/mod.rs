@@ -188,6 +188,10 @@ impl Pd {
         Self(Arc::new(Shared { bufs: BufCache::new(), core: Arc::new(core) }))
     }
 
+    pub(crate) fn plain(&self) -> Self {
+        Self(Arc::new(Shared { bufs: BufCache::new(), core: Arc::clone(self.core().plain()) }))
+    }
+
     /// The `struct ibv_pd *`, valid as long as `self` is.
     pub fn as_raw(&self) -> *mut c_void {
         self.core().raw().cast()

@@ -121,7 +121,7 @@ impl Region {
 
     pub(super) fn host_range(&self, offset: usize, len: usize, writing: bool) -> Result<*mut u8> {
         let Some(start) = self.as_ptr() else {
-            let cause = "the CPU cannot access this region: it is a dma-buf or device memory";
+            let cause = "the CPU cannot access this region: it is a dma-buf or device memory, or an indirect key";
             return Err(Error::new(ErrorKind::Unsupported, cause));
         };
         if writing && !self.access().contains(Access::LOCAL_WRITE) {

@@ -12,6 +12,7 @@ mod file;
 mod frozen;
 mod header;
 mod idle;
+pub(crate) mod indirect;
 mod lend;
 mod mr;
 mod owned_slice;

@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::backing::{Backing, Owner, Place, Registration};
+use super::indirect::IndirectKey;
 use super::use_count::{DeferredDrops, Shared, StillUsed, UseCount};
 use super::{Access, Block, RemoteKey, RemoteRegion, resolve};
 use crate::domain::{PdCore, ProtectionDomain};
@@ -46,6 +47,8 @@ enum Holds {
     Own(Registration),
     /// The region is a view of what something else has registered.
     View(#[expect(dead_code, reason = "it is only held")] Box<dyn Send + Sync>),
+    /// Its bytes lie in other regions.
+    Key(Box<dyn IndirectKey>),
 }
 
 pub(super) const LEAKED: &str =
@@ -253,6 +256,24 @@ impl Region {
         Self(Shared::new(Core { iova, len, lkey, rkey: 0, access, keys, host: None, holds }))
     }
 
+    /// The `len` bytes from address 0 of the indirect key with this `number`.
+    pub(super) fn indirect(key: Box<dyn IndirectKey>, number: u32, len: usize) -> Self {
+        let (keys, access, holds) = (key.parts().keys(), key.parts().access(), Holds::Key(key));
+        let (lkey, rkey) = (number, number);
+        Self(Shared::new(Core { iova: 0, len, lkey, rkey, access, keys, host: None, holds }))
+    }
+
+    /// How many indirect keys lie between a request and the memory, if the region is of the domain
+    /// `keys`. A view, which no key may name, is of none.
+    pub(super) fn levels_in(&self, keys: ObjectId) -> Option<u8> {
+        match &self.0.holds {
+            Holds::Own(_) => Some(0),
+            Holds::Key(key) => Some(key.parts().levels()),
+            Holds::View(_) => None,
+        }
+        .filter(|_| self.0.keys == keys)
+    }
+
     /// The size in bytes, which is never 0.
     #[inline]
     #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
@@ -285,11 +306,11 @@ impl Region {
         self.0.host
     }
 
-    /// The `struct ibv_mr *`, valid as long as `self` is.
+    /// The `struct ibv_mr *`, valid as long as `self` is. An indirect key has none, and gives null.
     pub fn as_raw(&self) -> *mut c_void {
         match &self.0.holds {
             Holds::Own(own) => own.mr().raw().cast(),
-            Holds::View(_) => std::ptr::null_mut(),
+            Holds::View(_) | Holds::Key(_) => std::ptr::null_mut(),
         }
     }
 
@@ -301,11 +322,12 @@ impl Region {
         self.deregister().map(drop)
     }
 
-    /// [`Self::close`], which also returns the memory of a region that is no view.
+    /// [`Self::close`], which also returns the memory of a region that has a registration.
     pub(super) fn deregister(self) -> Result<Option<Arc<Backing>>> {
         let cause = match self.0.into_inner() {
             Ok(Core { holds: Holds::Own(own), .. }) => return own.deregister().map(Some),
             Ok(Core { holds: Holds::View(_), .. }) => return Ok(None),
+            Ok(Core { holds: Holds::Key(key), .. }) => return key.close().map(|()| None),
             Err(StillUsed::ForNow) => {
                 "the region is still in use; it is destroyed with its last user"
             }
@@ -325,7 +347,8 @@ impl Region {
     /// Its own registration, which `what` needs.
     pub(super) fn registration(&self, what: &str) -> Result<&Registration> {
         let Holds::Own(own) = &self.0.holds else {
-            let cause = format!("{what} is refused: the region has no registration of its own");
+            let cause =
+                format!("{what} is refused: an indirect key has no registration of its own");
             return Err(Error::new(ErrorKind::Unsupported, cause));
         };
         Ok(own)

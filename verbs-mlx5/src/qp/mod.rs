@@ -17,7 +17,8 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct QpFlags: u32 {
         /// The device writes even small messages to their buffers. By default it puts them in the
-        /// CQE, from where the CPU copies them, which it cannot do into a GPU's memory.
+        /// CQE, from where the CPU copies them, which it cannot do into a GPU's memory or an
+        /// [indirect key](crate::KeyMaker).
         const DISABLE_SCATTER_TO_CQE = sys::MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE;
         /// The results of small reads and atomics come in the CQE too, if they are signalled.
         const ALLOW_SCATTER_TO_CQE = sys::MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE;
@@ -63,6 +64,12 @@ impl Mlx5QpSpec {
     /// As [`Ud::new`](verbs_core::Ud::new).
     pub fn ud() -> Self {
         Self::of(Transport::Ud)
+    }
+
+    /// An RC queue pair that takes the WQEs which configure indirect keys.
+    pub(crate) fn for_keys() -> Self {
+        let send_ops = sys::MLX5DV_QP_EX_WITH_MR_LIST | sys::MLX5DV_QP_EX_WITH_RAW_WQE;
+        Self { vendor: Vendor { send_ops, ..Vendor::default() }, ..Self::rc() }
     }
 
     fn of(transport: Transport) -> Self {

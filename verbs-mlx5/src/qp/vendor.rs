@@ -18,6 +18,8 @@ pub(super) struct Vendor {
     pub(super) flags: QpFlags,
     /// A DC target's.
     pub(super) access_key: Option<u64>,
+    /// `mlx5dv_qp_create_send_ops_flags`.
+    pub(super) send_ops: u32,
 }
 
 impl Vendor {
@@ -75,6 +77,10 @@ impl Vendor {
         if !self.flags.is_empty() {
             attr.comp_mask |= u64::from(sys::MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS);
             attr.create_flags = self.flags.bits();
+        }
+        if self.send_ops != 0 {
+            attr.comp_mask |= u64::from(sys::MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS);
+            attr.send_ops_flags = self.send_ops.into();
         }
         attr.dc_init_attr.dc_type = match transport {
             Transport::Dci => sys::MLX5DV_DCTYPE_DCI,

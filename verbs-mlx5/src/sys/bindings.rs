@@ -366,6 +366,40 @@ pub const MLX5DV_QP_CREATE_PACKET_BASED_CREDIT_MODE: mlx5dv_qp_create_flags = 32
 pub const MLX5DV_QP_CREATE_SIG_PIPELINING: mlx5dv_qp_create_flags = 64;
 pub const MLX5DV_QP_CREATE_OOO_DP: mlx5dv_qp_create_flags = 128;
 pub type mlx5dv_qp_create_flags = ::core::ffi::c_uint;
+pub const MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT: mlx5dv_mkey_init_attr_flags = 1;
+pub const MLX5DV_MKEY_INIT_ATTR_FLAGS_BLOCK_SIGNATURE: mlx5dv_mkey_init_attr_flags = 2;
+pub const MLX5DV_MKEY_INIT_ATTR_FLAGS_CRYPTO: mlx5dv_mkey_init_attr_flags = 4;
+pub const MLX5DV_MKEY_INIT_ATTR_FLAGS_UPDATE_TAG: mlx5dv_mkey_init_attr_flags = 8;
+pub const MLX5DV_MKEY_INIT_ATTR_FLAGS_REMOTE_INVALIDATE: mlx5dv_mkey_init_attr_flags = 16;
+pub type mlx5dv_mkey_init_attr_flags = ::core::ffi::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct mlx5dv_mkey_init_attr {
+    pub pd: *mut ibv_pd,
+    pub create_flags: u32,
+    pub max_entries: u16,
+}
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of mlx5dv_mkey_init_attr"][::core::mem::size_of::<mlx5dv_mkey_init_attr>() - 16usize];
+    ["Alignment of mlx5dv_mkey_init_attr"]
+        [::core::mem::align_of::<mlx5dv_mkey_init_attr>() - 8usize];
+    ["Offset of field: mlx5dv_mkey_init_attr::pd"]
+        [::core::mem::offset_of!(mlx5dv_mkey_init_attr, pd) - 0usize];
+    ["Offset of field: mlx5dv_mkey_init_attr::create_flags"]
+        [::core::mem::offset_of!(mlx5dv_mkey_init_attr, create_flags) - 8usize];
+    ["Offset of field: mlx5dv_mkey_init_attr::max_entries"]
+        [::core::mem::offset_of!(mlx5dv_mkey_init_attr, max_entries) - 12usize];
+};
+impl Default for mlx5dv_mkey_init_attr {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct mlx5dv_mkey {
@@ -379,6 +413,10 @@ const _: () = {
     ["Offset of field: mlx5dv_mkey::lkey"][::core::mem::offset_of!(mlx5dv_mkey, lkey) - 0usize];
     ["Offset of field: mlx5dv_mkey::rkey"][::core::mem::offset_of!(mlx5dv_mkey, rkey) - 4usize];
 };
+pub type PFN_mlx5dv_create_mkey =
+    unsafe extern "C" fn(mkey_init_attr: *mut mlx5dv_mkey_init_attr) -> *mut mlx5dv_mkey;
+pub type PFN_mlx5dv_destroy_mkey =
+    unsafe extern "C" fn(mkey: *mut mlx5dv_mkey) -> ::core::ffi::c_int;
 pub const MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS: mlx5dv_qp_init_attr_mask = 1;
 pub const MLX5DV_QP_INIT_ATTR_MASK_DC: mlx5dv_qp_init_attr_mask = 2;
 pub const MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS: mlx5dv_qp_init_attr_mask = 4;
@@ -450,6 +488,12 @@ impl Default for mlx5dv_dc_init_attr {
         }
     }
 }
+pub const MLX5DV_QP_EX_WITH_MR_INTERLEAVED: mlx5dv_qp_create_send_ops_flags = 1;
+pub const MLX5DV_QP_EX_WITH_MR_LIST: mlx5dv_qp_create_send_ops_flags = 2;
+pub const MLX5DV_QP_EX_WITH_MKEY_CONFIGURE: mlx5dv_qp_create_send_ops_flags = 4;
+pub const MLX5DV_QP_EX_WITH_RAW_WQE: mlx5dv_qp_create_send_ops_flags = 8;
+pub const MLX5DV_QP_EX_WITH_MEMCPY: mlx5dv_qp_create_send_ops_flags = 16;
+pub type mlx5dv_qp_create_send_ops_flags = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub struct mlx5dv_qp_init_attr {
@@ -1539,3 +1583,10 @@ pub type PFN_mlx5dv_open_device = unsafe extern "C" fn(
 pub struct mlx5dv_devx_obj {
     _unused: [u8; 0],
 }
+pub type PFN_mlx5dv_devx_general_cmd = unsafe extern "C" fn(
+    context: *mut ibv_context,
+    in_: *const ::core::ffi::c_void,
+    inlen: usize,
+    out: *mut ::core::ffi::c_void,
+    outlen: usize,
+) -> ::core::ffi::c_int;

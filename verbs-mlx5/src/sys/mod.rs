@@ -16,6 +16,9 @@ symbols! {
         mlx5dv_create_cq: PFN_mlx5dv_create_cq = "MLX5_1.1" since 14,
         mlx5dv_create_qp: PFN_mlx5dv_create_qp = "MLX5_1.3" since 16,
         mlx5dv_qp_ex_from_ibv_qp_ex: PFN_mlx5dv_qp_ex_from_ibv_qp_ex = "MLX5_1.10" since 24,
+        mlx5dv_devx_general_cmd: PFN_mlx5dv_devx_general_cmd = "MLX5_1.7" since 21,
+        mlx5dv_create_mkey: PFN_mlx5dv_create_mkey = "MLX5_1.10" since 24,
+        mlx5dv_destroy_mkey: PFN_mlx5dv_destroy_mkey = "MLX5_1.10" since 24,
         mlx5dv_init_obj: PFN_mlx5dv_init_obj = "MLX5_1.2" since 15,
     }
 }
