@@ -133,7 +133,8 @@ fn a_removed_device_gives_back_the_regions_under_a_key(env: &Env) -> Result {
     Ok(pd.close()?)
 }
 
-test!(a_forked_child_leaves_a_key_and_its_maker_alone, Mlx5, Sim);
+// The child leaks what it has inherited.
+test!(a_forked_child_leaves_a_key_and_its_maker_alone, Mlx5, Sim; leaks());
 fn a_forked_child_leaves_a_key_and_its_maker_alone(env: &Env) -> Result {
     let Pair { mut worker, pd, a, b } = Pair::new(env)?;
     let maker = KeyMaker::new(&pd)?;

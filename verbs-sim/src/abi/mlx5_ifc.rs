@@ -145,8 +145,8 @@ layouts! {
     create_mkey_out[0x80] { mkey_index: 0x48 / 24 }
     mkc[0x200] {
         free: 0x1 / 1, access_mode_4_2: 0x3 / 3, umr_en: 0x10 / 1, access_mode_1_0: 0x16 / 2,
-        qpn: 0x20 / 24, mkey_7_0: 0x38 / 8, bsf_en: 0x61 / 1, pd: 0x68 / 24, start_addr: 0x80 / 64,
-        translations_octword_size: 0x1a0 / 32,
+        qpn: 0x20 / 24, mkey_7_0: 0x38 / 8, bsf_en: 0x61 / 1, en_rinval: 0x67 / 1, pd: 0x68 / 24,
+        start_addr: 0x80 / 64, translations_octword_size: 0x1a0 / 32,
     }
 
     query_qp_in[0x80] { qpn: 0x48 / 24 }

@@ -20,7 +20,7 @@ fn create(_: &mut Mlx5, core: &mut Core, command: &mut Command) -> Answer<Made> 
     command.needs(create_mkey_in::BYTES, create_mkey_out::BYTES)?;
     let context = create_mkey_in::memory_key_mkey_entry.of(&command.input);
     let slots = mkc::translations_octword_size.get(context);
-    // Keys of pages, of one QP, with signatures, or with a table from the start are not modelled.
+    // Not modelled: keys of pages or of one QP, a table from the start, signatures, remote invalidation.
     let is_modelled = [
         (mkc::access_mode_4_2, 0),
         (mkc::access_mode_1_0, MLX5_MKC_ACCESS_MODE_KLMS),
@@ -28,6 +28,7 @@ fn create(_: &mut Mlx5, core: &mut Core, command: &mut Command) -> Answer<Made> 
         (mkc::umr_en, 1),
         (mkc::qpn, 0xff_ffff),
         (mkc::bsf_en, 0),
+        (mkc::en_rinval, 0),
     ]
     .iter()
     .all(|(field, value)| field.get(context) == *value);
