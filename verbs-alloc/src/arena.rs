@@ -20,12 +20,12 @@ use crate::packer::Packer;
 /// other. Clones share the arena, and its memory lives as long as any clone or block.
 ///
 /// ```
-/// use verbs_alloc::{Arena, Pages};
+/// use rdma_verbs::alloc::{Arena, Pages};
 ///
 /// let arena = Arena::new(Pages::new().block(1 << 20)?);
 /// let block = arena.block(4096)?;
 /// assert_eq!(arena.offset_of(block.as_ptr()), Some(0));
-/// # Ok::<(), verbs_core::Error>(())
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Arena(Arc<Packer>);
@@ -38,6 +38,10 @@ impl Arena {
 
     /// An arena of at least `len` bytes, and a descriptor through which others can read it. It is
     /// [`from_fd`](Self::from_fd) on a new memfd.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `len` is 0 or exceeds the address space. `OutOfMemory` if the host has no room
+    /// or the limit on file sizes is lower, and `DescriptorLimit`.
     pub fn shared(len: usize) -> Result<(Self, OwnedFd)> {
         let len = in_whole(layout::checked(len, 1)?, page_size())?.size();
         let file = mapping::memfd(len)?;
@@ -51,13 +55,17 @@ impl Arena {
     /// resize it, write to it, map it for writing or make another arena of it. Anyone can still
     /// read it, and a process that has it mapped already can go on writing, to ring doorbells.
     ///
+    /// # Errors
+    /// `InvalidInput` if the file is empty, is no writable memfd that can be sealed, or has an arena
+    /// already.
+    ///
     /// # Safety
     /// No seal stops a mapping that exists already, in this process or another. Nothing writes a
     /// block's bytes through one, unless it drives that queue in the provider's place.
     ///
     /// ```compile_fail,E0133
     /// fn trust(received: std::os::fd::OwnedFd) {
-    ///     let _ = verbs_alloc::Arena::from_fd(received);
+    ///     let _ = rdma_verbs::alloc::Arena::from_fd(received);
     /// }
     /// ```
     pub unsafe fn from_fd(memfd: impl AsFd) -> Result<Self> {
@@ -86,6 +94,10 @@ impl Arena {
     /// An arena over `len` bytes at `offset` of anything that can be mapped, such as a file in
     /// `/dev/shm` or on hugetlbfs. The offset is a multiple of the file's page size.
     ///
+    /// # Errors
+    /// `InvalidInput` if `len` is 0 or the offset is inside a page, and `OutOfBounds` beyond the file's
+    /// end. `PermissionDenied` if the file is not open for writing.
+    ///
     /// # Safety
     /// While the arena or a block of it lives, the file keeps that range, and nothing else writes a
     /// block's bytes, unless it drives that queue in the provider's place.
@@ -110,6 +122,9 @@ impl Arena {
     }
 
     /// `len` bytes on pages of their own, for a region or a buffer pool.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the arena has no such room, and `InvalidInput` if `len` is 0.
     pub fn block(&self, len: usize) -> Result<Block> {
         self.cut(in_whole(layout::checked(len, 1)?, page_size())?, len)
     }

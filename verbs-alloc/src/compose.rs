@@ -9,13 +9,13 @@ use verbs_core::{AllocRequest, Allocation, Allocator, Result};
 /// An allocator from a closure. A closure is one as it is; this saves writing out its types.
 ///
 /// ```
-/// use verbs_core::Allocation;
+/// use rdma_verbs::Allocation;
 ///
-/// let large_from_the_heap = verbs_alloc::from_fn(|request| {
+/// let large_from_the_heap = rdma_verbs::alloc::from_fn(|request| {
 ///     if request.size < 4096 {
 ///         return Ok(Allocation::UseDefault);
 ///     }
-///     Ok(verbs_alloc::posix_memalign(request.size, request.align)?.into_block()?.into())
+///     Ok(rdma_verbs::alloc::posix_memalign(request.size, request.align)?.into_block()?.into())
 /// });
 /// ```
 pub fn from_fn<F>(allocate: F) -> F
@@ -40,11 +40,11 @@ impl Allocator for UseDefault {
 ///
 /// ```
 /// # const RES_TYPE_DBR: u64 = 0x1_0000_0003;
-/// use verbs_alloc::{Arena, HugePages, Router};
+/// use rdma_verbs::alloc::{Arena, HugePages, Router};
 ///
 /// let (doorbells, fd) = Arena::shared(64 << 10)?;
 /// let allocator = Router::new(HugePages::new()).route(RES_TYPE_DBR, doorbells);
-/// # Ok::<(), verbs_core::Error>(())
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[derive(Clone)]
 #[must_use]

@@ -30,14 +30,14 @@ pub struct Counts {
 /// exceed a cap. Clones share the counts and the caps, so keep one to read them.
 ///
 /// ```
-/// use verbs_alloc::{Counting, Pages};
-/// use verbs_core::{AllocRequest, Allocator};
+/// use rdma_verbs::alloc::{Counting, Pages};
+/// use rdma_verbs::{AllocRequest, Allocator};
 ///
 /// let counting = Counting::new(Pages::new()).max_bytes(8192);
 /// let block = counting.allocate(AllocRequest::new(5000, 64, 7))?;
 /// assert_eq!(counting.counts_of(7).bytes, 5000);
 /// assert!(counting.allocate(AllocRequest::new(5000, 64, 7)).is_err());
-/// # Ok::<(), verbs_core::Error>(())
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[derive(Clone)]
 #[must_use]

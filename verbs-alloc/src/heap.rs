@@ -12,12 +12,18 @@ use crate::layout::{self, in_whole, page_size};
 use crate::mapping::failed;
 
 /// `size` zeroed bytes of the C heap, aligned as C's `malloc` aligns them.
+///
+/// # Errors
+/// `OutOfMemory`, and `InvalidInput` if `size` is 0 or exceeds the address space.
 pub fn malloc(size: usize) -> Result<HeapMemory> {
     posix_memalign(size, align_of::<libc::max_align_t>())
 }
 
 /// `size` zeroed bytes of the C heap, at a multiple of `align`. That is any power of two, and the
 /// size need not be a multiple of it.
+///
+/// # Errors
+/// Those of [`malloc`], and `InvalidInput` if `align` is no power of two.
 #[doc(alias = "aligned_alloc")]
 pub fn posix_memalign(size: usize, align: usize) -> Result<HeapMemory> {
     let layout = layout::checked(size, align)?;
@@ -51,6 +57,9 @@ impl HeapMemory {
     ///
     /// Only whole pages can be made fork-safe. Memory that shares a page with the rest of the heap
     /// is exchanged for whole pages, with the same size and alignment.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if there is no room for the whole pages.
     pub fn into_block(mut self) -> Result<Block> {
         let (len, pages) = (self.len(), in_whole(self.layout, page_size())?);
         if pages.size() != len || !self.start.addr().get().is_multiple_of(pages.align()) {

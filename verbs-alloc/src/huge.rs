@@ -53,10 +53,10 @@ impl HugeUsage {
 /// pages. [`usage`](Self::usage) says which kind it got.
 ///
 /// ```
-/// let huge = verbs_alloc::HugePages::new();
+/// let huge = rdma_verbs::alloc::HugePages::new();
 /// let block = huge.block(1 << 20)?;
 /// assert_eq!(huge.usage().mapped(), huge.page_size());
-/// # Ok::<(), verbs_core::Error>(())
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct HugePages {
@@ -109,6 +109,10 @@ impl HugePagesBuilder {
     }
 
     /// Checks the page size and the node. No huge page is taken yet.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the size is no power of two above that of an ordinary page, or there is no such
+    /// node.
     pub fn build(self) -> Result<HugePages> {
         if !self.page_size.is_power_of_two() || self.page_size <= page_size() {
             let cause = format!("{} bytes is not the size of a huge page", self.page_size);
@@ -163,6 +167,10 @@ impl HugePages {
     }
 
     /// `len` bytes on huge pages of their own, for a region, a buffer pool or an arena.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the host, or with [`Backing::Explicit`] the reserved pool, has too few pages.
+    /// `Unsupported` if that pool has no pages of this size, and `InvalidInput` if `len` is 0.
     pub fn block(&self, len: usize) -> Result<Block> {
         self.cut(in_whole(layout::checked(len, 1)?, self.page_size())?, len)
     }

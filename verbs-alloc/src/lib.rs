@@ -14,16 +14,17 @@
 //! The first three also have a `block` method, for a [`Region`](verbs_core::Region) or a
 //! [`BufPool`](verbs_core::BufPool).
 //!
-//! ```no_run
-//! use verbs_alloc::HugePages;
-//! use verbs_core::prelude::*;
+//! ```
+//! # use verbs_doctest::*;
+//! # plug("mlx5");
+//! use rdma_verbs::alloc::HugePages;
 //!
 //! let ctx = Context::open_first()?;
 //! let huge = HugePages::builder().near(ctx.device()).build()?;
 //! let pd = ParentDomain::builder(&ctx.alloc_pd()?).allocator(huge.clone()).build()?;
 //! let worker = Worker::new(&pd, ctx.create_cq(CqOptions::new(512).parent_domain(&pd))?)?;
 //! let pool = BufPool::from_block(&pd, huge.block(8 << 20)?, 4096)?;
-//! # Ok::<(), verbs_core::Error>(())
+//! # Ok::<(), rdma_verbs::Error>(())
 //! ```
 
 mod arena;

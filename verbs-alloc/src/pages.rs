@@ -37,6 +37,9 @@ impl Pages {
     }
 
     /// `len` bytes, for a region, a buffer pool or an arena.
+    ///
+    /// # Errors
+    /// `OutOfMemory`, and `InvalidInput` if `len` is 0 or there is no such node.
     pub fn block(&self, len: usize) -> Result<Block> {
         Ok(Mapping::pages(layout::checked(len, 1)?, self.node)?.into_block(len))
     }

@@ -69,6 +69,10 @@ impl AhAttr {
     /// From `port` to `dgid`, with the operator's service level and traffic class. The local GID is
     /// the one that routes to `dgid`, among those that `from` allows or else the environment does.
     /// On InfiniBand, set [`dlid`](Self::dlid) too.
+    ///
+    /// # Errors
+    /// `Unreachable` if the port is not active, or has no such GID of the peer's IP version.
+    /// `InvalidInput` if the device has no such port, or one of the operator's variables is malformed.
     pub fn resolve(
         context: &Context,
         port: u8,
@@ -139,7 +143,27 @@ impl fmt::Display for AhAttr {
     }
 }
 
-/// An address handle, for the raw tier. A [`Worker`](crate::Worker) has peers instead.
+/// An address handle (AH): the path to a peer's port, for datagrams in the raw tier. A
+/// [`Worker`](crate::Worker) has peers instead.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, pd, .. } = rig("mlx5");
+/// use rdma_verbs::Qp;
+/// use rdma_verbs::raw::{SendFlags, SendWr, Sge};
+///
+/// let cq = ctx.create_cq(16)?;
+/// let qp = Qp::builder(&pd, Ud::new(), &cq).build()?;
+/// qp.start()?;
+/// # let peer = qp.endpoint()?;
+/// let ah = pd.create_ah(&qp.path_to(&peer)?)?;
+/// let data = [Sge::inline(b"hello")];
+/// let request = SendWr::send(1, &data).flags(SendFlags::INLINE | SendFlags::SIGNALED);
+/// // SAFETY: inline data is copied during the call, and `ah` lives until the completion.
+/// unsafe { qp.post_send(&mut [request.to(&ah, peer.qp_num(), peer.key())]) }?;
+/// while cq.poll(&mut [Default::default()])?.is_empty() {}
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_ah")]
 pub struct Ah(Handle<sys::ibv_ah, Arc<PdCore>>);
 
@@ -170,6 +194,9 @@ impl Ah {
     }
 
     /// Destroys the handle now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// Those [of any verb](crate::Error#errors-of-any-verb).
     #[doc(alias = "ibv_destroy_ah")]
     pub fn close(self) -> Result<()> {
         self.0.close()

@@ -14,6 +14,19 @@ pub(crate) const MASK_24: u32 = 0xff_ffff;
 /// Get it from [`Worker::endpoint`](crate::Worker::endpoint) or [`Qp::endpoint`](crate::Qp::endpoint),
 /// and carry its [encoding](Self::to_bytes) over by any means. For a peer that speaks a format of
 /// its own, use the accessors one way and [`new`](Self::new) the other.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { mut worker, .. } = rig("mlx5");
+/// # let (qp, theirs) = (worker.create_qp(Rc::new())?, worker.create_qp(Rc::new())?);
+/// # let (socket, other_end) = std::os::unix::net::UnixStream::pair()?;
+/// # worker.endpoint(theirs)?.write_to(&other_end)?;
+/// // Both sides do this, over any stream.
+/// worker.endpoint(qp)?.write_to(&socket)?;
+/// let peer = Endpoint::read_from(&socket)?;
+/// worker.connect(qp, &peer)?;
+/// # Ok::<(), std::io::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub(crate) transport: Transport,

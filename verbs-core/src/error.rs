@@ -120,6 +120,27 @@ impl ErrorKind {
 ///
 /// It converts to [`io::Error`]. `Debug` prints the message too, so that an error returned from
 /// `main` is readable.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # plug("mlx5");
+/// let error = Context::open("mlx5_9").unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::NoDevice);
+/// println!("{error}"); // no device is called "mlx5_9"; found mlx5_0
+/// ```
+///
+/// # Errors of any verb
+///
+/// Each function's section on errors names the [kinds](ErrorKind) that are its own. One that calls
+/// rdma-core or the kernel can also give these, which those sections do not repeat:
+///
+/// | Kind | When |
+/// |---|---|
+/// | `DeviceGone` | the device has failed or has been removed |
+/// | `OutOfMemory`, `DescriptorLimit` | the host or the device has run out of something |
+/// | `Unsupported` | the provider, or this release of rdma-core, lacks the verb |
+/// | `InvalidState` | a forked child closes an object of its parent's |
+/// | that of the [errno](Self::errno), or `Other` | the kernel refuses for a reason of its own |
 #[derive(Clone, thiserror::Error)]
 #[error("{}", self.details())]
 pub struct Error(Repr);

@@ -11,6 +11,18 @@ use crate::qp::{Excess, PostError, PostRecv, RecvCall, RecvWr, amended_post_srq_
 use crate::sys;
 
 /// The options of a shared receive queue.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { pd, mut worker, .. } = rig("mlx5");
+/// let srq = worker.create_srq(&SrqOptions::new(256))?;
+/// for tag in 0..256 {
+///     worker.recv(srq, pd.alloc_buf(4096)?, tag)?;
+/// }
+/// // Every client's queue pair takes its receives from there.
+/// let qp = worker.create_qp(Rc::new().srq(srq))?;
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_srq_init_attr")]
 #[derive(Clone, Debug)]
 #[must_use]
@@ -51,7 +63,21 @@ pub struct SrqAttr {
     pub limit: u32,
 }
 
-/// A receive queue that many QPs draw on, for the raw tier.
+/// A shared receive queue (SRQ), which many QPs draw on, for the raw tier.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, pd, .. } = rig("mlx5");
+/// use rdma_verbs::Qp;
+/// use rdma_verbs::raw::RecvWr;
+///
+/// let inbox = pd.alloc_region(4096, Access::LOCAL_WRITE)?;
+/// let (srq, cq) = (pd.create_srq(&SrqOptions::new(16))?, ctx.create_cq(16)?);
+/// let qp = Qp::builder(&pd, Rc::new(), &cq).srq(&srq).build()?;
+/// // SAFETY: `inbox` is registered host memory, and is dropped after the SRQ and its queue pair.
+/// unsafe { srq.post_recv(&mut [RecvWr::new(1, &[inbox.slice(..)?.sge()?])]) }?;
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_srq")]
 pub struct Srq(pub(crate) Arc<SrqCore>);
 
@@ -81,6 +107,9 @@ impl SrqCore {
 
 impl Srq {
     /// Creates a queue even on a thread domain, which [`ProtectionDomain::create_srq`] refuses.
+    ///
+    /// # Errors
+    /// Those of [`ProtectionDomain::create_srq`], except for the thread domain.
     ///
     /// # Safety
     /// On a thread domain, one thread at a time uses or drops the domain's queues, the QPs on this
@@ -133,6 +162,9 @@ impl Srq {
     }
 
     /// Its granted sizes and its limit.
+    ///
+    /// # Errors
+    /// Those [of any verb](crate::Error#errors-of-any-verb).
     #[doc(alias = "ibv_query_srq")]
     pub fn query(&self) -> Result<SrqAttr> {
         let query = self.context().verbs().ibv_query_srq.get()?;
@@ -144,6 +176,9 @@ impl Srq {
 
     /// Asks for one [`SrqLimitReached`](crate::AsyncEvent::SrqLimitReached) event when fewer than
     /// `limit` receives are left.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the limit exceeds the queue's depth.
     #[doc(alias = "ibv_modify_srq")]
     pub fn arm_limit(&self, limit: u32) -> Result<()> {
         let modify = self.context().verbs().ibv_modify_srq.get()?;
@@ -155,6 +190,9 @@ impl Srq {
     }
 
     /// Posts receives.
+    ///
+    /// # Errors
+    /// `QueueFull` or `TooManySges`. [`PostError::posted`] says how many were posted all the same.
     ///
     /// # Safety
     /// As for [`Qp::post_recv`](crate::Qp::post_recv). A receive that never completes holds its
@@ -180,8 +218,10 @@ impl Srq {
         self.0.raw().cast()
     }
 
-    /// Destroys the queue now and reports a failure, which dropping does not. It is `Busy` while a
-    /// QP uses it; the last of them then destroys it.
+    /// Destroys the queue now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a QP uses it; the last of them then destroys it.
     #[doc(alias = "ibv_destroy_srq")]
     pub fn close(self) -> Result<()> {
         sole_owner(self.0, "shared receive queue")?.handle.close()

@@ -103,18 +103,28 @@ macro_rules! codec {
                 $crate::wire::to_bytes(self)
             }
 
-            /// Decodes exactly one encoding. Anything else is `InvalidData`.
+            /// Decodes exactly one encoding.
+            ///
+            /// # Errors
+            /// `InvalidData` for anything else.
             pub fn from_bytes(bytes: &[u8]) -> $crate::Result<Self> {
                 $crate::wire::from_bytes(bytes)
             }
 
             /// Writes the encoding to a stream, and flushes that.
+            ///
+            /// # Errors
+            /// The stream's.
             pub fn write_to(&self, mut writer: impl ::std::io::Write) -> ::std::io::Result<()> {
                 writer.write_all(&self.to_bytes())?;
                 writer.flush()
             }
 
             /// Reads one encoding from a stream, and not a byte more.
+            ///
+            /// # Errors
+            /// The stream's, which is `UnexpectedEof` if it ends early. `InvalidData` if the bytes are
+            /// something else.
             pub fn read_from(reader: impl ::std::io::Read) -> ::std::io::Result<Self> {
                 $crate::wire::read_from(reader)
             }

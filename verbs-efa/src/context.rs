@@ -69,6 +69,18 @@ impl fmt::Display for EfaCaps {
 /// context on such a device.
 ///
 /// [`Srd`](crate::Srd) and [`EfaCq`](crate::EfaCq) also work on a plain `Context` of the device.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # plug("efa");
+/// use rdma_verbs::efa::{EfaContext, EfaFlags};
+///
+/// let ctx = EfaContext::open_first()?;
+/// if ctx.caps().flags.contains(EfaFlags::RDMA_READ) {
+///     println!("{} reads up to {} bytes at once", ctx.name(), ctx.caps().max_rdma_size);
+/// }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct EfaContext {
     context: Context,
@@ -82,12 +94,19 @@ impl EfaContext {
         provider::is_efa(device)
     }
 
-    /// Opens the device called `name`. Another vendor's is `Unsupported`.
+    /// Opens the device called `name`.
+    ///
+    /// # Errors
+    /// `Unsupported` for another vendor's device, `NoLibrary` without libefa, and those of
+    /// [`Context::open`].
     pub fn open(name: &str) -> Result<Self> {
         Context::open(name)?.try_into()
     }
 
     /// As [`Context::open_first`], among the EFA devices.
+    ///
+    /// # Errors
+    /// `NoDevice` if there is none, `NoLibrary` without libefa, and those of [`Context::open_first`].
     pub fn open_first() -> Result<Self> {
         match provider::choose_device(&Device::list()?, Self::is_supported, Device::open)? {
             Some(chosen) => chosen.value.try_into(),
@@ -96,6 +115,9 @@ impl EfaContext {
     }
 
     /// As [`Context::close`].
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a child is alive; the last of them then closes it.
     pub fn close(self) -> Result<()> {
         self.context.close()
     }

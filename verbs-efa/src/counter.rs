@@ -29,6 +29,11 @@ unsafe impl Sync for CounterMemory<'_> {}
 impl<'fd> CounterMemory<'fd> {
     /// The word at `offset` in writable host memory, which the counter keeps alive.
     /// [`Region::load_u64`] then reads the count, and so can a peer that may read the region.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if the word is not in the region, and `InvalidInput` if it is not aligned.
+    /// `Unsupported` if the CPU cannot reach the region, and `PermissionDenied` if that lacks
+    /// `LOCAL_WRITE`.
     pub fn region(region: &Region, offset: usize) -> Result<Self> {
         region.slice(offset..)?.slice(..WORD)?;
         let Some(start) = region.as_ptr() else {
@@ -47,6 +52,9 @@ impl<'fd> CounterMemory<'fd> {
     /// The word at `offset` in a dma-buf, such as GPU memory. The descriptor may be closed once the
     /// counter exists. The counter's reads and waits give `Unsupported`, unless the word is
     /// [mapped](Self::mapped_at).
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `offset` is a multiple of 8.
     pub fn dma_buf(fd: BorrowedFd<'fd>, offset: u64) -> Result<Self> {
         require_aligned("offset", offset)?;
         Ok(Self { address: None, dma_buf: Some((fd, offset)), owner: Box::new(()) })
@@ -54,6 +62,9 @@ impl<'fd> CounterMemory<'fd> {
 
     /// The word at `address`. `owner` is dropped once the counter is destroyed, which is never if
     /// that fails.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `address` is a multiple of 8.
     ///
     /// # Safety
     /// Until `owner` is dropped, the word stays mapped, readable and writable by the CPU, and is
@@ -68,6 +79,9 @@ impl<'fd> CounterMemory<'fd> {
 
     /// Says where the CPU has mapped the word of a [dma-buf](Self::dma_buf), so that the counter can
     /// be read.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless `address` is a multiple of 8.
     ///
     /// # Safety
     /// As for [`from_raw`](Self::from_raw), and `address` is a mapping of that very word.
@@ -149,22 +163,30 @@ impl<'fd> EfaCompCntrOptions<'fd> {
 /// A [`CompCntr`] of requests, whose counts may be where a GPU kernel or a peer can watch them. It
 /// dereferences to the `CompCntr`.
 ///
-/// ```no_run
-/// # use verbs_core::{prelude::*, CompCntrOps};
-/// # use verbs_efa::{CounterMemory, EfaCompCntr, EfaCompCntrOptions, Srd};
-/// # fn example(worker: &mut Worker) -> verbs_core::Result<()> {
-/// let words = worker.pd().alloc_region(8, Access::REMOTE_READ)?;
+#[cfg_attr(rdma_core_65, doc = "```")]
+#[cfg_attr(not(rdma_core_65), doc = "```no_run")]
+/// # use verbs_doctest::*;
+/// # use_rdma_core_65();
+/// # let Rig { ctx, pd, mut worker, .. } = rig("efa");
+/// use rdma_verbs::CompCntrOps;
+/// use rdma_verbs::efa::{CounterMemory, EfaCompCntr, EfaCompCntrOptions, Srd};
+///
+/// let words = pd.alloc_region(8, Access::LOCAL_WRITE | Access::REMOTE_READ)?;
 /// let options = EfaCompCntrOptions::new().count_in(CounterMemory::region(&words, 0)?);
-/// let received = EfaCompCntr::new(worker.context(), options)?;
+/// let received = EfaCompCntr::new(&ctx, options)?;
 /// let qp = worker.create_qp(Srd::new().comp_cntr(&received, CompCntrOps::RECV))?;
 /// assert_eq!(words.load_u64(0)?, 0);
-/// # Ok(()) }
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct EfaCompCntr(CompCntr);
 
 impl EfaCompCntr {
     /// Creates a counter, with both counts at 0 whatever their memory held.
+    ///
+    /// # Errors
+    /// `Unsupported` if the device has no counters, and before rdma-core 65. `InvalidInput` if both
+    /// counts are given the same word, and `OutOfMemory` if all counters are in use.
     #[doc(alias = "efadv_create_comp_cntr")]
     pub fn new(context: &Context, options: EfaCompCntrOptions<'_>) -> Result<Self> {
         let efa = EfaContext::for_use(context, "EfaCompCntr")?;
@@ -201,6 +223,9 @@ impl EfaCompCntr {
     }
 
     /// As [`CompCntr::close`].
+    ///
+    /// # Errors
+    /// `Busy` while a clone, a spec or a queue pair has it; the last of them then destroys it.
     pub fn close(self) -> Result<()> {
         self.0.close()
     }

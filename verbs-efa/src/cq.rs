@@ -26,21 +26,31 @@ const PART_WITH_SUB_CQS: u32 = 0xefa0;
 /// and the second is [`Event::Unsolicited`](verbs_core::Event::Unsolicited). So a server can answer
 /// a client that it has never heard of:
 ///
-/// ```no_run
-/// # use verbs_core::prelude::*;
-/// # use verbs_efa::{EfaCq, EfaCqOptions, Srd};
-/// # let ctx = Context::open_first()?;
+/// ```
+/// # use verbs_doctest::*;
+/// # plug("efa,efa");
+/// # let (ctx, far) = (Context::open("efa_0")?, Context::open("efa_1")?);
+/// use rdma_verbs::efa::{EfaCq, EfaCqOptions, Srd};
+///
 /// let (pd, cq) = (ctx.alloc_pd()?, EfaCq::new(&ctx, EfaCqOptions::new(512).source_gids())?);
 /// let mut worker = Worker::new(&pd, cq)?;
 /// let qp = worker.create_qp(Srd::new())?;
 /// worker.recv(qp, pd.alloc_buf(4096)?, 0)?;
-/// if let Event::Done(request) = worker.wait(std::time::Duration::MAX)?
+/// # let mut client = Worker::new(&far.alloc_pd()?, far.create_cq(16)?)?;
+/// # let theirs = client.create_qp(Srd::new())?;
+/// # client.connect(theirs, &worker.endpoint(qp)?)?;
+/// # client.recv(theirs, client.pd().alloc_buf(8)?, 0)?;
+/// # client.post(theirs, Op::send_inline(b"ping"), 0)?;
+/// # next_done(&mut client).result()?;
+/// if let Event::Done(request) = worker.wait(Duration::from_secs(5))?
 ///     && let Some(sender) = request.sender()
 /// {
 ///     let client = worker.reply_to(&sender)?;
 ///     worker.post(qp, Op::send_inline(b"pong").to(client), 1)?;
 /// }
-/// # Ok::<(), verbs_core::Error>(())
+/// # worker.flush();
+/// # assert_eq!(next_done(&mut client).data(), b"pong");
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 ///
 /// Its handle cannot be swapped for one that lacks these fields:
@@ -123,6 +133,10 @@ impl From<CqOptions> for EfaCqOptions {
 
 impl EfaCq {
     /// Creates a queue, from a number of entries, from [`CqOptions`] or from [`EfaCqOptions`].
+    ///
+    /// # Errors
+    /// `Unsupported`, with the reason, for another vendor's device and for an option that this device or
+    /// this release of libefa lacks. Otherwise those of [`Context::create_cq`].
     #[doc(alias = "efadv_create_cq")]
     pub fn new(context: &Context, options: impl Into<EfaCqOptions>) -> Result<Self> {
         let EfaCqOptions { common, fields, direct } = options.into();
@@ -162,9 +176,12 @@ impl EfaCq {
         Ok(Self { cq, fields })
     }
 
-    /// The GID of the sender, if `poll` stands at a message from one that the protection domain has
-    /// no address handle for. It is an error if the queue was made without
-    /// [`source_gids`](EfaCqOptions::source_gids), or `poll` is another queue's.
+    /// The GID of the sender, if `poll` stands at a message from one that the protection domain has no
+    /// address handle for.
+    ///
+    /// # Errors
+    /// `InvalidState` if the queue was made without [`source_gids`](EfaCqOptions::source_gids), and
+    /// `InvalidInput` if `poll` is another queue's.
     #[doc(alias = "efadv_wc_read_sgid")]
     #[inline]
     pub fn source_gid(&self, poll: &Poll<'_>) -> Result<Option<Gid>> {
@@ -173,9 +190,12 @@ impl EfaCq {
         Ok(unsafe { read::<true, false>(raw) }.sgid)
     }
 
-    /// Whether `poll` stands at an unsolicited write, whose `wr_id` means nothing. It is an error if
-    /// the queue was made without [`unsolicited_writes`](EfaCqOptions::unsolicited_writes), or
-    /// `poll` is another queue's.
+    /// Whether `poll` stands at an unsolicited write, whose `wr_id` means nothing.
+    ///
+    /// # Errors
+    /// `InvalidState` if the queue was made without
+    /// [`unsolicited_writes`](EfaCqOptions::unsolicited_writes), and `InvalidInput` if `poll` is another
+    /// queue's.
     #[doc(alias = "efadv_wc_is_unsolicited")]
     #[inline]
     pub fn is_unsolicited(&self, poll: &Poll<'_>) -> Result<bool> {
@@ -190,6 +210,9 @@ impl EfaCq {
     }
 
     /// As [`Cq::close`].
+    ///
+    /// # Errors
+    /// `Busy` while a QP uses it; the last of them then destroys it.
     pub fn close(self) -> Result<()> {
         self.cq.close()
     }

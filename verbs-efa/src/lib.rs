@@ -4,19 +4,21 @@
 //! queue pair and keeps no order. [`reliable`] picks whichever a device has, and
 //! [`Worker`](verbs_core::Worker) drives both alike:
 //!
-//! ```no_run
-//! # use verbs_core as rdma_verbs;
-//! # use verbs_efa as efa;
-//! use rdma_verbs::prelude::*;
+//! ```
+//! # use verbs_doctest::*;
+//! # plug("efa");
+//! # let exchange = |mine: Endpoint| mine;
+//! use rdma_verbs::efa;
 //!
-//! # fn exchange(mine: Endpoint) -> Endpoint { mine }
 //! let ctx = Context::open_first()?;
 //! let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(512)?)?;
 //! let qp = worker.create_qp(efa::reliable(&ctx).send_depth(256))?;
-//! let peer = exchange(worker.endpoint(qp)?);
+//! let peer = exchange(worker.endpoint(qp)?); // over TCP, for one
 //! worker.connect(qp, &peer)?;
+//! # worker.recv(qp, worker.pd().alloc_buf(8)?, 0)?;
 //! worker.post(qp, Op::send_inline(b"hello"), 1)?;
-//! # Ok::<(), verbs_core::Error>(())
+//! # for _ in 0..2 { next_done(&mut worker).result()?; }
+//! # Ok::<(), rdma_verbs::Error>(())
 //! ```
 
 mod context;

@@ -73,6 +73,10 @@ impl Ring {
 impl EfaContext {
     /// The largest `send_depth` that goes with the other options of `spec`. Wide entries, for inline
     /// writes or much inline data, halve it.
+    ///
+    /// # Errors
+    /// `Unsupported` before rdma-core 63, and for an option that the device lacks. `InvalidInput` for
+    /// more SGEs or inline data than it takes.
     #[doc(alias = "efadv_get_max_sq_depth")]
     pub fn max_send_depth(&self, spec: &Srd) -> Result<u32> {
         let query = self.efadv.efadv_get_max_sq_depth.get()?;
@@ -95,6 +99,9 @@ impl EfaContext {
     }
 
     /// The largest `recv_depth` that goes with the `recv_sge` of `spec`.
+    ///
+    /// # Errors
+    /// Those of [`max_send_depth`](Self::max_send_depth).
     #[doc(alias = "efadv_get_max_rq_depth")]
     pub fn max_recv_depth(&self, spec: &Srd) -> Result<u32> {
         let query = self.efadv.efadv_get_max_rq_depth.get()?;
@@ -109,6 +116,9 @@ impl EfaContext {
     }
 
     /// The number of an address handle, by which completions name the senders at its GID.
+    ///
+    /// # Errors
+    /// `WrongDomain` if the handle is another context's.
     #[doc(alias = "efadv_query_ah")]
     pub fn address_number(&self, ah: &Ah) -> Result<u16> {
         self.require_same(ah.context(), "address handle")?;
@@ -116,6 +126,10 @@ impl EfaContext {
     }
 
     /// The interconnects by which the device reaches `region`.
+    ///
+    /// # Errors
+    /// `Unsupported` before rdma-core 50 or if the kernel cannot tell, and `WrongDomain` if the region
+    /// is another context's.
     #[doc(alias = "efadv_query_mr")]
     pub fn interconnects(&self, region: &Region) -> Result<Interconnects> {
         let query = self.efadv.efadv_query_mr.get()?;
@@ -136,6 +150,9 @@ impl EfaContext {
     }
 
     /// The send ring and the receive ring of `qp`.
+    ///
+    /// # Errors
+    /// `Unsupported` before rdma-core 59, and `WrongDomain` if the queue pair is another context's.
     #[doc(alias = "efadv_query_qp_wqs")]
     pub fn qp_rings(&self, qp: &Qp) -> Result<QpRings> {
         let query = self.efadv.efadv_query_qp_wqs.get()?;
@@ -150,6 +167,9 @@ impl EfaContext {
     }
 
     /// The ring of `cq`.
+    ///
+    /// # Errors
+    /// `Unsupported` before rdma-core 59, and `WrongDomain` if the queue is another context's.
     #[doc(alias = "efadv_query_cq")]
     pub fn cq_ring(&self, cq: &(impl CompletionQueue + ?Sized)) -> Result<Ring> {
         let (query, cq) = (self.efadv.efadv_query_cq.get()?, cq.as_cq());

@@ -29,6 +29,19 @@ pub fn reliable(context: &Context) -> QpSpec {
 /// this side too, so both sides connect, or add each other as peers.
 ///
 /// A request that a peer refuses or never answers fails alone, and the queue pair goes on.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { pd, mut worker, .. } = rig("efa");
+/// use rdma_verbs::efa::Srd;
+///
+/// let (qp, other) = (worker.create_qp(Srd::new())?, worker.create_qp(Srd::new())?);
+/// # worker.recv(other, pd.alloc_buf(64)?, 0)?;
+/// let peer = worker.add_peer(qp, &worker.endpoint(other)?)?;
+/// worker.post(qp, Op::send(pd.buf_from(b"hello")?).to(peer), 1)?;
+/// # for _ in 0..2 { next_done(&mut worker).result()?; }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "efadv_qp_init_attr", alias = "efadv_create_qp_ex", alias = "efadv_create_driver_qp")]
 #[derive(Clone, Debug)]
 #[must_use]

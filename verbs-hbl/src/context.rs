@@ -79,6 +79,10 @@ impl HblContext {
     }
 
     /// Opens the device called `name`, such as `hbl_0`, with all its ports.
+    ///
+    /// # Errors
+    /// `NoDevice` if none has that name, and those of [`HblLibrary::system`] and
+    /// [`open_with`](Self::open_with).
     pub fn open(name: &str) -> Result<Self> {
         let devices = HblLibrary::system()?.devices()?;
         let Some(device) = devices.iter().find(|device| device.name() == name) else {
@@ -89,8 +93,12 @@ impl HblContext {
         Self::open_with(device, &OpenOptions::new())
     }
 
-    /// Opens the hbl device that `VERBS_DEVICE` names, or else the first that opens, which skips
-    /// those in use. If none does, the error is the first one's.
+    /// Opens the hbl device that `VERBS_DEVICE` names, or else the first that opens, which skips those
+    /// in use.
+    ///
+    /// # Errors
+    /// Those of [`HblLibrary::system`] and [`HblLibrary::devices`]. If no device opens, the first one's
+    /// from [`open_with`](Self::open_with).
     pub fn open_first() -> Result<Self> {
         let devices = HblLibrary::system()?.devices()?;
         let open = |device| Self::open_with(device, &OpenOptions::new());
@@ -103,6 +111,11 @@ impl HblContext {
     }
 
     /// Opens one of [`HblLibrary::devices`].
+    ///
+    /// # Errors
+    /// `Unsupported` for another vendor's device, and `InvalidInput` for a port that it lacks. `Busy` if
+    /// the device or its accelerator is in use. `NoDevice` or `PermissionDenied` if the accelerator's
+    /// node cannot be opened.
     #[doc(alias = "hbldv_open_device")]
     pub fn open_with(device: &Device, options: &OpenOptions) -> Result<Self> {
         Self::open_unnamed(device, options).map_err(|error| error.with_device(device.name()))
@@ -165,8 +178,10 @@ impl HblContext {
         self.0.accelerator.as_fd()
     }
 
-    /// Closes the device now and reports a failure, which dropping does not. It is `Busy` while a
-    /// clone, a port or another child is alive; the last of them then closes it.
+    /// Closes the device now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a clone, a port or another child is alive; the last of them then closes it.
     pub fn close(self) -> Result<()> {
         sole_owner(self.0, "context")?.context.close()
     }

@@ -39,6 +39,11 @@ unsafe impl Sync for HblCq {}
 impl HblPort {
     /// Creates a completion queue, from a number of entries or from [`CqOptions`]. The number is
     /// rounded up to a power of two.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the port has no more queues of that type, and `Unsupported` for congestion
+    /// control on a device without it. `InvalidInput` for an unknown type, or options that a classic CQ
+    /// lacks.
     #[doc(alias = "hbldv_create_cq")]
     pub fn create_cq(&self, cq_type: CqType, options: impl Into<CqOptions>) -> Result<HblCq> {
         let (context, port_num) = (self.context(), self.number());
@@ -115,8 +120,10 @@ impl HblCq {
         self.cq.as_raw()
     }
 
-    /// Destroys the queue now and reports a failure, which dropping does not. It is `Busy` while a
-    /// QP uses it; the last of them then destroys it.
+    /// Destroys the queue now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a QP uses it; the last of them then destroys it.
     pub fn close(self) -> Result<()> {
         self.cq.close()
     }

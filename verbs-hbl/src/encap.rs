@@ -75,6 +75,10 @@ pub struct Encap {
 
 impl HblPort {
     /// Creates an encapsulation.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the header is too long, and `OutOfMemory` if the port has no more
+    /// encapsulations.
     #[doc(alias = "hbldv_create_encap")]
     pub fn create_encap(&self, options: &EncapOptions) -> Result<Encap> {
         let (context, len) = (self.context(), options.header.len());
@@ -131,8 +135,11 @@ impl Encap {
         self.handle.raw().cast()
     }
 
-    /// Destroys it now and reports a failure, which dropping does not. It is `Busy` while a clone,
-    /// an [`HblQpAttr`](crate::HblQpAttr) or a QP has it; the last of them then destroys it.
+    /// Destroys it now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a clone, an [`HblQpAttr`](crate::HblQpAttr) or a QP has it; the last of them then
+    /// destroys it.
     #[doc(alias = "hbldv_destroy_encap")]
     pub fn close(self) -> Result<()> {
         sole_owner(self.handle, "encapsulation")?.close()

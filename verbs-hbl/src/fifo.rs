@@ -75,6 +75,10 @@ pub struct UserFifo {
 
 impl HblPort {
     /// Creates a user FIFO, from a [`FifoType`] or from [`FifoOptions`].
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the port has no more FIFOs, and `Unsupported` for congestion control on a device
+    /// without it. `InvalidInput` for an unknown type, or the number 0.
     #[doc(alias = "hbldv_create_usr_fifo")]
     pub fn create_fifo(&self, options: impl Into<FifoOptions>) -> Result<UserFifo> {
         let (context, FifoOptions { fifo_type, number }) = (self.context(), options.into());
@@ -161,6 +165,9 @@ impl UserFifo {
     }
 
     /// Destroys the FIFO now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// Those [of any verb](verbs_core::Error#errors-of-any-verb).
     #[doc(alias = "hbldv_destroy_usr_fifo")]
     pub fn close(self) -> Result<()> {
         self.handle.close()

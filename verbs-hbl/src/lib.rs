@@ -5,8 +5,8 @@
 //! for the accelerator's own software to drive: libhbl cannot register memory, post or poll.
 //!
 //! ```no_run
-//! # use verbs_core::Rc;
-//! # use verbs_hbl::*;
+//! use rdma_verbs::{Rc, hbl::*};
+//!
 //! let ctx = HblContext::open_first()?;
 //! let port = ctx.set_up_port(1, &PortOptions::new(16, 256))?;
 //! let (pd, cq) = (ctx.alloc_pd()?, port.create_cq(CqType::QP, 256)?);
@@ -16,7 +16,7 @@
 //! qp.start(&attr)?;
 //! qp.connect(&qp.endpoint()?, &attr)?;
 //! println!("QP {} has its send queue at {:p}", qp.qp_num()?, qp.send_queue()?.as_ptr());
-//! # Ok::<(), verbs_core::Error>(())
+//! # Ok::<(), rdma_verbs::Error>(())
 //! ```
 
 mod accelerator;

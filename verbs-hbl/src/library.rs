@@ -79,6 +79,9 @@ impl HblLibrary {
     /// Loads the file that the variable `VERBS_HBL_LIB` names, once. Without that it takes the first
     /// of `$RDMA_CORE_LIB/libhbl.so`, `libhbl.so`,
     /// `/opt/habanalabs/rdma-core/src/build/lib/libhbl.so` and `libhbl.so.1`.
+    ///
+    /// # Errors
+    /// `NoLibrary` if none of the files is a libhbl that can be loaded.
     pub fn system() -> Result<&'static Self> {
         static SYSTEM: OnceLock<&'static HblLibrary> = OnceLock::new();
         let load = || {
@@ -98,6 +101,9 @@ impl HblLibrary {
     /// Loads the library at `path`, whatever the environment says. Open one of its
     /// [`devices`](Self::devices) with [`HblContext::open_with`](crate::HblContext::open_with).
     ///
+    /// # Errors
+    /// `NoLibrary` if the file cannot be loaded, or is no libhbl.
+    ///
     /// # Safety
     /// Loading runs the file's initialisers, which must be harmless. If it has the symbols of
     /// libhbl, it must be one.
@@ -116,8 +122,11 @@ impl HblLibrary {
         self.path.as_deref()
     }
 
-    /// Its devices, sorted by name. The list is never empty: without a device, it is an error.
-    /// [`Device::list`] does not have those of Intel's library.
+    /// Its devices, sorted by name. The list is never empty. [`Device::list`] does not have those of
+    /// Intel's library.
+    ///
+    /// # Errors
+    /// `NoDevice` if it has none.
     #[doc(alias = "hlibv_get_device_list")]
     pub fn devices(&self) -> Result<Vec<Device>> {
         let mut devices = match list_devices(self.verbs) {

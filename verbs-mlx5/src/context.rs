@@ -24,6 +24,18 @@ display_flags!(OpenFlags);
 
 /// A [`Context`] that is known to be on an mlx5 device, with that device's capabilities. It
 /// dereferences to the `Context`, and `try_from` makes one from any context on such a device.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # plug("mlx5");
+/// use rdma_verbs::mlx5::Mlx5Context;
+///
+/// let ctx = Context::open_first()?;
+/// if Mlx5Context::is_supported(ctx.device()) {
+///     println!("{}", Mlx5Context::try_from(ctx.clone())?.caps().flags);
+/// }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Mlx5Context {
     context: Context,
@@ -37,12 +49,18 @@ impl Mlx5Context {
         sys::functions_for(device).is_ok()
     }
 
-    /// Opens the device called `name`. Another vendor's is `Unsupported`.
+    /// Opens the device called `name`.
+    ///
+    /// # Errors
+    /// Those of [`Device::find`] and [`open_with`](Self::open_with).
     pub fn open(name: &str) -> Result<Self> {
         Self::open_with(&Device::find(name)?, OpenFlags::empty())
     }
 
     /// As [`Context::open_first`], among the mlx5 devices.
+    ///
+    /// # Errors
+    /// `NoDevice` if there is none, `NoLibrary` without libmlx5, and those of [`Context::open_first`].
     pub fn open_first() -> Result<Self> {
         let devices = Device::list()?;
         sys::functions()?;
@@ -55,6 +73,10 @@ impl Mlx5Context {
     }
 
     /// Opens `device` with `flags`.
+    ///
+    /// # Errors
+    /// `Unsupported` for another vendor's device, `NoLibrary` without libmlx5, and those of
+    /// [`Device::open`]. A flag that the kernel refuses gives the kind of its errno.
     #[doc(alias = "mlx5dv_open_device")]
     pub fn open_with(device: &Device, flags: OpenFlags) -> Result<Self> {
         let open = sys::functions_for(device)?.mlx5dv_open_device.get()?;
@@ -76,6 +98,9 @@ impl Mlx5Context {
     }
 
     /// As [`Context::close`].
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a child is alive; the last of them then closes it.
     pub fn close(self) -> Result<()> {
         self.context.close()
     }

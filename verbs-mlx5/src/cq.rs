@@ -32,6 +32,18 @@ open_enum! {
 }
 
 /// The options of an [`Mlx5Cq`]. A number of entries, or [`CqOptions`], converts into them.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, pd, .. } = rig("mlx5");
+/// use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
+///
+/// let options = Mlx5CqOptions::new(CqOptions::new(1024).timestamps()).padded();
+/// let cq = Mlx5Cq::new(&ctx, options)?;
+/// assert_eq!(cq.cqe_size(), 128);
+/// let worker = Worker::new(&pd, cq)?;
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "mlx5dv_cq_init_attr")]
 #[derive(Clone, Debug)]
 #[must_use]
@@ -193,8 +205,12 @@ pub struct Mlx5Cq {
 }
 
 impl Mlx5Cq {
-    /// Creates a queue on an [`Mlx5Context`](crate::Mlx5Context), or on any context of an mlx5
-    /// device. What the device cannot do is `Unsupported`, with the reason.
+    /// Creates a queue on an [`Mlx5Context`](crate::Mlx5Context), or on any context of an mlx5 device.
+    ///
+    /// # Errors
+    /// `Unsupported`, with the reason, for another vendor's device and for what this one or the direct
+    /// path cannot do. `InvalidInput` for a form of entry that no device has, and those of
+    /// [`Context::create_cq`].
     #[doc(alias = "mlx5dv_create_cq")]
     pub fn new(context: &Context, options: impl Into<Mlx5CqOptions>) -> Result<Self> {
         let options = options.into();
@@ -256,6 +272,9 @@ impl Mlx5Cq {
     ///
     /// libmlx5 stops removing the entries of a queue pair that is reset or destroyed, and would
     /// take them for those of a later one.
+    ///
+    /// # Errors
+    /// The kind of the errno, if libmlx5 refuses.
     #[doc(alias = "mlx5dv_init_obj")]
     pub fn ring(&mut self) -> Result<CqRing> {
         let compressed = self.entries.compression.is_some();
@@ -270,6 +289,9 @@ impl Mlx5Cq {
     }
 
     /// As [`Cq::close`].
+    ///
+    /// # Errors
+    /// `Busy` while a QP uses it; the last of them then destroys it.
     pub fn close(self) -> Result<()> {
         self.cq.close()
     }

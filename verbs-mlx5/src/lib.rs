@@ -3,15 +3,16 @@
 //!
 //! Plain verbs need none of this: a [`Context`](verbs_core::Context) opens an mlx5 device too.
 //!
-//! ```no_run
-//! use verbs_core::prelude::*;
-//! use verbs_mlx5::{Mlx5Context, Mlx5Cq, Mlx5CqOptions};
+//! ```
+//! # use verbs_doctest::*;
+//! # plug("mlx5");
+//! use rdma_verbs::mlx5::{Mlx5Context, Mlx5Cq, Mlx5CqOptions};
 //!
 //! let ctx = Mlx5Context::open_first()?;
 //! println!("{}", ctx.caps().flags);
 //! let cq = Mlx5Cq::new(&ctx, Mlx5CqOptions::new(512).cqe_size(128))?;
 //! let worker = Worker::new(&ctx.alloc_pd()?, cq)?;
-//! # Ok::<(), verbs_core::Error>(())
+//! # Ok::<(), rdma_verbs::Error>(())
 //! ```
 
 mod caps;

@@ -107,6 +107,9 @@ pub(crate) unsafe fn init_obj(
 
 impl QpRings {
     /// The rings of `qp`, which may be any queue pair of an mlx5 device but a DC target.
+    ///
+    /// # Errors
+    /// `Unsupported` on another vendor's device, and `InvalidInput` for a DC target.
     #[doc(alias = "mlx5dv_init_obj")]
     pub fn of(qp: &Qp) -> Result<Self> {
         // libmlx5 would follow a null pointer to the doorbell register.
@@ -154,6 +157,9 @@ impl CqRing {
 
 impl SrqRing {
     /// The ring of `srq`, which may be any shared receive queue of an mlx5 device.
+    ///
+    /// # Errors
+    /// `Unsupported` on another vendor's device.
     #[doc(alias = "mlx5dv_init_obj")]
     pub fn of(srq: &Srq) -> Result<Self> {
         let number = u64::from(sys::MLX5DV_SRQ_MASK_SRQN);

@@ -3,8 +3,10 @@
 //! rustdoc runs each example in a process of its own. An example therefore calls one of [`plug`],
 //! [`rig`], [`pair`] and [`pair_on`], once and before it starts a thread. They panic if they fail.
 
-use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Command};
 pub use std::time::Duration;
+use std::{env, thread};
 
 use verbs_core::QpSpec;
 pub use verbs_core::prelude::*;
@@ -22,9 +24,27 @@ pub fn plug(devices: &str) -> &'static Devices {
         operators.for_each(|(name, _)| env::remove_var(name));
         env::set_var(Fabric::ENV, Fabric::private().name());
     }
+    // An example may poll in a loop without a deadline, as a user's would.
+    thread::spawn(|| {
+        thread::sleep(Duration::from_secs(120));
+        eprintln!("the example has not ended after two minutes");
+        process::exit(1)
+    });
     match verbs_sim::start(devices) {
         Ok(devices) => Box::leak(Box::new(devices)),
         Err(error) => panic!("the examples run on the simulator, which cannot start: {error}"),
+    }
+}
+
+/// Starts the example again on the rdma-core that `VERBS_RDMA_CORE_65` leads to. It comes first, in an
+/// example that runs only under `cfg(rdma_core_65)`.
+pub fn use_rdma_core_65() {
+    let prefix = env::var("VERBS_RDMA_CORE_65").expect("xtask sets it together with the cfg");
+    let (first, rest) = (format!("{prefix}/lib:"), env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    if !rest.starts_with(&first) {
+        let mut again = Command::new(env::current_exe().unwrap());
+        let error = again.args(env::args_os().skip(1)).env("LD_LIBRARY_PATH", first + &rest).exec();
+        panic!("cannot start the example again: {error}");
     }
 }
 

@@ -15,6 +15,8 @@ use crate::handle::ObjectId;
 use crate::sys::{descriptors, fd};
 
 /// A peer whose address is resolved to a local device and a path, ready to be connected to.
+///
+/// [The module's example](super) connects with one.
 #[derive(Debug)]
 pub struct Connector {
     id: Id,
@@ -30,18 +32,30 @@ fn neighbour_wait(timeout: Duration) -> Duration {
 
 impl Connector {
     /// Finds the device and the path that reach `peer`.
+    ///
+    /// # Errors
+    /// `Unreachable` if no RDMA device has a route or a path to it, and `TimedOut` if nothing answers
+    /// for that address. `NoLibrary` without librdmacm, `NoKernelSupport` without `rdma_ucm`, and those
+    /// of [`Device::list`](crate::Device::list).
     #[doc(alias = "rdma_resolve_addr", alias = "rdma_resolve_route")]
     pub fn resolve(peer: SocketAddr, timeout: Duration) -> Result<Self> {
         Self::resolve_with(None, peer, &CmOptions::new(), timeout)
     }
 
     /// As [`resolve`](Self::resolve), from the device that has the address `local`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the two addresses are of different IP versions, and those of
+    /// [`resolve`](Self::resolve).
     pub fn resolve_from(local: IpAddr, peer: SocketAddr, timeout: Duration) -> Result<Self> {
         Self::resolve_with(Some((local, 0).into()), peer, &CmOptions::new(), timeout)
     }
 
     /// As [`resolve`](Self::resolve), with options, and from `local` if that is given. Its port 0
     /// picks a free one.
+    ///
+    /// # Errors
+    /// `Busy` if the local port is taken, and those of [`resolve_from`](Self::resolve_from).
     pub fn resolve_with(
         local: Option<SocketAddr>,
         peer: SocketAddr,
@@ -52,6 +66,9 @@ impl Connector {
     }
 
     /// As [`resolve`](Self::resolve), or with `local` as [`resolve_from`](Self::resolve_from).
+    ///
+    /// # Errors
+    /// Those of [`resolve_from`](Self::resolve_from).
     #[cfg(feature = "tokio")]
     pub async fn resolve_async(
         local: Option<IpAddr>,
@@ -63,6 +80,9 @@ impl Connector {
     }
 
     /// As [`resolve_with`](Self::resolve_with).
+    ///
+    /// # Errors
+    /// Those of [`resolve_with`](Self::resolve_with).
     #[cfg(feature = "tokio")]
     pub async fn resolve_with_async(
         local: Option<SocketAddr>,
@@ -140,6 +160,9 @@ impl Connector {
     ///
     /// After a timeout on iWARP, the kernel holds the queue pair until its own attempt ends, so
     /// closing it can block: for up to 10 seconds on siw.
+    ///
+    /// # Errors
+    /// Those of [`start`](Self::start) and [`Connecting::finish`].
     #[doc(alias = "rdma_connect")]
     pub fn connect(
         self,
@@ -152,6 +175,11 @@ impl Connector {
 
     /// Sends the request of [`connect`](Self::connect) and returns, so that the worker can go on
     /// serving others until the answer comes. On siw it blocks for the TCP handshake.
+    ///
+    /// # Errors
+    /// `MessageTooLong` for too much private data. `WrongDomain` if the queue pair is on another device,
+    /// `InvalidInput` if it is not RC, `InvalidState` if it is not new, and `UnknownId` if it is not
+    /// that worker's.
     pub fn start(self, target: impl Target, private_data: &[u8]) -> Result<Connecting> {
         self.request(&target, private_data)
     }
@@ -207,6 +235,10 @@ pub struct Connecting {
 
 impl Connecting {
     /// Whether the answer has come, so that [`finish`](Self::finish) will not wait.
+    ///
+    /// # Errors
+    /// The kind of the errno, if the event channel cannot be read. A rejection is an answer, and no
+    /// error.
     pub fn is_answered(&mut self) -> Result<bool> {
         if let (Some(id), None) = (&mut self.id, &self.answer) {
             self.answer = id.poll_event()?;
@@ -215,6 +247,9 @@ impl Connecting {
     }
 
     /// Waits until [`is_answered`](Self::is_answered). Cancelling the future loses nothing.
+    ///
+    /// # Errors
+    /// Those of [`is_answered`](Self::is_answered).
     #[cfg(feature = "tokio")]
     pub async fn answered(&mut self) -> Result<()> {
         let channel = Arc::clone(&self.channel);
@@ -223,6 +258,12 @@ impl Connecting {
 
     /// Waits up to `timeout` for the answer, and connects `target`, which is the queue pair that
     /// [`Connector::start`] was given.
+    ///
+    /// # Errors
+    /// `ConnectionRefused` if nothing listens or the peer rejects; the error has
+    /// [its reason](ConnectError::reject_reason). `TimedOut` without an answer, and `ConnectionAborted`
+    /// if the peer gives up after accepting. `InvalidInput` for another queue pair.
+    #[doc(alias = "rdma_establish")]
     pub fn finish(
         self,
         mut target: impl Target,

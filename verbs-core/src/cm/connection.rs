@@ -92,6 +92,9 @@ impl Connection {
     /// On InfiniBand and RoCE, this side gets the event once the peer has taken its own or dropped
     /// its connection. A peer that has yet to confirm an accepted connection is told when it does,
     /// by a thread that lasts until then.
+    ///
+    /// # Errors
+    /// The kind of the errno, if the kernel refuses, as after the device's removal.
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&mut self) -> Result<()> {
         let mut shared = lock(&self.shared);
@@ -112,6 +115,11 @@ impl Connection {
     }
 
     /// Takes the next event, if one is waiting.
+    ///
+    /// # Errors
+    /// The kind of the errno, if the event channel cannot be read. The end of the connection is an
+    /// event, and no error.
+    #[doc(alias = "rdma_get_cm_event")]
     pub fn poll_event(&mut self) -> Result<Option<ConnectionEvent>> {
         let Shared { id, stage } = &mut *lock(&self.shared);
         if let Some(event) = stage.take_unreported() {
@@ -133,12 +141,18 @@ impl Connection {
         Ok(None)
     }
 
-    /// Sleeps until the next event, or fails with `TimedOut`.
+    /// Sleeps until the next event.
+    ///
+    /// # Errors
+    /// `TimedOut` after `timeout`, and those of [`poll_event`](Self::poll_event).
     pub fn wait_event(&mut self, timeout: Duration) -> Result<ConnectionEvent> {
         fd::wait_for(Arc::clone(&self.channel).as_fd(), timeout, || self.poll_event())
     }
 
     /// The next event. Cancelling the future loses none.
+    ///
+    /// # Errors
+    /// Those of [`poll_event`](Self::poll_event).
     #[cfg(feature = "tokio")]
     pub async fn next_event(&mut self) -> Result<ConnectionEvent> {
         crate::reactor::wait_for(Arc::clone(&self.channel).as_fd(), || self.poll_event()).await

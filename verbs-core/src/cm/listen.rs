@@ -13,6 +13,8 @@ use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::sys::{descriptors, fd};
 
 /// Listens for connection requests. Its [`AsFd`] descriptor is readable when there may be one.
+///
+/// [The module's example](super) accepts with one.
 #[doc(alias = "rdma_listen")]
 #[derive(Debug)]
 pub struct Listener(Id);
@@ -20,12 +22,20 @@ pub struct Listener(Id);
 impl Listener {
     /// Listens on the address of an RDMA device's network interface, or with an unspecified address
     /// on all devices. Port 0 picks a free one.
+    ///
+    /// # Errors
+    /// `Busy` if the port is taken, and `NoDevice` if no RDMA device has the address. `NoLibrary`
+    /// without librdmacm, `NoKernelSupport` without `rdma_ucm`, and those of
+    /// [`Device::list`](crate::Device::list).
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind(address: SocketAddr) -> Result<Self> {
         Self::bind_with(address, &CmOptions::new())
     }
 
     /// As [`bind`](Self::bind), with options.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a backlog of 0, and those of [`bind`](Self::bind).
     pub fn bind_with(address: SocketAddr, options: &CmOptions) -> Result<Self> {
         let (backlog, mut id) = (options.checked_backlog()?, options.new_id()?);
         id.listen(address, backlog).map_err(|error| {
@@ -47,8 +57,12 @@ impl Listener {
         self.0.local_addr()
     }
 
-    /// Takes the next request, if one is waiting. Each takes a file descriptor, and without one the
-    /// error is `DescriptorLimit` and the request goes on waiting.
+    /// Takes the next request, if one is waiting.
+    ///
+    /// # Errors
+    /// `DescriptorLimit` if there is no file descriptor for the request, which goes on waiting.
+    /// `DeviceGone` if the listener's device has been removed.
+    #[doc(alias = "rdma_get_request")]
     pub fn poll_request(&mut self) -> Result<Option<Request>> {
         while self.0.channel().has_event(Duration::ZERO) {
             let home = match Channel::new() {
@@ -75,12 +89,18 @@ impl Listener {
         Ok(None)
     }
 
-    /// Sleeps until the next request, or fails with `TimedOut`.
+    /// Sleeps until the next request.
+    ///
+    /// # Errors
+    /// `TimedOut` after `timeout`, and those of [`poll_request`](Self::poll_request).
     pub fn wait_request(&mut self, timeout: Duration) -> Result<Request> {
         fd::wait_for(Arc::clone(self.0.channel()).as_fd(), timeout, || self.poll_request())
     }
 
     /// The next request. Cancelling the future loses none.
+    ///
+    /// # Errors
+    /// Those of [`poll_request`](Self::poll_request).
     #[cfg(feature = "tokio")]
     pub async fn next_request(&mut self) -> Result<Request> {
         crate::reactor::wait_for(Arc::clone(self.0.channel()).as_fd(), || self.poll_request()).await
@@ -147,8 +167,27 @@ impl Request {
         Ok(Connection::accepted(id, theirs))
     }
 
-    /// Refuses the request. The peer gets `private_data` with its error. This is `ConnectionAborted`
-    /// if the peer has given up already.
+    /// Refuses the request. The peer gets `private_data` with its error.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { nic, mut worker, .. } = rig("mlx5");
+    /// # use rdma_verbs::cm::{Connector, Listener};
+    /// # let timeout = Duration::from_secs(30);
+    /// # let mut listener = Listener::bind((nic.ip_addresses(1)[0], 0).into())?;
+    /// # let (connector, qp) = (Connector::resolve(listener.local_addr(), timeout)?, worker.create_qp(Rc::new())?);
+    /// let connecting = connector.start((&mut worker, qp), b"version 1")?;
+    /// listener.wait_request(timeout)?.reject(b"too old")?;
+    ///
+    /// let refusal = connecting.finish((&mut worker, qp), timeout).unwrap_err();
+    /// assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);
+    /// assert!(refusal.private_data().starts_with(b"too old"));
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `ConnectionAborted` if the peer has given up already, and `MessageTooLong` for too much private
+    /// data.
     #[doc(alias = "rdma_reject")]
     pub fn reject(mut self, private_data: &[u8]) -> Result<()> {
         self.id.check_private_data(private_data, 148)?;

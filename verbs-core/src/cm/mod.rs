@@ -4,20 +4,40 @@
 //! queue pair, in a [`Worker`](crate::Worker) or in the raw tier, on the device that the manager
 //! names, and post its receives; the manager connects it.
 //!
-//! ```no_run
-//! # use verbs_core as rdma_verbs;
-//! use rdma_verbs::{cm::Connector, prelude::*};
-//! use std::time::Duration;
+//! ```
+//! # use verbs_doctest::*;
+//! # let Rig { nic, .. } = rig("mlx5");
+//! # let (address, timeout) = (nic.ip_addresses(1)[0], Duration::from_secs(30));
+//! use rdma_verbs::cm::{Connector, Listener};
 //!
-//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let timeout = Duration::from_secs(5);
-//! let connector = Connector::resolve("192.0.2.1:7471".parse()?, timeout)?;
-//! let ctx = Context::open(connector.device_name())?;
-//! let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(256)?)?;
-//! let qp = worker.create_qp(Rc::new())?;
+//! /// A worker with a queue pair, on the device that the manager has chosen.
+//! fn open(device: &str) -> rdma_verbs::Result<(Worker, QpId)> {
+//!     let ctx = Context::open(device)?;
+//!     let mut worker = Worker::new(&ctx.alloc_pd()?, ctx.create_cq(256)?)?;
+//!     let qp = worker.create_qp(Rc::new())?;
+//!     Ok((worker, qp))
+//! }
+//!
+//! let mut listener = Listener::bind((address, 0).into())?;
+//! let server_address = listener.local_addr();
+//! let server = std::thread::spawn(move || {
+//!     let request = listener.wait_request(timeout)?;
+//!     let (mut worker, qp) = open(request.device_name())?;
+//!     worker.recv(qp, worker.pd().alloc_buf(64)?, 0)?; // before the client can send
+//!     let mut connection = request.accept((&mut worker, qp), b"welcome")?;
+//!     let ping = worker.wait(timeout)?;
+//!     connection.disconnect()?;
+//!     rdma_verbs::Result::<_>::Ok(ping.into_done())
+//! });
+//!
+//! let connector = Connector::resolve(server_address, timeout)?;
+//! let (mut worker, qp) = open(connector.device_name())?;
 //! let connection = connector.connect((&mut worker, qp), b"hello", timeout)?;
-//! worker.post(qp, Op::send(worker.pd().buf_from(b"ping")?), 0)?;
-//! # Ok(()) }
+//! assert!(connection.private_data().starts_with(b"welcome"));
+//! worker.post(qp, Op::send_inline(b"ping"), 0)?;
+//! worker.flush();
+//! assert_eq!(server.join().unwrap()?.unwrap().data(), b"ping");
+//! # Ok::<(), rdma_verbs::Error>(())
 //! ```
 //!
 //! Private data is at most 56 bytes in a request, 196 in an acceptance and 148 in a rejection, or

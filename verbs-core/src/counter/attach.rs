@@ -31,6 +31,11 @@ impl Qp {
     /// Has `counter` count `ops`, until the queue pair is destroyed. That must be in RESET or INIT,
     /// and each of its operations takes one counter. A spec's
     /// [`comp_cntr`](crate::QpSpec::comp_cntr) does this at creation, in a `Worker` too.
+    ///
+    /// # Errors
+    /// `InvalidState` after INIT, and `Busy` if one of `ops` has a counter. `InvalidInput` if `ops` is
+    /// empty, and `Unsupported` if the device cannot count it. `WrongDomain` if the counter is another
+    /// context's.
     #[doc(alias = "ibv_qp_attach_comp_cntr", alias = "ibv_qp_attach_comp_cntr_attr")]
     pub fn attach_comp_cntr(&self, counter: &CompCntr, ops: CompCntrOps) -> Result<()> {
         let context = self.context();

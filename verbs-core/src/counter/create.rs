@@ -34,8 +34,10 @@ pub struct CompCntrCaps {
 }
 
 impl Context {
-    /// The limits of the device's counters. That is `Unsupported` if it has none, and before
-    /// rdma-core 65; the error says which.
+    /// The limits of the device's counters.
+    ///
+    /// # Errors
+    /// `Unsupported` if it has none, and before rdma-core 65; the error says which.
     #[doc(alias = "ibv_query_comp_cntr_caps")]
     pub fn comp_cntr_caps(&self) -> Result<CompCntrCaps> {
         const VERB: &str = "ibv_query_comp_cntr_caps";
@@ -57,6 +59,10 @@ impl Context {
     }
 
     /// Creates a counter, with both counts at 0.
+    ///
+    /// # Errors
+    /// `Unsupported` if the device has no counters of that kind, and before rdma-core 65. `OutOfMemory`
+    /// if all are in use.
     #[doc(alias = "ibv_create_comp_cntr", alias = "ibv_comp_cntr_init_attr")]
     pub fn create_comp_cntr(&self, kind: CompCntrType) -> Result<CompCntr> {
         let create = self.verbs().ibv_create_comp_cntr.named();

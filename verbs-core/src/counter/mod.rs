@@ -31,14 +31,25 @@ const SETTLING: Duration = Duration::from_secs(1);
 /// A count says how many, never which, so it frees no buffer: a [`Worker`](crate::Worker) still
 /// reports every request, and must still be polled.
 ///
-/// ```no_run
-/// # use verbs_core::{prelude::*, CompCntrOps, CompCntrType, QpSpec};
-/// # fn example(worker: &mut Worker, spec: QpSpec) -> verbs_core::Result<()> {
-/// let writes = worker.context().create_comp_cntr(CompCntrType::REQUESTS)?;
-/// let qp = worker.create_qp(spec.comp_cntr(&writes, CompCntrOps::REMOTE_WRITE))?;
+#[cfg_attr(rdma_core_65, doc = "```")]
+#[cfg_attr(not(rdma_core_65), doc = "```no_run")]
+/// # use verbs_doctest::*;
+/// # use_rdma_core_65();
+/// # let Rig { ctx, pd, mut worker, .. } = rig("efa");
+/// # let inbox = pd.alloc_region(4096, Access::REMOTE_WRITE)?;
+/// use rdma_verbs::efa::Srd;
+/// use rdma_verbs::{CompCntrOps, CompCntrType};
+///
+/// let writes = ctx.create_comp_cntr(CompCntrType::REQUESTS)?;
+/// let qp = worker.create_qp(Srd::new().comp_cntr(&writes, CompCntrOps::REMOTE_WRITE))?;
 /// // Connect, and let the peer write 64 pages, in any order.
-/// writes.wait(64, std::time::Duration::from_secs(5))?;
-/// # Ok(()) }
+/// # let peer = worker.create_qp(Srd::new())?;
+/// # worker.connect(peer, &worker.endpoint(qp)?)?;
+/// # worker.connect(qp, &worker.endpoint(peer)?)?;
+/// # for _ in 0..64 { worker.post(peer, Op::write(pd.alloc_buf(4096)?, inbox.remote()), 0)?; }
+/// # worker.flush();
+/// assert_eq!(writes.wait(64, Duration::from_secs(5))?, 64);
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[doc(alias = "ibv_comp_cntr")]
 #[derive(Clone)]
@@ -71,6 +82,9 @@ impl CompCntr {
 
     /// The count of successes. The data of the operations that it includes is visible afterwards.
     /// It makes no system call.
+    ///
+    /// # Errors
+    /// `Unsupported` if the count is in memory that the CPU cannot read.
     #[doc(alias = "ibv_read_comp_cntr")]
     #[inline]
     pub fn read(&self) -> Result<u64> {
@@ -78,6 +92,9 @@ impl CompCntr {
     }
 
     /// The count of failures.
+    ///
+    /// # Errors
+    /// Those of [`read`](Self::read).
     #[doc(alias = "ibv_read_err_comp_cntr")]
     #[inline]
     pub fn read_err(&self) -> Result<u64> {
@@ -88,12 +105,18 @@ impl CompCntr {
     ///
     /// A device may apply a change late. This method and the next three return once it shows, so
     /// that a [`wait`](Self::wait) never takes the old count for a new one.
+    ///
+    /// # Errors
+    /// `InvalidInput` above [`max_value`](Self::max_value).
     #[doc(alias = "ibv_set_comp_cntr")]
     pub fn set(&self, value: u64) -> Result<()> {
         self.change(&self.context().verbs().ibv_set_comp_cntr, value, Self::read, Some(value))
     }
 
     /// Sets the count of failures. A wait that starts afterwards does not take that for a failure.
+    ///
+    /// # Errors
+    /// `InvalidInput` above [`max_value`](Self::max_value).
     #[doc(alias = "ibv_set_err_comp_cntr")]
     pub fn set_err(&self, value: u64) -> Result<()> {
         let set = &self.context().verbs().ibv_set_err_comp_cntr;
@@ -103,12 +126,18 @@ impl CompCntr {
     }
 
     /// Adds to the count of successes.
+    ///
+    /// # Errors
+    /// `InvalidInput` above [`max_value`](Self::max_value).
     #[doc(alias = "ibv_inc_comp_cntr")]
     pub fn inc(&self, amount: u64) -> Result<()> {
         self.change(&self.context().verbs().ibv_inc_comp_cntr, amount, Self::read, None)
     }
 
     /// Adds to the count of failures, which also ends any [`wait`](Self::wait).
+    ///
+    /// # Errors
+    /// `InvalidInput` above [`max_value`](Self::max_value).
     #[doc(alias = "ibv_inc_err_comp_cntr")]
     pub fn inc_err(&self, amount: u64) -> Result<()> {
         self.change(&self.context().verbs().ibv_inc_err_comp_cntr, amount, Self::read_err, None)
@@ -120,8 +149,10 @@ impl CompCntr {
         self.0.handle.raw().cast()
     }
 
-    /// Destroys the counter now and reports a failure, which dropping does not. It is `Busy` while a
-    /// clone, a spec or a queue pair has it; the last of them then destroys it.
+    /// Destroys the counter now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a clone, a spec or a queue pair has it; the last of them then destroys it.
     #[doc(alias = "ibv_destroy_comp_cntr")]
     pub fn close(self) -> Result<()> {
         sole_owner(self.0, "counter")?.handle.close()

@@ -15,6 +15,9 @@ impl CompCntr {
     ///
     /// `target` is a running total, which may exceed [`max_value`](Self::max_value). The two are
     /// compared around the wrap, so they must lie less than half the counter's range apart.
+    ///
+    /// # Errors
+    /// Those of [`read`](Self::read).
     #[inline]
     pub fn has_reached(&self, target: u64) -> Result<bool> {
         Ok(reached(self.read()?, target, self.max_value()))
@@ -23,12 +26,12 @@ impl CompCntr {
     /// Waits until the count [has reached](Self::has_reached) `target`, and returns the count. The
     /// data of the operations that it includes is visible afterwards.
     ///
-    /// It ends early with [`RequestFailed`](ErrorKind::RequestFailed) if the count of failures has
-    /// moved since it was last set, or since a wait last said so. After `timeout` it fails with
-    /// [`TimedOut`](ErrorKind::TimedOut).
-    ///
     /// Counters raise no events, so it spins briefly and then polls between naps of up to a
     /// millisecond. It drives no worker: [flush](crate::Worker::flush) your own requests first.
+    ///
+    /// # Errors
+    /// `RequestFailed` as soon as the count of failures has moved since it was last set, or since a wait
+    /// last said so. `TimedOut` after `timeout`, and those of [`read`](Self::read).
     pub fn wait(&self, target: u64, timeout: Duration) -> Result<u64> {
         let errors_seen = self.0.errors_seen.load(Ordering::Relaxed);
         let (deadline, mut naps) = (Deadline::after(timeout), Naps::default());

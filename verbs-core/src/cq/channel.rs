@@ -14,6 +14,28 @@ use crate::sys::{self, fd};
 
 /// Carries the events of [armed](crate::CompletionQueue::arm) completion queues. Clones share the
 /// one channel. Its [`AsFd`] descriptor is non-blocking, and readable while an event is waiting.
+///
+/// A [`Worker`](crate::Worker) does all this in its `wait`. In the raw tier:
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, pd, .. } = rig("mlx5");
+/// # use rdma_verbs::{Qp, QpAttr, QpState, raw::RecvWr};
+/// use rdma_verbs::raw::Wc;
+///
+/// let channel = ctx.create_comp_channel()?;
+/// let cq = ctx.create_cq(CqOptions::new(64).channel(&channel))?;
+/// # let qp = Qp::builder(&pd, Rc::new(), &cq).build()?;
+/// # qp.start()?;
+/// # unsafe { qp.post_recv(&mut [RecvWr::new(1, &[])]) }?;
+/// cq.arm()?;
+/// // Poll once more before the sleep: what came before the arming raises no event.
+/// if cq.poll(&mut [Wc::default()])?.is_empty() {
+/// #   qp.modify(&QpAttr::to(QpState::ERROR))?;
+///     assert_eq!(channel.wait_event(Duration::from_secs(5))?, cq.id());
+/// }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_comp_channel")]
 #[derive(Clone, Debug)]
 pub struct CompChannel(Arc<Inner>);
@@ -29,6 +51,9 @@ struct Inner {
 
 impl Context {
     /// Creates a completion channel, for several queues to share.
+    ///
+    /// # Errors
+    /// `DescriptorLimit` if the process has no descriptor to spare.
     #[doc(alias = "ibv_create_comp_channel")]
     pub fn create_comp_channel(&self) -> Result<CompChannel> {
         let create = self.verbs().ibv_create_comp_channel.get()?;
@@ -52,6 +77,9 @@ impl CompChannel {
 
     /// Takes the next event, if one is waiting, and returns [the id of its
     /// queue](crate::CompletionQueue::id). It is already acknowledged, so it never delays a destroy.
+    ///
+    /// # Errors
+    /// `DeviceGone` once the device has been removed.
     #[doc(alias = "ibv_get_cq_event", alias = "ibv_ack_cq_events")]
     pub fn poll_event(&self) -> Result<Option<ObjectId>> {
         let event = self.read_event()?;
@@ -76,7 +104,10 @@ impl CompChannel {
         }))
     }
 
-    /// Sleeps until the next event, or fails with `TimedOut`.
+    /// Sleeps until the next event.
+    ///
+    /// # Errors
+    /// `TimedOut` after `timeout`, and those of [`poll_event`](Self::poll_event).
     pub fn wait_event(&self, timeout: Duration) -> Result<ObjectId> {
         fd::wait_for(self.as_fd(), timeout, || self.poll_event())
     }
@@ -86,8 +117,10 @@ impl CompChannel {
         self.raw().cast()
     }
 
-    /// Destroys the channel now and reports a failure, which dropping does not. It is `Busy` while
-    /// a clone or a queue uses it; the last of them then destroys it.
+    /// Destroys the channel now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a queue uses it; the last of them then destroys it.
     #[doc(alias = "ibv_destroy_comp_channel")]
     pub fn close(self) -> Result<()> {
         sole_owner(self.0, "completion channel")?.handle.close()

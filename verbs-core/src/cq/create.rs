@@ -18,6 +18,16 @@ use crate::sys::{self, inline};
 ///
 /// By default the queue is extended where the provider has that, and has a channel of its own
 /// where the device has events, so that a wait can sleep.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, .. } = rig("mlx5");
+/// let stamped = ctx.create_cq(CqOptions::new(1024).timestamps())?;
+/// // For a thread that only ever spins, and has the queue to itself.
+/// let polled = ctx.create_cq(CqOptions::new(1024).no_channel().single_threaded())?;
+/// assert!(stamped.channel().is_some() && polled.channel().is_none());
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_cq_init_attr_ex")]
 #[derive(Clone, Debug)]
 #[must_use]
@@ -81,17 +91,20 @@ impl CqOptions {
     }
 
     /// Stamps completions with the [device's clock](Context::read_clock).
+    #[doc(alias = "IBV_WC_EX_WITH_COMPLETION_TIMESTAMP")]
     pub fn timestamps(self) -> Self {
         Self { timestamps: true, ..self }
     }
 
     /// Stamps completions with the time of day. On mlx5 that needs rdma-core 65.
+    #[doc(alias = "IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK")]
     pub fn wall_clock(self) -> Self {
         Self { wall_clock: true, ..self }
     }
 
     /// Drops its lock. A [`Worker`](crate::Worker) can use such a queue; QPs outside one need an
     /// `unsafe` constructor.
+    #[doc(alias = "IBV_CREATE_CQ_ATTR_SINGLE_THREADED")]
     pub fn single_threaded(self) -> Self {
         Self { single_threaded: true, ..self }
     }
@@ -218,6 +231,11 @@ pub struct CqExtra {
 
 impl Context {
     /// Creates a completion queue, from a number of entries or from [`CqOptions`].
+    ///
+    /// # Errors
+    /// `InvalidInput` if the size or the completion vector is beyond the device's limits, or the options
+    /// contradict each other. `Unsupported` for an option that the device lacks. `WrongDomain` if the
+    /// channel or the parent domain is another context's.
     #[doc(alias = "ibv_create_cq", alias = "ibv_create_cq_ex")]
     pub fn create_cq(&self, options: impl Into<CqOptions>) -> Result<Cq> {
         let options = options.into();

@@ -63,6 +63,11 @@ pub trait CompletionQueue {
     }
 
     /// Takes up to `into.len()` completions, and returns them.
+    ///
+    /// # Errors
+    /// `Unsupported` if the library must not poll this queue, as on Gaudi or with compressed CQEs.
+    /// `Other` if the provider cannot read an entry. A failed work request is a completion, and no
+    /// error.
     #[doc(alias = "ibv_poll_cq")]
     #[inline]
     fn poll<'a>(&self, into: &'a mut [Wc]) -> Result<&'a [Wc]> {
@@ -75,6 +80,24 @@ pub trait CompletionQueue {
     }
 
     /// Starts reading completions in place, at the first one. `None` if the queue is empty.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { ctx, pd, .. } = rig("mlx5");
+    /// # let cq = ctx.create_cq(16)?;
+    /// # let qp = rdma_verbs::Qp::builder(&pd, Rc::new(), &cq).build()?;
+    /// // SAFETY: the loop only reads completions, and no other thread uses the queue.
+    /// let mut current = unsafe { cq.start_poll() }?;
+    /// while let Some(poll) = current {
+    ///     println!("request {} ended with {}", poll.wr_id(), poll.status());
+    ///     current = poll.next()?;
+    /// }
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `Unsupported` unless the queue [is extended](Self::is_extended), and those of
+    /// [`poll`](Self::poll).
     ///
     /// # Safety
     /// The provider holds a spinlock until the [`Poll`] is dropped. Until then this thread must not
@@ -91,12 +114,18 @@ pub trait CompletionQueue {
 
     /// Asks for one event on the channel at the next completion. Completions that are already in
     /// the queue may raise none, so poll after arming and before sleeping.
+    ///
+    /// # Errors
+    /// `InvalidState` if the queue has no channel, and `Unsupported` if the device has no events.
     #[doc(alias = "ibv_req_notify_cq")]
     fn arm(&self) -> Result<()> {
         self.as_cq().request_event(false)
     }
 
     /// As [`arm`](Self::arm), but only for an error or a receive that its sender marked solicited.
+    ///
+    /// # Errors
+    /// Those of [`arm`](Self::arm).
     fn arm_solicited(&self) -> Result<()> {
         self.as_cq().request_event(true)
     }
@@ -117,9 +146,22 @@ type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) ->
 type StartPoll = unsafe extern "C" fn(*mut sys::ibv_cq_ex, *mut sys::ibv_poll_cq_attr) -> c_int;
 pub(crate) type NextPoll = unsafe extern "C" fn(*mut sys::ibv_cq_ex) -> c_int;
 
-/// A completion queue. Its verbs are those of [`CompletionQueue`].
+/// A completion queue (CQ), where the device reports each work request that has ended. Its verbs are
+/// those of [`CompletionQueue`].
 ///
 /// There is only ever one handle, so whoever is given it by value knows that nobody else polls.
+///
+/// Give it to a [`Worker`](crate::Worker), or in the raw tier to a [`Qp`](crate::Qp), whose example
+/// polls one.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, pd, .. } = rig("mlx5");
+/// let cq = ctx.create_cq(500)?;
+/// assert!(cq.capacity() >= 500);
+/// let worker = Worker::new(&pd, cq)?;
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_cq", alias = "ibv_cq_ex")]
 pub struct Cq {
     raw: *mut sys::ibv_cq,
@@ -192,8 +234,10 @@ impl Cq {
         self.raw.cast()
     }
 
-    /// Destroys the queue now and reports a failure, which dropping does not. It is `Busy` while a
-    /// QP uses it; the last of them then destroys it.
+    /// Destroys the queue now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a QP uses it; the last of them then destroys it.
     #[doc(alias = "ibv_destroy_cq")]
     pub fn close(self) -> Result<()> {
         sole_owner(self.core, "completion queue")?.handle.close()

@@ -145,6 +145,9 @@ impl<'cq> Poll<'cq> {
     }
 
     /// Moves to the next completion. If there is none, the poll has ended.
+    ///
+    /// # Errors
+    /// `Other` if the provider cannot read the entry. The poll has ended then too.
     #[doc(alias = "ibv_next_poll")]
     #[inline]
     pub fn next(self) -> Result<Option<Self>> {
@@ -196,12 +199,14 @@ impl<'cq> Poll<'cq> {
     }
 
     /// The local QP's number.
+    #[doc(alias = "ibv_wc_read_qp_num")]
     #[inline]
     pub fn qp_num(&self) -> u32 {
         read!(self, read_qp_num)
     }
 
     /// The vendor's code for a failure.
+    #[doc(alias = "ibv_wc_read_vendor_err")]
     #[inline]
     pub fn vendor_err(&self) -> u32 {
         read!(self, read_vendor_err)
@@ -209,36 +214,42 @@ impl<'cq> Poll<'cq> {
 
     /// What completed. On EFA an RDMA read reports `SEND`. On irdma with timestamps, a receive
     /// reports what its sender posted: `SEND` or `RDMA_WRITE`.
+    #[doc(alias = "ibv_wc_read_opcode")]
     #[inline]
     pub fn opcode(&self) -> Option<WcOpcode> {
         self.when_ok(|| WcOpcode::from_raw(read!(self, read_opcode)))
     }
 
     /// The bytes that a receive or a read brought. On UD that includes 40 for the GRH.
+    #[doc(alias = "ibv_wc_read_byte_len")]
     #[inline]
     pub fn byte_len(&self) -> Option<u32> {
         self.when_ok(|| read!(self, read_byte_len))
     }
 
     /// What else the completion has.
+    #[doc(alias = "ibv_wc_read_wc_flags")]
     #[inline]
     pub fn flags(&self) -> Option<WcFlags> {
         self.when_ok(|| WcFlags::from_bits_retain(read!(self, read_wc_flags)))
     }
 
     /// The immediate value, in host byte order.
+    #[doc(alias = "ibv_wc_read_imm_data")]
     #[inline]
     pub fn imm(&self) -> Option<u32> {
         self.flags()?.contains(WcFlags::WITH_IMM).then(|| self.imm_unchecked())
     }
 
     /// The number of the QP that sent a datagram.
+    #[doc(alias = "ibv_wc_read_src_qp")]
     #[inline]
     pub fn src_qp(&self) -> Option<u32> {
         self.when_ok(|| read!(self, read_src_qp))
     }
 
     /// The LID that a datagram came from. On EFA it is the number of the sender's address handle.
+    #[doc(alias = "ibv_wc_read_slid")]
     #[inline]
     pub fn slid(&self) -> Option<u16> {
         self.when_ok(|| read!(self, read_slid) as u16).filter(|_| self.cq.has_source_lid)
@@ -246,6 +257,7 @@ impl<'cq> Poll<'cq> {
 
     /// The service level that a datagram came with, on InfiniBand. On Ethernet mlx5 puts the
     /// packet's type here, so a reply must not copy it.
+    #[doc(alias = "ibv_wc_read_sl")]
     #[inline]
     pub fn service_level(&self) -> Option<u8> {
         self.when_ok(|| read!(self, read_sl)).filter(|_| self.cq.has_source_lid)

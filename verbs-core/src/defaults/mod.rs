@@ -5,10 +5,11 @@
 //! `VERBS_GID_SUBNET`, `VERBS_TRAFFIC_CLASS`, `VERBS_SERVICE_LEVEL` and `VERBS_PKEY`, which the manual's
 //! page on addresses describes. The program's own choice wins.
 //!
-//! ```no_run
-//! let device = verbs_core::defaults::device()?;
+//! ```
+//! # verbs_doctest::plug("mlx5");
+//! let device = rdma_verbs::defaults::device()?;
 //! println!("using {}, since {}", device.value.name(), device.reason);
-//! # Ok::<(), verbs_core::Error>(())
+//! # Ok::<(), rdma_verbs::Error>(())
 //! ```
 
 mod device;
@@ -18,6 +19,7 @@ mod namespace;
 mod port;
 
 pub(crate) use environment::Inherited;
+#[doc(hidden)] // For the `verbs` command.
 pub use environment::{Variable, variables};
 pub(crate) use gid::{GidTable, Wanted};
 pub(crate) use port::{choose_pkey, settle};
@@ -47,16 +49,25 @@ impl<T> Chosen<T> {
 }
 
 /// Opens the device of [`Context::open_first`].
+///
+/// # Errors
+/// Those of [`Context::open_first`].
 pub fn device() -> Result<Chosen<Context>> {
     device::choose_device(&Device::list()?, |_| true, Device::open)?.ok_or_else(no_devices)
 }
 
 /// The port of [`Context::default_port`].
+///
+/// # Errors
+/// Those of [`Context::default_port`].
 pub fn port(context: &Context) -> Result<Chosen<PortAttr>> {
     port::choose_port(context, &port::unchosen())
 }
 
 /// The GID of [`Context::default_gid`].
+///
+/// # Errors
+/// Those of [`Context::default_gid`].
 pub fn gid(context: &Context, port: u8) -> Result<Chosen<GidEntry>> {
     let port = context.query_port(port)?;
     let inherited = Inherited { gid_subnet: environment::gid_subnet()?, ..Inherited::default() };
@@ -65,6 +76,10 @@ pub fn gid(context: &Context, port: u8) -> Result<Chosen<GidEntry>> {
 
 /// The P_Key that queue pairs on `port` use unless told otherwise: that of `VERBS_PKEY`, or else
 /// the first full membership, or else the first limited one.
+///
+/// # Errors
+/// `Unreachable` if the port has no P_Key, or not that of `VERBS_PKEY`. `InvalidInput` if the device has
+/// no such port, or the variable is malformed.
 pub fn pkey(context: &Context, port: u8) -> Result<Chosen<PkeyEntry>> {
     let port = context.query_port(port)?;
     let inherited = Inherited { pkey: environment::pkey()?, ..Inherited::default() };

@@ -23,6 +23,16 @@ use crate::sys::{self, call, fd};
 /// is waiting. It is only for waiting on, and need not be the C context's `async_fd`: a
 /// [`Worker`](crate::Worker) that closes a queue pair on an SRQ reads the kernel's events, and keeps
 /// them for [`Self::poll_event`].
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # plug("mlx5");
+/// let ctx = Context::open("mlx5_0")?; // or Context::open_first()
+/// let port = ctx.default_port()?;
+/// println!("port {} is {} on {}, for up to {} QPs", port.port, port.state, port.link_layer, ctx.attr().max_qp);
+/// let (pd, cq) = (ctx.alloc_pd()?, ctx.create_cq(256)?);
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_context")]
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
@@ -60,6 +70,10 @@ struct Parents {
 
 impl Context {
     /// Opens the device called `name`.
+    ///
+    /// # Errors
+    /// Those of [`Device::find`] and [`Device::open`].
+    #[doc(alias = "ibv_open_device")]
     pub fn open(name: &str) -> Result<Self> {
         Device::find(name)?.open()
     }
@@ -67,6 +81,11 @@ impl Context {
     /// Opens the device that `VERBS_DEVICE` names, or else the first that can move data and has a
     /// port that [can carry this process's traffic](Self::default_port). Failing that, it is the
     /// first with an active port, or the first that opens at all.
+    ///
+    /// # Errors
+    /// Those of [`Device::list`], and if no device opens, the first one's from [`Device::open`].
+    /// `InvalidInput` if `VERBS_DEVICE` is malformed or names a port that the device lacks, and
+    /// `NoDevice` if it names no device.
     pub fn open_first() -> Result<Self> {
         Ok(crate::defaults::device()?.value)
     }
@@ -94,6 +113,9 @@ impl Context {
     }
 
     /// The device's free-running clock, in the ticks that completion timestamps use.
+    ///
+    /// # Errors
+    /// `Unsupported` if the device has no clock that a program can read.
     #[doc(alias = "ibv_query_rt_values_ex")]
     pub fn read_clock(&self) -> Result<u64> {
         let comp_mask = sys::IBV_VALUES_MASK_RAW_CLOCK;
@@ -111,8 +133,10 @@ impl Context {
         self.raw().cast()
     }
 
-    /// Closes the device now and reports a failure, which dropping does not. It is `Busy` while a
-    /// clone or a child is alive; the last of them then closes it.
+    /// Closes the device now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a child is alive; the last of them then closes it.
     #[doc(alias = "ibv_close_device")]
     pub fn close(self) -> Result<()> {
         sole_owner(self.0, "context")?.close()
@@ -257,6 +281,11 @@ impl fmt::Debug for Context {
 
 impl Device {
     /// Opens the device.
+    ///
+    /// # Errors
+    /// `PermissionDenied` without access to its node in `/dev/infiniband`, and `DeviceGone` if it has
+    /// been removed since it was listed. `Unsupported` for mlx5 with `MLX5_SINGLE_THREADED=1`, and
+    /// `Busy` for a Gaudi that is open already.
     #[doc(alias = "ibv_open_device")]
     pub fn open(&self) -> Result<Context> {
         let open = self.library().verbs.ibv_open_device.get()?;

@@ -13,6 +13,22 @@ use crate::sys::fd::{self, Deadline};
 /// An asynchronous event, with the port number or the id of the object that it is about.
 ///
 /// It is already acknowledged, so holding one never delays a destroy.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { nic, ctx, .. } = rig("mlx5");
+/// # nic.set_port_up(1, false);
+/// use rdma_verbs::AsyncEvent;
+///
+/// while let Some(event) = ctx.poll_event()? {
+///     match event {
+///         AsyncEvent::PortDown(port) => println!("port {port} is down: use another NIC"),
+///         AsyncEvent::DeviceFatal => break, // and drop everything on the device
+///         other => println!("{other:?}"),
+///     }
+/// }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_async_event")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -117,12 +133,19 @@ impl AsyncEvent {
 
 impl Context {
     /// Takes the next asynchronous event, if one is waiting.
+    ///
+    /// # Errors
+    /// `DeviceGone` once the device has been removed and its last event has been taken.
+    #[doc(alias = "ibv_ack_async_event")]
     #[doc(alias = "ibv_get_async_event")]
     pub fn poll_event(&self) -> Result<Option<AsyncEvent>> {
         self.held_events().next(|| self.read_event())
     }
 
-    /// Sleeps until the next asynchronous event, or fails with `TimedOut`.
+    /// Sleeps until the next asynchronous event.
+    ///
+    /// # Errors
+    /// `TimedOut` after `timeout`, and those of [`poll_event`](Self::poll_event).
     pub fn wait_event(&self, timeout: Duration) -> Result<AsyncEvent> {
         let (deadline, bell) = (Deadline::after(timeout), self.held_events().bell());
         loop {

@@ -139,6 +139,7 @@ pub struct GidEntry {
 
 impl GidEntry {
     /// Whether a socket with this local address sends from the entry's address and interface.
+    #[doc(hidden)] // For the `verbs` command.
     pub fn has_address(&self, local: SocketAddr) -> bool {
         let scope = match local {
             SocketAddr::V6(v6) if v6.scope_id() != 0 => Some(v6.scope_id()),
@@ -161,6 +162,19 @@ impl GidEntry {
 impl Context {
     /// The used slots of a port's GID table, as it is now. On RoCE it has the addresses of every
     /// network namespace.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { ctx, .. } = rig("mlx5:link=roce");
+    /// for entry in ctx.gids(1)? {
+    ///     println!("slot {} has {}, for {}", entry.index, entry.gid, entry.gid_type);
+    /// }
+    /// assert_eq!(ctx.default_gid(1)?.gid_type, rdma_verbs::GidType::ROCE_V2);
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if the device has no such port.
     #[doc(alias = "ibv_query_gid_table")]
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         self.gids_of(&self.query_port(port)?)
@@ -190,6 +204,9 @@ impl Context {
     }
 
     /// One slot of a port's GID table, or `None` if it is empty.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the device has no such port, or its table no such slot.
     #[doc(alias = "ibv_query_gid", alias = "ibv_query_gid_ex")]
     pub fn query_gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
         self.require_port(port)?;
@@ -224,6 +241,9 @@ impl Context {
 
     /// Those of [`gids`](Self::gids) that can carry this process's traffic: on RoCE, the addresses
     /// of the calling thread's network namespace whose interfaces are up.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the device has no such port.
     pub fn usable_gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         Ok(GidTable::read(self, &self.query_port(port)?)?.usable().cloned().collect())
     }
@@ -232,11 +252,18 @@ impl Context {
     /// peer. On RoCE it lies in `VERBS_GID_SUBNET`, and is [usable](Self::usable_gids) if any is.
     /// Of those it takes RoCE v2 before v1, routable before link-local, IPv4 before IPv6, then the
     /// lowest slot.
+    ///
+    /// # Errors
+    /// `Unreachable` if the port has no GID, or none in `VERBS_GID_SUBNET`. `InvalidInput` if the device
+    /// has no such port, or the variable is malformed.
     pub fn default_gid(&self, port: u8) -> Result<GidEntry> {
         Ok(defaults::gid(self, port)?.value)
     }
 
     /// As [`default_gid`](Self::default_gid), among the GIDs that `selector` allows.
+    ///
+    /// # Errors
+    /// `Unreachable` if the port has no such GID, and `InvalidInput` if the device has no such port.
     pub fn find_gid(&self, port: u8, selector: &GidSelector) -> Result<GidEntry> {
         let table = GidTable::read(self, &self.query_port(port)?)?;
         table.require(Wanted::new(Some(selector), &Inherited::default()))

@@ -40,6 +40,18 @@ use crate::sys::library::Library;
 use crate::sys::{self, call, descriptors};
 
 /// An RDMA device that can be opened.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # plug("mlx5,efa");
+/// use rdma_verbs::Device;
+///
+/// for device in Device::list()? {
+///     let ctx = device.open()?;
+///     println!("{} has {} ports, and is on node {:?}", device.name(), ctx.attr().ports, device.numa_node());
+/// }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_device")]
 #[derive(Clone)]
 pub struct Device {
@@ -77,6 +89,11 @@ impl Drop for List {
 impl Device {
     /// This machine's devices, sorted by name. The list is never empty: without a device, the
     /// error says what is missing.
+    ///
+    /// # Errors
+    /// `NoLibrary` without libibverbs, `NoKernelSupport` without the kernel's modules, `NoDevice` if the
+    /// kernel has no device, `NoProvider` if libibverbs has no provider for any, and `PermissionDenied`
+    /// if their nodes are missing, as in a container.
     #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> Result<Vec<Self>> {
         match list_devices(Library::system()?) {
@@ -87,6 +104,10 @@ impl Device {
     }
 
     /// The device called `name`.
+    ///
+    /// # Errors
+    /// `NoDevice` if none has that name. Otherwise those of [`list`](Self::list), also where only this
+    /// device lacks its provider or its node.
     pub fn find(name: &str) -> Result<Self> {
         let devices = Self::list()?;
         devices.iter().find(|device| device.name() == name).cloned().ok_or_else(|| {
@@ -101,6 +122,7 @@ impl Device {
     }
 
     /// The kernel's name for the device, such as `mlx5_0`.
+    #[doc(alias = "ibv_get_device_name")]
     pub fn name(&self) -> &str {
         &self.name
     }

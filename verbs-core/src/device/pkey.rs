@@ -35,6 +35,9 @@ pub(crate) fn require_partition(pkey: u16) -> Result<u16, &'static str> {
 
 impl Context {
     /// The partition key in a slot of the port's table.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the device has no such port, or its table no such slot.
     #[doc(alias = "ibv_query_pkey")]
     pub fn query_pkey(&self, port: u8, index: u16) -> Result<u16> {
         let slots = self.query_port(port)?.pkey_tbl_len;
@@ -46,12 +49,19 @@ impl Context {
     }
 
     /// The used slots of a port's partition table, as it is now.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the device has no such port.
     pub fn pkeys(&self, port: u8) -> Result<Vec<PkeyEntry>> {
         self.pkeys_of(&self.query_port(port)?).collect()
     }
 
     /// The port's entry for the partition of `pkey`, whose top bit does not matter. If the port is
     /// both a full and a limited member, it is the full one.
+    ///
+    /// # Errors
+    /// `Unreachable` if the port is not in that partition. `InvalidInput` for the keys 0 and `0x8000`,
+    /// and if the device has no such port.
     #[doc(alias = "ibv_get_pkey_index")]
     pub fn find_pkey(&self, port: u8, pkey: u16) -> Result<PkeyEntry> {
         self.find_pkey_of(&self.query_port(port)?, pkey)

@@ -117,6 +117,9 @@ impl Context {
     }
 
     /// The state of a port now.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the device has no such port. Ports count from 1.
     #[doc(alias = "ibv_query_port")]
     pub fn query_port(&self, port: u8) -> Result<PortAttr> {
         self.require_port(port)?;
@@ -147,6 +150,10 @@ impl Context {
     /// The port that queue pairs use unless told otherwise: the one that `VERBS_DEVICE` names, or
     /// else the first active one. One with a routable address in this network namespace, or with a
     /// full membership of a partition, comes before one without.
+    ///
+    /// # Errors
+    /// `Unreachable` if no port is active. `InvalidInput` if `VERBS_DEVICE` is malformed, or names a
+    /// port that the device lacks.
     pub fn default_port(&self) -> Result<PortAttr> {
         Ok(crate::defaults::port(self)?.value)
     }

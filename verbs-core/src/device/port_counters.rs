@@ -34,6 +34,22 @@ const TROUBLE: [&str; 20] = [
 ///
 /// It has InfiniBand's standard `counters` and the driver's own `hw_counters`. The kernel refreshes
 /// the latter at most every 10 ms.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { ctx, pd, mut worker, a, .. } = pair();
+/// # let inbox = pd.alloc_region(4096, Access::REMOTE_WRITE)?;
+/// let before = ctx.port_counters(1)?;
+/// worker.post(a, Op::write(pd.alloc_buf(4096)?, inbox.remote()), 0)?;
+/// worker.wait(Duration::from_secs(5))?;
+///
+/// let rise = ctx.port_counters(1)?.since(&before);
+/// assert!(rise.bytes_sent() >= Some(4096));
+/// for (name, count) in rise.errors() {
+///     println!("{name} rose by {count}");
+/// }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PortCounters {
     values: BTreeMap<String, u64>,
@@ -42,6 +58,10 @@ pub struct PortCounters {
 
 impl Context {
     /// Reads the counters of `port`. A driver may have none.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the device has no such port, and the kind of the errno if sysfs cannot be
+    /// listed. A single counter that cannot be read is only [`unreadable`](PortCounters::unreadable).
     #[doc(alias = "hw_counters")]
     pub fn port_counters(&self, port: u8) -> Result<PortCounters> {
         self.require_port(port)?;

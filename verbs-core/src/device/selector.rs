@@ -14,11 +14,12 @@ use crate::error::{Error, ErrorKind, Result};
 /// the earlier are preferred.
 ///
 /// ```
-/// # use verbs_core::{GidSelector, Rc};
+/// use rdma_verbs::{GidSelector, Rc};
+///
 /// let by_address = Rc::new().gid("192.0.2.7".parse()?);
 /// let by_subnet = Rc::new().gid("192.0.2.0/24,2001:db8::/32".parse()?);
 /// let by_interface = Rc::new().gid(GidSelector::interface("eth0.100"));
-/// # Ok::<(), verbs_core::Error>(())
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct GidSelector(Rule);
@@ -37,6 +38,9 @@ impl GidSelector {
     }
 
     /// A GID that shares its first `prefix_len` bits with `network`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the address has fewer bits than that.
     pub fn subnet(network: IpAddr, prefix_len: u8) -> Result<Self> {
         let subnet = Subnet::new(network, prefix_len).ok_or_else(|| {
             Error::new(ErrorKind::InvalidInput, format!("{network} has no {prefix_len} bits"))

@@ -21,7 +21,10 @@ use crate::sys;
 ///
 /// It is called on the thread that creates the queue, so on several at once.
 pub trait Allocator: Send + Sync + 'static {
-    /// Answers one request. An error is a refusal.
+    /// Answers one request.
+    ///
+    /// # Errors
+    /// Any error is a refusal, and becomes the cause of that `OutOfMemory`.
     fn allocate(&self, request: AllocRequest) -> Result<Allocation>;
 }
 

@@ -39,12 +39,19 @@ pub trait ProtectionDomain {
     /// A pool with no buffer out is idle. The idle pools of every domain in the process are
     /// released before a registration fails for lack of memory, and this domain's by
     /// [`release_idle_pools`](Self::release_idle_pools).
+    ///
+    /// # Errors
+    /// `MemoryLimit` if a new pool would exceed the locked-memory limit, and `OutOfMemory` if the host
+    /// or the device has no room for it. `MessageTooLong` from 4 GiB on.
     fn alloc_buf(&self, len: usize) -> Result<Buf> {
         let pd = self.as_pd();
         pd.0.bufs.get(&pd.0.core, len)
     }
 
     /// A [`Buf`] that holds a copy of `bytes`.
+    ///
+    /// # Errors
+    /// Those of [`alloc_buf`](Self::alloc_buf).
     fn buf_from(&self, bytes: &[u8]) -> Result<Buf> {
         let mut buf = self.as_pd().alloc_buf(bytes.len())?;
         buf.copy_from_slice(bytes);
@@ -55,14 +62,14 @@ pub trait ProtectionDomain {
     /// out, and returns their size in bytes. Later buffers come from new pools. A [`BufPool`] of
     /// your own is never released. [`BufPool::release_all_idle`] covers every domain.
     ///
-    /// ```no_run
-    /// # use verbs_core::prelude::*;
-    /// let pd = Context::open_first()?.alloc_pd()?;
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { pd, .. } = rig("mlx5");
     /// let buf = pd.alloc_buf(4096)?;
     /// assert_eq!(pd.release_idle_pools()?, 0);
     /// drop(buf);
     /// assert!(pd.release_idle_pools()? >= 4096);
-    /// # Ok::<(), verbs_core::Error>(())
+    /// # Ok::<(), rdma_verbs::Error>(())
     /// ```
     ///
     /// # Errors
@@ -71,19 +78,33 @@ pub trait ProtectionDomain {
         self.as_pd().0.bufs.release_idle()
     }
 
-    /// A pool of `count` buffers of `size` bytes, in one registration. Each buffer also takes 72
-    /// bytes of the heap, and a pool that the host has no room for is `OutOfMemory`.
+    /// A pool of `count` buffers of `size` bytes, in one registration. Each buffer also takes 72 bytes
+    /// of the heap.
+    ///
+    /// # Errors
+    /// `MemoryLimit` beyond the locked-memory limit, and `OutOfMemory` if the host or the device has no
+    /// room for it. `InvalidInput` if `count` is 0 or the total overflows, and `MessageTooLong` for a
+    /// `size` of 4 GiB or more.
     fn alloc_pool(&self, count: usize, size: usize) -> Result<BufPool> {
         BufPool::allocate(self.as_pd().core(), count, size, WhenFull::ReleaseIdle)
     }
 
     /// A zeroed [`Region`] of `len` bytes of host memory. See `Region` for other kinds of memory.
+    ///
+    /// # Errors
+    /// `MemoryLimit` beyond the locked-memory limit, and `OutOfMemory` if the host or the device has no
+    /// room for it. `InvalidInput` if `len` is 0. `Unsupported` or `InvalidInput` for an `access` that
+    /// the device lacks.
     #[doc(alias = "ibv_reg_mr")]
     fn alloc_region(&self, len: usize, access: Access) -> Result<Region> {
         Region::from_block(self.as_pd(), WhenFull::ReleaseIdle.run(|| Block::pages(len))?, access)
     }
 
     /// A shared receive queue for the raw tier.
+    ///
+    /// # Errors
+    /// `Unsupported` if the device has no SRQs, as on EFA. `InvalidInput` if the depth or the SGE count
+    /// is 0 or beyond the device's limit, and on a thread domain.
     #[doc(alias = "ibv_create_srq")]
     fn create_srq(&self, options: &SrqOptions) -> Result<Srq> {
         let pd = self.as_pd();
@@ -93,6 +114,10 @@ pub trait ProtectionDomain {
     }
 
     /// An address handle for the raw tier.
+    ///
+    /// # Errors
+    /// `Unreachable` if a RoCE peer's Ethernet address cannot be resolved. `InvalidInput` if the device
+    /// has no such port, or refuses the path.
     #[doc(alias = "ibv_create_ah")]
     fn create_ah(&self, attr: &AhAttr) -> Result<Ah> {
         Ah::new(self.as_pd().core(), attr)
@@ -111,8 +136,19 @@ macro_rules! forward_as_pd {
 
 forward_as_pd!(&T, Box<T>, Arc<T>, std::rc::Rc<T>);
 
-/// A protection domain. Clones share the one C object. Its verbs are those of
-/// [`ProtectionDomain`].
+/// A protection domain (PD): the queue pairs and memory regions that may be used together. Clones share
+/// the one C object. Its verbs are those of [`ProtectionDomain`].
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, .. } = rig("mlx5");
+/// let pd = ctx.alloc_pd()?;
+/// let message = pd.buf_from(b"hello")?; // for one request at a time
+/// let pool = pd.alloc_pool(64, 4096)?; // many such, in one registration
+/// let table = pd.alloc_region(1 << 20, Access::REMOTE_READ)?; // for peers to read
+/// let worker = Worker::new(&pd, ctx.create_cq(256)?)?;
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_pd")]
 #[derive(Clone)]
 pub struct Pd(Arc<Shared>);
@@ -197,8 +233,10 @@ impl Pd {
         self.core().raw().cast()
     }
 
-    /// Frees the domain now and reports a failure, which dropping does not. It is `Busy` while a
-    /// clone or a child is alive; the last of them then frees it.
+    /// Frees the domain now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a child is alive; the last of them then frees it.
     #[doc(alias = "ibv_dealloc_pd")]
     pub fn close(self) -> Result<()> {
         let Shared { bufs, core } = sole_owner(self.0, "protection domain")?;
@@ -225,6 +263,9 @@ impl fmt::Debug for Pd {
 
 impl Context {
     /// Allocates a protection domain.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the device has no more. `Busy` for a Gaudi context's second.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn alloc_pd(&self) -> Result<Pd> {
         let alloc = self.verbs().ibv_alloc_pd.get()?;

@@ -28,6 +28,9 @@ impl ThreadDomain {
     }
 
     /// Frees the thread domain now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// Those [of any verb](crate::Error#errors-of-any-verb).
     #[doc(alias = "ibv_dealloc_td")]
     pub fn close(self) -> Result<()> {
         self.handle.close()
@@ -36,6 +39,9 @@ impl ThreadDomain {
 
 impl Context {
     /// Allocates a thread domain.
+    ///
+    /// # Errors
+    /// `Unsupported` if the provider has none.
     #[doc(alias = "ibv_alloc_td")]
     pub fn alloc_td(&self) -> Result<ThreadDomain> {
         let mut attr = sys::ibv_td_init_attr::default();
@@ -62,13 +68,13 @@ pub(super) struct Parts {
 /// It goes wherever a [`Pd`] goes, and shares its keys with the domain that it is over: buffers
 /// and regions of either work with queues of the other.
 ///
-/// ```no_run
-/// # use verbs_core::prelude::*;
-/// # let ctx = Context::open_first()?;
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, .. } = rig("mlx5");
 /// let pd = ParentDomain::builder(&ctx.alloc_pd()?).thread_domain(ctx.alloc_td()?).build()?;
 /// let cq = ctx.create_cq(CqOptions::new(512).single_threaded())?;
 /// let worker = Worker::new(&pd, cq)?; // takes no lock to post or to poll
-/// # Ok::<(), verbs_core::Error>(())
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[doc(alias = "ibv_alloc_parent_domain")]
 #[derive(Clone, Debug)]
@@ -88,6 +94,9 @@ impl ParentDomain {
     }
 
     /// As [`Pd::close`].
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a child is alive; the last of them then frees it.
     pub fn close(self) -> Result<()> {
         self.0.close()
     }
@@ -146,6 +155,10 @@ impl ParentDomainBuilder {
     }
 
     /// Allocates the parent domain.
+    ///
+    /// # Errors
+    /// `Unsupported` if the provider has no parent domains, or none with allocators. `WrongDomain` if
+    /// the thread domain is another context's.
     pub fn build(self) -> Result<ParentDomain> {
         let Self { plain, thread_domain, allocator } = self;
         let (context, keys) = (plain.context().clone(), plain.keys);

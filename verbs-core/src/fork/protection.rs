@@ -34,7 +34,10 @@ pub(crate) fn before_opening() {
 }
 
 impl Library {
-    /// Whether this process can `fork` while a device uses its memory. It needs rdma-core 35.
+    /// Whether this process can `fork` while a device uses its memory.
+    ///
+    /// # Errors
+    /// `Unsupported` before rdma-core 35.
     #[doc(alias = "ibv_is_fork_initialized")]
     pub fn fork_status(&self) -> Result<ForkStatus> {
         let _turn = lock(TURN.get());
@@ -44,12 +47,13 @@ impl Library {
     /// Turns fork protection on, unless it is on already or is not needed. Call it before you open a
     /// device, and while no other thread uses libibverbs through another library.
     ///
-    /// ```no_run
-    /// # use verbs_core::{ForkStatus, Library};
+    /// ```
+    /// use rdma_verbs::{ForkStatus, Library};
+    ///
     /// let library = Library::system()?;
     /// library.fork_init()?;
     /// assert_ne!(library.fork_status()?, ForkStatus::DISABLED);
-    /// # Ok::<(), verbs_core::Error>(())
+    /// # Ok::<(), rdma_verbs::Error>(())
     /// ```
     ///
     /// # Errors

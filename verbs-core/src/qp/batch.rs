@@ -16,18 +16,30 @@ use crate::sys;
 /// Only on mlx5, EFA and rxe are those the provider's own calls. On other devices the batch collects
 /// its requests, and `complete` gives them to `ibv_post_send`.
 ///
-/// ```no_run
-/// # use verbs_core::{Qp, RemoteRegion, raw::*};
-/// # fn example(qp: &Qp, pages: &[Sge], to: RemoteRegion) -> verbs_core::Result<()> {
-/// // SAFETY: the pages stay registered and untouched until they complete, and the queue has room.
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, pd, .. } = rig("mlx5");
+/// # let cq = ctx.create_cq(16)?;
+/// # let qp = rdma_verbs::Qp::builder(&pd, Rc::new(), &cq).build()?;
+/// # qp.connect(&qp.endpoint()?)?;
+/// # let (from, inbox) = (pd.alloc_region(4 * 4096, Access::empty())?, pd.alloc_region(4 * 4096, Access::REMOTE_WRITE)?);
+/// # let to = inbox.remote();
+/// use rdma_verbs::raw::{SendFlags, SendWr};
+///
+/// // SAFETY: `from` stays registered until the last request completes, and the queue has room.
 /// unsafe {
 ///     let mut batch = qp.batch()?;
-///     for (index, page) in (0..).zip(pages) {
-///         batch.push(SendWr::write(index, &[*page], to.address() + index * 4096, to.key()));
+///     for page in 0..4 {
+///         let sge = [from.slice(page * 4096..(page + 1) * 4096)?.sge()?];
+///         let write = SendWr::write(0, &sge, to.address() + page as u64 * 4096, to.key());
+///         batch.push(if page == 3 { write.flags(SendFlags::SIGNALED) } else { write });
 ///     }
-///     batch.complete()
+///     batch.complete()?;
 /// }
-/// # }
+/// # let mut wc = [rdma_verbs::raw::Wc::default()];
+/// # while cq.poll(&mut wc)?.is_empty() {}
+/// # assert!(wc[0].status().is_success());
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[doc(alias = "ibv_wr_start", alias = "ibv_wr_abort")]
 #[derive(Debug)]
@@ -164,7 +176,10 @@ impl Builder {
 }
 
 impl Qp {
-    /// Starts a batch. That is `Unsupported` unless the queue pair [is extended](Self::is_extended).
+    /// Starts a batch.
+    ///
+    /// # Errors
+    /// `Unsupported` unless the queue pair [is extended](Self::is_extended).
     ///
     /// # Safety
     /// The provider holds a spinlock until the batch is completed or dropped. Until then this thread
@@ -208,6 +223,8 @@ impl Batch<'_> {
     /// - The operation is among the queue pair's [`ops`](super::QpCaps::ops).
     /// - The request is [addressed](SendWr::to) if and only if the transport is not connected.
     /// - The send queue has room. On a full one libmlx5 overwrites a request that is in flight.
+    #[doc(alias = "ibv_wr_send", alias = "ibv_wr_rdma_write")]
+    #[doc(alias = "ibv_wr_rdma_read", alias = "ibv_wr_set_sge")]
     #[inline(always)]
     pub unsafe fn push(&mut self, request: SendWr<'_>) {
         let (qp, wr) = (self.raw, &request.raw);
@@ -258,6 +275,10 @@ impl Batch<'_> {
     /// After an error, mlx5 and EFA have posted nothing. rxe can fail at the doorbell with the
     /// requests queued, and other providers may have posted some, so there their memory is free only
     /// once the queue pair is destroyed.
+    ///
+    /// # Errors
+    /// `TooManySges`, `InlineTooLong` or `QueueFull`. `Unsupported` for SGEs of unequal size on rxe
+    /// before rdma-core 64.
     #[doc(alias = "ibv_wr_complete")]
     #[inline]
     pub fn complete(self) -> Result<()> {

@@ -30,12 +30,15 @@ pub struct QpBuilder {
 impl Qp {
     /// Starts a queue pair whose sends and receives complete on `cq`.
     ///
-    /// ```no_run
-    /// # use verbs_core::{prelude::*, Qp};
-    /// # let ctx = Context::open_first()?;
-    /// let (pd, cq) = (ctx.alloc_pd()?, ctx.create_cq(256)?);
-    /// let qp = Qp::builder(&pd, Rc::new().send_depth(64), &cq).build()?;
-    /// # Ok::<(), verbs_core::Error>(())
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { ctx, pd, .. } = rig("mlx5");
+    /// use rdma_verbs::Qp;
+    ///
+    /// let (sends, receives) = (ctx.create_cq(64)?, ctx.create_cq(128)?);
+    /// let qp = Qp::builder(&pd, Rc::new().send_depth(64), &sends).recv_cq(&receives).build()?;
+    /// assert!(qp.caps().send_depth >= 64);
+    /// # Ok::<(), rdma_verbs::Error>(())
     /// ```
     pub fn builder(
         pd: &(impl ProtectionDomain + ?Sized),
@@ -90,7 +93,14 @@ impl QpBuilder {
         Self { in_worker: true, ..self }
     }
 
-    /// Creates the queue pair, in RESET. A thread domain or a single-threaded CQ is refused.
+    /// Creates the queue pair, in RESET.
+    ///
+    /// # Errors
+    /// - `Unsupported` if the device lacks the transport, an operation or an option.
+    /// - `InvalidInput` for a value of the spec that is beyond the device's limits, a malformed
+    ///   variable of the operator's, a thread domain or a single-threaded CQ.
+    /// - `WrongDomain` if a CQ, the SRQ or a counter is another context's, or the SRQ another
+    ///   domain's.
     #[doc(alias = "ibv_create_qp", alias = "ibv_create_qp_ex")]
     pub fn build(self) -> Result<Qp> {
         const INSTEAD: &str = "QpBuilder::build_unchecked";
@@ -108,6 +118,9 @@ impl QpBuilder {
     }
 
     /// Creates the queue pair even on a thread domain or a single-threaded CQ.
+    ///
+    /// # Errors
+    /// Those of [`build`](Self::build), except for the thread domain and the CQ's lock.
     ///
     /// # Safety
     /// One thread at a time uses or drops the queues of that thread domain, those CQs and all their

@@ -13,6 +13,11 @@ impl Qp {
     ///
     /// A connection then comes from the GID that this announces. So a side that has its peer's
     /// endpoint should [`connect`](Self::connect) first, which takes the GID that routes to the peer.
+    ///
+    /// # Errors
+    /// `Unreachable` if the port is not active, or lacks the GID or the P_Key to use. `Unsupported` on
+    /// iWARP, which connects only through the connection manager. `InvalidState` for a DC target that
+    /// has not been [started](Self::start).
     pub fn endpoint(&self) -> Result<Endpoint> {
         if self.context().quirks().hides_qp_numbers {
             let cause = "peers know an hbl QP by a hardware number that only libhbl can tell";
@@ -58,12 +63,21 @@ impl Qp {
 
     /// Takes the queue pair out of RESET, if it is there, so that it takes receives. A connected
     /// transport stops in INIT; the others are then ready for use.
+    ///
+    /// # Errors
+    /// `Unreachable` if the port lacks the GID or the P_Key to use, and those of
+    /// [`modify`](Self::modify).
     pub fn start(&self) -> Result<()> {
         self.start_locked(&mut lock(&self.route))
     }
 
     /// Connects an RC or UC queue pair to `peer`, and takes it to RTS. The peer does the same with
     /// this side's [`endpoint`](Self::endpoint). What is sent before it has, RC retries.
+    ///
+    /// # Errors
+    /// `InvalidState` if it has been connected before, `InvalidInput` if its transport has no
+    /// connections, and `Unsupported` on iWARP. Otherwise those of [`path_to`](Self::path_to) and
+    /// [`modify`](Self::modify).
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         self.connect_with(peer, |attr| self.modify(attr))
     }
@@ -110,6 +124,10 @@ impl Qp {
 
     /// The path from this queue pair to `peer`, as its spec would have it: for an address handle,
     /// or for connecting by hand.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the endpoint is malformed, or of another transport. `Unreachable` if the port
+    /// is not active, or the two sides' link layers or addresses do not go together.
     pub fn path_to(&self, peer: &Endpoint) -> Result<AhAttr> {
         Ok(self.route_to(peer)?.1)
     }

@@ -78,8 +78,32 @@ pub struct QpCaps {
     pub max_rdma_len: u32,
 }
 
-/// A queue pair, for the raw tier. Creating, connecting and querying it is safe; posting is not.
+/// A queue pair (QP), for the raw tier. Creating, connecting and querying it is safe; posting is not.
 /// The safe data path is [`Worker`](crate::Worker).
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { ctx, pd, .. } = rig("mlx5");
+/// use rdma_verbs::Qp;
+/// use rdma_verbs::raw::{RecvWr, SendFlags, SendWr, Sge, Wc};
+///
+/// let (inbox, cq) = (pd.alloc_region(64, Access::LOCAL_WRITE)?, ctx.create_cq(16)?);
+/// let a = Qp::builder(&pd, Rc::new(), &cq).build()?;
+/// let b = Qp::builder(&pd, Rc::new(), &cq).build()?;
+/// a.connect(&b.endpoint()?)?;
+/// b.connect(&a.endpoint()?)?;
+///
+/// // SAFETY: `inbox` outlives the queue pairs, and inline data is copied during the call.
+/// unsafe {
+///     b.post_recv(&mut [RecvWr::new(1, &[inbox.slice(..)?.sge()?])])?;
+///     a.post_send(&mut [SendWr::send(2, &[Sge::inline(b"hello")]).flags(SendFlags::INLINE)])?;
+/// }
+/// let mut completions = [Wc::default()];
+/// while cq.poll(&mut completions)?.is_empty() {}
+/// assert_eq!((completions[0].wr_id(), completions[0].byte_len()), (1, Some(5)));
+/// assert_eq!(inbox.to_vec(..5)?, b"hello");
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_qp", alias = "ibv_qp_ex")]
 pub struct Qp {
     handle: Handle<sys::ibv_qp, Parents>,
@@ -156,6 +180,22 @@ impl Qp {
 
     /// Changes the attributes that are set in `attr`. [`connect`](Self::connect) does the usual
     /// sequence in one call.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { ctx, pd, .. } = rig("mlx5");
+    /// use rdma_verbs::{Qp, QpAttr, QpState};
+    ///
+    /// let qp = Qp::builder(&pd, Rc::new(), &ctx.create_cq(16)?).build()?;
+    /// qp.modify(&QpAttr::to(QpState::INIT).port(1).pkey_index(0).access(Access::REMOTE_WRITE))?;
+    /// qp.modify(&QpAttr::to(QpState::ERROR))?; // which flushes its work requests
+    /// assert_eq!(qp.state()?, QpState::ERROR);
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if the move is not allowed, lacks an attribute or has one too many. `Unreachable`
+    /// if a RoCE peer's Ethernet address cannot be resolved. `Unsupported` for a reset on EFA.
     #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attr: &QpAttr) -> Result<()> {
         let modify = self.context().verbs().ibv_modify_qp.get()?;
@@ -205,12 +245,18 @@ impl Qp {
     }
 
     /// The attributes that its transport has, as they are now.
+    ///
+    /// # Errors
+    /// Those [of any verb](crate::Error#errors-of-any-verb).
     #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<QpAttr> {
         self.query_mask(attr::query_mask(self.caps.transport))
     }
 
     /// The state as it is now. A queue pair can move to `ERROR` by itself.
+    ///
+    /// # Errors
+    /// Those [of any verb](crate::Error#errors-of-any-verb).
     pub fn state(&self) -> Result<QpState> {
         Ok(self.query_mask(sys::IBV_QP_STATE)?.state.unwrap_or(QpState::UNKNOWN))
     }
@@ -224,6 +270,9 @@ impl Qp {
 
     /// Destroys the queue pair now and reports a failure, which dropping does not. Its outstanding
     /// requests get no completions.
+    ///
+    /// # Errors
+    /// Those [of any verb](crate::Error#errors-of-any-verb).
     #[doc(alias = "ibv_destroy_qp")]
     pub fn close(self) -> Result<()> {
         self.destroy().0

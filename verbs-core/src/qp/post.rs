@@ -268,6 +268,11 @@ impl Qp {
     /// Posts sends, writes, reads and atomics, with one doorbell. On EFA only sends can be posted
     /// this way, and on DC nothing: use a [`batch`](Self::batch).
     ///
+    /// # Errors
+    /// `QueueFull`, `TooManySges` or `InlineTooLong`. On UD and SRD, `NoDestination` for a request
+    /// without an address, and `Unsupported` for one that is no send. [`PostError::posted`] says how
+    /// many were posted all the same.
+    ///
     /// # Safety
     /// For each request that is posted:
     /// - Its SGEs are registered, and stay so, with its address handle, until its completion or
@@ -298,6 +303,11 @@ impl Qp {
     }
 
     /// Posts receives. On UD, the first 40 bytes of each are for the GRH.
+    ///
+    /// # Errors
+    /// `QueueFull` or `TooManySges`. `InvalidInput` if the queue pair has no receive queue of its own,
+    /// and on EFA for a receive without SGEs. [`PostError::posted`] says how many were posted all the
+    /// same.
     ///
     /// # Safety
     /// As for [`post_send`](Self::post_send). The SGEs are host memory, since libmlx5 copies

@@ -92,6 +92,18 @@ pub struct Settings {
 /// Any spec: [`Rc`], [`Uc`], [`Ud`] or a provider's. Convert to it to choose one at run time.
 ///
 /// Every spec has these setters. One that means nothing on a transport is ignored there.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { mut worker, .. } = rig("mlx5");
+/// use rdma_verbs::{QpSpec, Transport};
+///
+/// # let reliable = true;
+/// let spec: QpSpec = if reliable { Rc::new().into() } else { Ud::new().into() };
+/// let qp = worker.create_qp(spec.send_depth(256).recv_depth(16))?;
+/// assert_eq!(worker.qp_caps(qp)?.transport, Transport::Rc);
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct QpSpec(pub(crate) Settings);
@@ -158,19 +170,25 @@ macro_rules! setters {
 
 setters! { $
     /// How many sends, writes, reads and atomics can be outstanding. The default is 128.
+    #[doc(alias = "max_send_wr")]
     send_depth: u32;
     /// How many receives can be outstanding. The default is 128.
+    #[doc(alias = "max_recv_wr")]
     recv_depth: u32;
     /// SGEs in one send, write or read. The default is 4, or the device's limit if lower.
+    #[doc(alias = "max_send_sge")]
     send_sge: u32;
     /// SGEs in one receive. The default is 1.
+    #[doc(alias = "max_recv_sge")]
     recv_sge: u32;
     /// Bytes of inline data. The default is 64 on mlx5 and rxe, 32 on EFA, and 32 to 64 on other
     /// devices where inline data works.
+    #[doc(alias = "max_inline_data")]
     max_inline: u32;
     /// Takes its receives from an SRQ of the same `Worker`.
     srq: SrqId;
     /// What peers may do through it, where a region allows that too. The default is everything.
+    #[doc(alias = "qp_access_flags")]
     access: Access;
     /// The key that datagrams to it must carry. The default is `0x11111111`.
     qkey: u32, replaces random_qkey;
@@ -185,6 +203,7 @@ setters! { $
     gid: GidSelector, replaces gid_index;
     /// The slot of the local GID, in place of [`gid`](Self::gid). Slots differ between hosts, and
     /// move. On InfiniBand, setting it makes packets carry a global route.
+    #[doc(alias = "sgid_index")]
     gid_index: u8, replaces gid;
     /// The local address of a socket that reaches the peer, such as the one that carries the
     /// endpoints. Where several GIDs would do, the one with that address is taken.
@@ -195,8 +214,10 @@ setters! { $
     /// The slot of the partition key, in place of [`pkey`](Self::pkey).
     pkey_index: u16, replaces pkey;
     /// An MTU lower than the port's. A connection uses the smaller of the two sides'.
+    #[doc(alias = "path_mtu")]
     mtu: Mtu;
     /// The service level, 0 to 15. The default is `VERBS_SERVICE_LEVEL`, or else 0.
+    #[doc(alias = "sl")]
     service_level: u8;
     /// The traffic class: on RoCE v2, the DSCP value times four. The default is
     /// `VERBS_TRAFFIC_CLASS`, or else 0.
@@ -208,17 +229,22 @@ setters! { $
     flow_label: u32;
     /// How long to wait for an acknowledgement, rounded up to 4.096 µs times a power of two. The
     /// default is 268 ms. `Duration::MAX` is for ever.
+    #[doc(alias = "timeout")]
     ack_timeout: Duration;
     /// Retries after a timeout, 0 to 7. The default is 6, because rxe takes 7 as for ever.
+    #[doc(alias = "retry_cnt")]
     retries: u8;
     /// Retries when the peer has no receive posted, 0 to 6, or 7 for ever. The default is 6, and 7
     /// on SRD.
+    #[doc(alias = "rnr_retry")]
     rnr_retries: u8;
     /// How long a peer waits before such a retry, rounded up to one of 32 steps from 10 µs to
     /// 655 ms. The default is 82 ms, unless both sides [wait](Self::wait_for_receives).
+    #[doc(alias = "min_rnr_timer")]
     rnr_delay: Duration;
     /// How many reads and atomics are under way at once, each way. The default is 16, or less if
     /// either side needs it. With 0 on either side, the connection has neither.
+    #[doc(alias = "max_rd_atomic", alias = "max_dest_rd_atomic")]
     max_reads: u8;
 }
 
@@ -350,14 +376,37 @@ macro_rules! plain_spec {
 
 plain_spec! {
     /// A reliable connection: every operation, delivered once and in order, to one peer.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { mut worker, .. } = rig("mlx5");
+    /// let spec = Rc::new().send_depth(256).max_inline(128).wait_for_receives();
+    /// let qp = worker.create_qp(spec)?;
+    /// assert!(worker.qp_caps(qp)?.max_inline >= 128); // a device may grant more
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    #[doc(alias = "IBV_QPT_RC")]
     Rc
 }
 plain_spec! {
     /// An unreliable connection: sends and writes to one peer, which may be lost.
+    #[doc(alias = "IBV_QPT_UC")]
     Uc
 }
 plain_spec! {
     /// Unreliable datagrams: sends of up to one MTU to any peer, which may be lost.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { pd, mut worker, .. } = rig("mlx5");
+    /// let (qp, other) = (worker.create_qp(Ud::new())?, worker.create_qp(Ud::new())?);
+    /// worker.recv(other, pd.alloc_buf(64)?, 1)?; // a datagram that finds no receive is dropped
+    /// let peer = worker.add_peer(qp, &worker.endpoint(other)?)?;
+    /// worker.post(qp, Op::send_inline(b"hello").to(peer), 2)?;
+    /// # for _ in 0..2 { next_done(&mut worker).result()?; }
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    #[doc(alias = "IBV_QPT_UD")]
     Ud
 }
 

@@ -84,6 +84,9 @@ pub struct Library {
 
 impl Library {
     /// Loads `libibverbs.so.1`, or the file that the variable `VERBS_IBVERBS_LIB` names, once.
+    ///
+    /// # Errors
+    /// `NoLibrary` if the file cannot be loaded, or is no libibverbs.
     pub fn system() -> Result<&'static Self> {
         static SYSTEM: OnceLock<Library> = OnceLock::new();
         load_once(&SYSTEM, Self::load_system)

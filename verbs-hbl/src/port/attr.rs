@@ -50,6 +50,9 @@ pub struct HblPortAttr {
 impl HblContext {
     /// What libhbl adds to [`query_port`](verbs_core::Context::query_port). The port must be up,
     /// and need not be set up.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the context has no such port, and `Unreachable` if that is down.
     #[doc(alias = "hbldv_query_port")]
     pub fn query_hbl_port(&self, port: u8) -> Result<HblPortAttr> {
         self.require_port(port)?;

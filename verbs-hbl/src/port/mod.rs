@@ -49,6 +49,11 @@ pub(crate) struct Share {
 
 impl HblContext {
     /// Sets up a port, counted from 1. That is possible once, and comes before any other use of it.
+    ///
+    /// # Errors
+    /// `InvalidState` if it is set up already. `InvalidInput` for options beyond the port's limits, and
+    /// `Unsupported` for one that the device lacks. Otherwise those of
+    /// [`query_hbl_port`](Self::query_hbl_port).
     #[doc(alias = "hbldv_set_port_ex")]
     pub fn set_up_port(&self, port: u8, options: &PortOptions) -> Result<HblPort> {
         let set = self.functions().hbldv_set_port_ex.get()?;
@@ -70,6 +75,9 @@ impl HblContext {
     }
 
     /// A port that has been [set up](Self::set_up_port).
+    ///
+    /// # Errors
+    /// `InvalidState` if it has not, and `InvalidInput` if the context has no such port.
     pub fn port(&self, port: u8) -> Result<HblPort> {
         self.require_port(port)?;
         let state = lock(self.port_states()).get(&port).cloned().ok_or_else(|| {

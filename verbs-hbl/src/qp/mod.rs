@@ -51,6 +51,10 @@ impl HblQpBuilder {
     }
 
     /// Creates the queue pair, in RESET.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the CQs are of different ports or of the wrong type, or `send_depth` exceeds
+    /// the port's queues. Otherwise those of [`QpBuilder::build`](verbs_core::QpBuilder::build).
     pub fn build(self) -> Result<HblQp> {
         let [(port, send), (recv_port, recv)] = self.cqs;
         let context = port.context();
@@ -91,17 +95,26 @@ impl HblQp {
     }
 
     /// Takes it from RESET to INIT, where it gets its [number](Self::qp_num).
+    ///
+    /// # Errors
+    /// Those of [`modify`](Self::modify).
     pub fn start(&mut self, attr: &HblQpAttr) -> Result<()> {
         self.modify(&provider::init_attr(&self.qp)?, attr)
     }
 
     /// What a peer needs to reach it, once it is [started](Self::start).
+    ///
+    /// # Errors
+    /// `InvalidState` in RESET, and `Unreachable` if the port is down or has no address.
     pub fn endpoint(&self) -> Result<Endpoint> {
         provider::endpoint_as(&self.qp, self.qp_num()?)
     }
 
     /// Takes it from INIT to RTS, connected to `peer`, with the path and the timers of its spec.
     /// After a failure it may be back in RESET; the error then says so.
+    ///
+    /// # Errors
+    /// `InvalidState` unless it is in INIT, and those of [`Qp::path_to`] and [`modify`](Self::modify).
     pub fn connect(&mut self, peer: &Endpoint, attr: &HblQpAttr) -> Result<()> {
         let Self { qp, progress } = self;
         progress.require("connecting", &[QpState::INIT])?;
@@ -110,17 +123,28 @@ impl HblQp {
 
     /// Makes one move by hand: from RESET to INIT, on to RTR, on to RTS, or back to RESET. After a
     /// failure it may be back in RESET; the error then says so.
+    ///
+    /// # Errors
+    /// `InvalidState` if the move does not follow from its state, and `OutOfMemory` if the port has no
+    /// more queues. `Unsupported` for a state or an attribute that the device lacks, and `InvalidInput`
+    /// for a value that it refuses.
     #[doc(alias = "hbldv_modify_qp")]
     pub fn modify(&mut self, attr: &QpAttr, hbl: &HblQpAttr) -> Result<()> {
         self.progress.modify(&self.qp, attr, hbl)
     }
 
     /// Takes it back to RESET, which frees its number and its queues.
+    ///
+    /// # Errors
+    /// Those [of any verb](verbs_core::Error#errors-of-any-verb).
     pub fn reset(&mut self) -> Result<()> {
         self.modify(&QpAttr::to(QpState::RESET), &HblQpAttr::new())
     }
 
     /// The hardware's number for it, which peers know it by. It has one from INIT on.
+    ///
+    /// # Errors
+    /// `InvalidState` in RESET.
     #[doc(alias = "hbldv_query_qp")]
     pub fn qp_num(&self) -> Result<u32> {
         self.progress.require("a QP number", &[QpState::INIT, QpState::RTR, QpState::RTS])?;
@@ -128,23 +152,35 @@ impl HblQp {
     }
 
     /// Its send queue, which is mapped in RTS if the port's queues are in host memory.
+    ///
+    /// # Errors
+    /// `InvalidState` before RTS, and `Unsupported` if the queue is not in host memory.
     #[doc(alias = "swq_cpu_addr")]
     pub fn send_queue(&self) -> Result<Mapping<'_>> {
         self.queue(|attr| attr.swq_cpu_addr)
     }
 
     /// Its receive queue, which is mapped when the send queue is.
+    ///
+    /// # Errors
+    /// Those of [`send_queue`](Self::send_queue).
     #[doc(alias = "rwq_cpu_addr")]
     pub fn recv_queue(&self) -> Result<Mapping<'_>> {
         self.queue(|attr| attr.rwq_cpu_addr)
     }
 
     /// The state as the driver has it now.
+    ///
+    /// # Errors
+    /// Those [of any verb](verbs_core::Error#errors-of-any-verb).
     pub fn state(&self) -> Result<QpState> {
         self.qp.state()
     }
 
     /// The common attributes as they are now. The driver does not tell `access`.
+    ///
+    /// # Errors
+    /// Those [of any verb](verbs_core::Error#errors-of-any-verb).
     pub fn query(&self) -> Result<QpAttr> {
         self.qp.query()
     }
@@ -155,6 +191,9 @@ impl HblQp {
     }
 
     /// Destroys the queue pair now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// Those [of any verb](verbs_core::Error#errors-of-any-verb).
     pub fn close(self) -> Result<()> {
         self.qp.close().inspect_err(|_| std::mem::forget(self.progress.queue))
     }

@@ -35,12 +35,13 @@ display_flags!(QpFlags);
 
 /// The spec of an RC, UC or UD queue pair with [`QpFlags`].
 ///
-/// ```no_run
-/// # use verbs_core::prelude::*;
-/// # use verbs_mlx5::{Mlx5QpSpec, QpFlags};
-/// # fn example(worker: &mut Worker) -> verbs_core::Result<()> {
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { mut worker, .. } = rig("mlx5");
+/// use rdma_verbs::mlx5::{Mlx5QpSpec, QpFlags};
+///
 /// let qp = worker.create_qp(Mlx5QpSpec::rc().flags(QpFlags::DISABLE_SCATTER_TO_CQE))?;
-/// # Ok(()) }
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[doc(alias = "mlx5dv_create_qp", alias = "mlx5dv_qp_init_attr")]
 #[derive(Clone, Debug)]
@@ -82,16 +83,25 @@ impl Mlx5QpSpec {
 /// It only sends, one request after another whatever their targets. A failed request fails the
 /// initiator, and so flushes the requests to other targets too. Its MTU must be its targets'.
 ///
-/// ```no_run
-/// # use verbs_core::prelude::*;
-/// # use verbs_mlx5::Dci;
-/// # fn example(worker: &mut Worker, targets: &[Endpoint]) -> verbs_core::Result<()> {
+/// ```
+/// # use verbs_doctest::*;
+/// # let Rig { pd, mut worker, .. } = rig("mlx5");
+/// use rdma_verbs::mlx5::{Dci, Dct};
+///
+/// // Each target:
+/// let srq = worker.create_srq(&SrqOptions::new(64))?;
+/// worker.recv(srq, pd.alloc_buf(64)?, 0)?;
+/// let dct = worker.create_qp(Dct::new(0x5eed).srq(srq))?;
+/// let targets = [worker.endpoint(dct)?];
+///
+/// // The initiator, once it has their endpoints:
 /// let dci = worker.create_qp(Dci::new())?;
-/// for target in targets {
+/// for target in &targets {
 ///     let peer = worker.add_peer(dci, target)?;
 ///     worker.post(dci, Op::send_inline(b"hello").to(peer), 0)?;
 /// }
-/// # Ok(()) }
+/// # for _ in 0..2 { next_done(&mut worker).result()?; }
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[doc(alias = "MLX5DV_DCTYPE_DCI")]
 #[derive(Clone, Debug)]
@@ -118,6 +128,8 @@ impl Default for Dci {
 ///
 /// It needs an SRQ, even if it is never sent a message. In the raw tier it has its number, and so
 /// its endpoint, only after [`Qp::start`](verbs_core::Qp::start).
+///
+/// The example of [`Dci`] has one.
 #[doc(alias = "MLX5DV_DCTYPE_DCT")]
 #[derive(Clone, Debug)]
 #[must_use]

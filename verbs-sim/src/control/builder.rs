@@ -72,6 +72,9 @@ impl Fabric {
     }
 
     /// The fabric of this name, which has 1 to 64 bytes.
+    ///
+    /// # Errors
+    /// [`Error::Options`] for a name of another length.
     pub fn named(name: &str) -> Result<Self, Error> {
         if !(1..=64).contains(&name.len()) {
             return Err(Error::Options(format!(
@@ -82,6 +85,9 @@ impl Fabric {
     }
 
     /// The fabric that `VERBS_SIM_FABRIC` names, or else the one called `default`.
+    ///
+    /// # Errors
+    /// Those of [`named`](Self::named).
     pub fn from_env() -> Result<Self, Error> {
         Self::named(&std::env::var_os(Self::ENV).unwrap_or("default".into()).to_string_lossy())
     }
@@ -306,6 +312,11 @@ impl Builder {
     }
 
     /// Plugs the device in. libibverbs lists it from now on, beside any real ones.
+    ///
+    /// # Errors
+    /// [`Error::Options`] if the options describe no device, or its PCI address is taken.
+    /// [`Error::Library`] without libibverbs or the model's provider. [`Error::System`] if a socket, a
+    /// thread or a file under `TMPDIR` cannot be made.
     pub fn build(&self) -> Result<Device, Error> {
         self.check()?;
         Device::plug_in(self)

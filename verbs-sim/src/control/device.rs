@@ -29,6 +29,9 @@ pub struct Device {
 
 impl Device {
     /// Plugs in a device with the default options.
+    ///
+    /// # Errors
+    /// Those of [`Builder::build`].
     pub fn new(model: Model) -> Result<Self, Error> {
         Self::builder(model).build()
     }

@@ -7,7 +7,7 @@ use crate::{Error, interpose};
 
 /// A PCI function that only shows in the simulator's sysfs, such as a GPU. Dropping it unplugs it.
 ///
-/// ```no_run
+/// ```
 /// use verbs_sim::{Device, Model, PciDevice};
 ///
 /// // A root port, a switch, and two of the switch's ports.
@@ -96,6 +96,10 @@ impl PciBuilder {
     }
 
     /// Plugs the function in.
+    ///
+    /// # Errors
+    /// [`Error::Options`] if the path is malformed or its address is taken. [`Error::Library`] without
+    /// libibverbs, and [`Error::System`] if a file under `TMPDIR` cannot be made.
     pub fn build(&self) -> Result<PciDevice, Error> {
         let (address, directory) = interpose::plug(&self.check()?, &self.function)?;
         Ok(PciDevice { address, directory, process: std::process::id() })

@@ -48,6 +48,9 @@ fn asked_for() -> Option<String> {
 /// hides the real ones from libibverbs. An entry describes a [NIC](Builder) or [another PCI device](PciBuilder).
 ///
 /// They join [`Fabric::from_env`], so two processes that call this find each other.
+///
+/// # Errors
+/// [`Error::Options`] if the list is malformed, and those of [`Builder::build`].
 pub fn start(devices: &str) -> Result<Devices, Error> {
     let (nics, others) = parse(devices)?;
     interpose::hide_other_devices()?;
@@ -56,6 +59,9 @@ pub fn start(devices: &str) -> Result<Devices, Error> {
 }
 
 /// Calls [`start`] with the list in `VERBS_SIM`. Without that variable it does nothing.
+///
+/// # Errors
+/// Those of [`start`].
 pub fn start_from_env() -> Result<Devices, Error> {
     asked_for()
         .map_or(Ok(Devices { nics: Vec::new(), _others: Vec::new() }), |devices| start(&devices))

@@ -18,7 +18,9 @@ pub fn run(filters: &[String], report: &mut dyn FnMut(Record)) -> Result<()> {
     let mut succeeded = true;
     for selection in [PRODUCT, &format!("--doc {PRODUCT}"), "--package xtask"] {
         let mut test = cargo(&format!("test --no-fail-fast {selection} -- --color=never"));
-        test.envs(prefix.iter().map(|prefix| ("VERBS_RDMA_CORE_65", prefix)));
+        if let Some(prefix) = &prefix {
+            test.env("VERBS_RDMA_CORE_65", prefix).env("RUSTDOCFLAGS", "--cfg rdma_core_65");
+        }
         let mut test = test.args(filters).stdout(Stdio::piped()).start()?;
         for line in test.lines() {
             match parse(&line) {
