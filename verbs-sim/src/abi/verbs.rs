@@ -36,6 +36,12 @@ constants! {
     u32 {
         IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4,
         IBV_ACCESS_REMOTE_ATOMIC = 8, IBV_ACCESS_MW_BIND = 16, IBV_ACCESS_ZERO_BASED = 32,
+        IBV_ACCESS_ON_DEMAND = 64,
+    }
+    u64 { IBV_ODP_SUPPORT = 1, IBV_ODP_SUPPORT_IMPLICIT = 2 }
+    u32 {
+        IBV_ODP_SUPPORT_SEND = 1, IBV_ODP_SUPPORT_RECV = 2, IBV_ODP_SUPPORT_WRITE = 4,
+        IBV_ODP_SUPPORT_READ = 8, IBV_ODP_SUPPORT_ATOMIC = 16, IBV_ODP_SUPPORT_SRQ_RECV = 32,
     }
     u8 { IBV_PORT_DOWN = 1, IBV_PORT_ACTIVE = 4 }
 }
@@ -125,8 +131,11 @@ structs! {
     struct ib_uverbs_query_srq { response: u64, srq_handle: u32, _reserved: u32 }
     struct ib_uverbs_query_srq_resp { max_wr: u32, max_sge: u32, srq_limit: u32, _reserved: u32 }
     struct ib_uverbs_ex_query_device { comp_mask: u32, _reserved: u32 }
+    struct ib_uverbs_sge { addr: u64, length: u32, lkey: u32 }
+    struct ib_uverbs_odp_caps { general_caps: u64, per_transport_caps: [u32; 3], _reserved: u32 }
     struct ib_uverbs_ex_query_device_resp {
-        base: ib_uverbs_query_device_resp, comp_mask: u32, response_length: u32, odp_caps: [u8; 24],
+        base: ib_uverbs_query_device_resp, comp_mask: u32, response_length: u32,
+        odp_caps: ib_uverbs_odp_caps,
         timestamp_mask: u64, hca_core_clock: u64, device_cap_flags_ex: u64, _rest: [u8; 72],
     }
 }
@@ -145,6 +154,10 @@ structs! {
 constants! {
     in "rdma/ib_user_ioctl_verbs.h";
     u32 { #[newer] IB_UVERBS_BUFFER_TYPE_DMABUF = 0, #[newer] IB_UVERBS_BUFFER_TYPE_VA = 1 }
+    u32 {
+        IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH = 0, IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1,
+        IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT = 2, IB_UVERBS_ADVISE_MR_FLAG_FLUSH = 1,
+    }
 }
 
 structs! {

@@ -104,7 +104,7 @@ impl Fabric {
 /// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`),
 /// `late-flush` (microseconds), `checks` (`usual` or `strict`), `pci`, `numa`, `port-down-after` and
 /// `remove-after` (requests); for mlx5 `small-receives` (`checked` or `unchecked`), `pkeys` (as in
-/// `7fff+ffff`), `interface`, `devx` (`on` or `off`), `lag` (ports) and
+/// `7fff+ffff`), `interface`, `devx` and `odp` (`on` or `off`), `lag` (ports) and
 /// `cm-timeout` (milliseconds); and for EFA `counter-max`, `max-rdma` (bytes) and `doorbells`
 /// (`polled` or `trapped`).
 #[derive(Clone, Debug)]
@@ -125,6 +125,7 @@ pub struct Builder {
     pub(crate) pkeys: Option<Vec<u16>>,
     pub(crate) interface: Option<String>,
     pub(crate) devx: bool,
+    pub(crate) odp: bool,
     pub(crate) lag_ports: Option<u8>,
     pub(crate) stepped: bool,
     pub(crate) memlock_limit: Option<u64>,
@@ -155,6 +156,7 @@ impl Builder {
             pkeys: None,
             interface: None,
             devx: false,
+            odp: false,
             lag_ports: None,
             stepped: false,
             memlock_limit: None,
@@ -226,6 +228,12 @@ impl Builder {
     /// it. The default is `lo` under the preloaded library, and otherwise none.
     pub fn interface(self, name: &str) -> Self {
         Self { interface: Some(name.into()), ..self }
+    }
+
+    /// Whether an mlx5 device offers on-demand paging, explicit and implicit, and prefetching. By default
+    /// it does not.
+    pub fn odp(self, offered: bool) -> Self {
+        Self { odp: offered, ..self }
     }
 
     /// Whether an mlx5 device offers DEVX, by which a program sends commands to the firmware. libmlx5
@@ -342,6 +350,9 @@ impl Builder {
         if self.model != Model::Mlx5 && self.link != Link::default() {
             return Err(Error::Options("link is an option of mlx5 alone".into()));
         }
+        if self.model != Model::Mlx5 && self.odp {
+            return Err(Error::Options("odp is an option of mlx5 alone".into()));
+        }
         if self.model != Model::Mlx5 && self.unchecked_small_receives {
             return Err(Error::Options("small-receives is an option of mlx5 alone".into()));
         }
@@ -432,6 +443,8 @@ impl Builder {
             }
             ("cm-timeout", millis) => self.cm_timeout(Duration::from_millis(millis.parse().ok()?)),
             ("interface", name) => self.interface(name),
+            ("odp", "on") => self.odp(true),
+            ("odp", "off") => self.odp(false),
             ("devx", "on") => self.devx(true),
             ("devx", "off") => self.devx(false),
             ("lag", ports) => self.lag(ports.parse().ok()?),
@@ -472,7 +485,7 @@ impl FromStr for Builder {
                      checks=usual|strict, pci=PATH (with hyphens for colons), numa=N, \
                      port-down-after=REQUESTS, remove-after=REQUESTS, \
                      pkeys=HEX+HEX, interface=NAME, cm-timeout=MILLISECONDS, \
-                     devx=on|off, lag=PORTS, \
+                     devx=on|off, odp=on|off, lag=PORTS, \
                      small-receives=checked|unchecked, doorbells=polled|trapped, \
                      counter-max=N and max-rdma=BYTES"
                 ))

@@ -85,7 +85,7 @@ pub struct FailedCommand {
     /// | opening | `get_context`, `alloc_async_fd` |
     /// | queries | `query_device`, `query_port`, `query_gid`, `query_gid_table` |
     /// | domains and addresses | `alloc_pd`, `dealloc_pd`, `create_ah`, `destroy_ah` |
-    /// | memory | `reg_mr`, `reg_dmabuf_mr`, `dereg_mr` |
+    /// | memory | `reg_mr`, `reg_dmabuf_mr`, `advise_mr`, `dereg_mr` |
     /// | CQs | `create_comp_channel`, `create_cq`, `resize_cq`, `destroy_cq` |
     /// | QPs | `create_qp`, `modify_qp`, `query_qp`, `destroy_qp` |
     /// | SRQs | `create_srq`, `modify_srq`, `query_srq`, `destroy_srq` |

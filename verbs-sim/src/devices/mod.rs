@@ -10,6 +10,7 @@ mod mlx5;
 
 use std::ops::Range;
 
+use crate::abi::verbs::ib_uverbs_odp_caps;
 use crate::nic::Core;
 use crate::nic::locked::Locked;
 use crate::nic::port::{Address, Layer};
@@ -82,6 +83,8 @@ pub(crate) struct Spec {
     pub max_srq_wr: u32,
     pub max_srq_sge: u32,
     pub atomics: bool,
+    /// What on-demand paging covers.
+    pub odp: ib_uverbs_odp_caps,
     /// Whether the connection manager serves the device.
     pub has_cm: bool,
     /// The bits that a memory key may use.
@@ -142,6 +145,10 @@ pub(crate) trait Driver: Send {
     }
 
     fn alloc_pd(&mut self, _core: &mut Core, _call: &Call, _handle: u32) -> Reply {
+        Ok(())
+    }
+
+    fn register_dmabuf(&mut self, _call: &Call) -> Reply {
         Ok(())
     }
 

@@ -55,11 +55,11 @@ pub(super) fn is_writable(start: *const u8, len: usize) -> bool {
     is_mapped(start.addr(), start.addr() + len, Rights::Write)
 }
 
-/// Fills `to`, with zeroes for the pages that are missing at `from`.
+/// Fills `to`, with zeroes for the pages that are missing at `from`. False if there are any.
 ///
 /// # Safety
 /// `to` has room for `len` bytes, and whatever is mapped at `from` may be read.
-pub(super) unsafe fn read(from: *const u8, to: *mut u8, len: usize) {
+pub(super) unsafe fn read(from: *const u8, to: *mut u8, len: usize) -> bool {
     // SAFETY: the caller's promise, and a load follows a check of its pages.
     let whole = |at: usize, len: usize| unsafe {
         let (from, to) = (from.wrapping_add(at), to.add(at));
@@ -69,19 +69,21 @@ pub(super) unsafe fn read(from: *const u8, to: *mut u8, len: usize) {
         let is_there = is_mapped(from.addr(), from.addr() + len, Rights::Read);
         is_there.then(|| ptr::copy(from, to, len)).is_some()
     };
-    if !whole(0, len) {
+    let is_whole = whole(0, len);
+    if !is_whole {
         for (at, len) in pages(from, len).filter(|&(at, len)| !whole(at, len)) {
             // SAFETY: the part lies within `to`.
             unsafe { to.add(at).write_bytes(0, len) };
         }
     }
+    is_whole
 }
 
-/// Stores `bytes`, the last word last, in those pages at `to` that are there.
+/// Stores `bytes`, the last word last, in those pages at `to` that are there. False if some are not.
 ///
 /// # Safety
 /// `bytes` is not empty, and whatever is mapped at `to` may be written.
-pub(super) unsafe fn write(bytes: &[u8], to: *mut u8) {
+pub(super) unsafe fn write(bytes: &[u8], to: *mut u8) -> bool {
     // SAFETY: the caller's promise, and a store follows a check of its pages.
     let whole = |at: usize, len: usize| unsafe {
         let (bytes, to) = (&bytes[at..at + len], to.wrapping_add(at));
@@ -92,7 +94,9 @@ pub(super) unsafe fn write(bytes: &[u8], to: *mut u8) {
         }
         is_writable(to, len).then(|| store(bytes, to)).is_some()
     };
-    if !whole(0, bytes.len()) {
+    let is_whole = whole(0, bytes.len());
+    if !is_whole {
         pages(to, bytes.len()).for_each(|(at, len)| _ = whole(at, len));
     }
+    is_whole
 }

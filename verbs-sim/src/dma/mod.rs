@@ -3,7 +3,7 @@
 //! A [`Dma`] is a range that was mapped when a command named it. Destroying the object that holds
 //! it drops the `Dma` under the device's lock. The libraries keep their rings mapped until then, so
 //! accesses to those are plain loads and stores. A program may unmap a memory region at any time,
-//! so that is [guarded](Dma::guarded).
+//! so that is [guarded](Dma::guarded). One that is [paged on demand](Dma::on_demand) need never be mapped.
 
 mod guard;
 
@@ -21,11 +21,20 @@ pub(crate) enum Rights {
     Write,
 }
 
+/// What an access does about a page that is not mapped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Missing {
+    /// There is none.
+    Never,
+    Skipped,
+    Fails,
+}
+
 /// A range of memory that the device can reach. An access outside it panics.
 pub(crate) struct Dma {
     start: *mut u8,
     len: usize,
-    is_guarded: bool,
+    missing: Missing,
     _mapping: Option<Mapping>,
 }
 
@@ -52,7 +61,22 @@ impl Dma {
         let end = address.checked_add(len).ok_or(libc::EINVAL)?;
         require(len == 0 || is_mapped(address as usize, end as usize, rights), libc::EFAULT)?;
         let start = ptr::with_exposed_provenance_mut(address as usize);
-        Ok(Self { start, len: len as usize, is_guarded: false, _mapping: None })
+        Ok(Self { start, len: len as usize, missing: Missing::Never, _mapping: None })
+    }
+
+    /// Whatever is mapped at these addresses at the time of an access, which fails if that is nothing.
+    pub fn on_demand(address: u64, len: u64) -> Reply<Self> {
+        address.checked_add(len).ok_or(libc::EINVAL)?;
+        let start = ptr::with_exposed_provenance_mut(address as usize);
+        Ok(Self { start, len: len as usize, missing: Missing::Fails, _mapping: None })
+    }
+
+    /// Brings pages into memory. False if some are not mapped with `rights`.
+    pub fn fault_in(&self, offset: usize, len: usize, rights: Rights) -> bool {
+        const STEP: usize = POPULATE_LIMIT / 2;
+        let start = self.at(offset, len).addr();
+        let is_there = |at: usize| is_mapped(start + at, start + len.min(at + STEP), rights);
+        (0..len).step_by(STEP).all(is_there)
     }
 
     /// The device's own mapping of part of a file: a dma-buf, or pages shared with the library.
@@ -79,7 +103,7 @@ impl Dma {
         Ok(Self {
             start: start.cast::<u8>().wrapping_add(skip),
             len: len as usize,
-            is_guarded: false,
+            missing: Missing::Never,
             _mapping: mapping,
         })
     }
@@ -87,7 +111,7 @@ impl Dma {
     /// Lets the program unmap the range. Hardware would go on using the old pages, which the program
     /// can no longer see. Here what is written to them vanishes, and they read as zeroes.
     pub fn guarded(self) -> Self {
-        Self { is_guarded: true, ..self }
+        Self { missing: Missing::Skipped, ..self }
     }
 
     pub fn len(&self) -> usize {
@@ -112,8 +136,13 @@ impl Dma {
 
     /// Copies `len` bytes to the end of `out`.
     pub fn append_to(&self, offset: usize, len: usize, out: &mut Vec<u8>) {
+        self.try_append_to(offset, len, out);
+    }
+
+    /// [`Self::append_to`], which is `None` after a page fault that failed.
+    pub fn try_append_to(&self, offset: usize, len: usize, out: &mut Vec<u8>) -> Option<()> {
         if len == 0 {
-            return;
+            return Some(());
         }
         let from = self.at(offset, len);
         out.reserve(len);
@@ -121,33 +150,64 @@ impl Dma {
         // and are filled.
         unsafe {
             let to = out.as_mut_ptr().add(out.len());
-            if self.is_guarded {
-                guard::read(from, to, len)
+            let is_whole = if self.missing == Missing::Never {
+                ptr::copy(from, to, len);
+                true
             } else {
-                ptr::copy(from, to, len)
-            }
+                guard::read(from, to, len)
+            };
             out.set_len(out.len() + len);
+            self.outcome(is_whole)
         }
+    }
+
+    fn outcome(&self, is_whole: bool) -> Option<()> {
+        (is_whole || self.missing != Missing::Fails).then_some(())
     }
 
     /// Stores `bytes`, the last word last: programs poll the end of a buffer to see it arrive.
     pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.try_write(offset, bytes);
+    }
+
+    /// [`Self::write`], which is `None` after a page fault that failed.
+    pub fn try_write(&self, offset: usize, bytes: &[u8]) -> Option<()> {
         if bytes.is_empty() {
-            return;
+            return Some(());
         }
         let to = self.at(offset, bytes.len());
         // SAFETY: the target is in range, and mapped for writing unless it is guarded.
-        unsafe { if self.is_guarded { guard::write(bytes, to) } else { store(bytes, to) } }
+        unsafe {
+            if self.missing != Missing::Never {
+                return self.outcome(guard::write(bytes, to));
+            }
+            store(bytes, to);
+        }
+        Some(())
     }
 
-    /// Changes a word atomically, unless `change` gives `None`, and returns what it held.
-    pub fn update(&self, offset: usize, change: impl FnMut(u64) -> Option<u64>) -> u64 {
-        if self.is_guarded && !guard::is_writable(self.word::<u64>(offset).cast(), 8) {
-            return 0;
+    /// Changes a word atomically, unless `change` gives `None`, and returns what it held. That is `None`
+    /// after a page fault that failed.
+    pub fn update(&self, offset: usize, mut change: impl FnMut(u64) -> Option<u64>) -> Option<u64> {
+        // The CPU has no atomic that can fail. Two copies under the device's lock are atomic within the
+        // device, which is all that it claims.
+        if self.missing == Missing::Fails {
+            let mut bytes = Vec::new();
+            self.try_append_to(offset, 8, &mut bytes)?;
+            let before = u64::from_ne_bytes(*bytes.first_chunk()?);
+            if let Some(after) = change(before) {
+                self.try_write(offset, &after.to_ne_bytes())?;
+            }
+            return Some(before);
+        }
+        if self.missing == Missing::Skipped
+            && !guard::is_writable(self.word::<u64>(offset).cast(), 8)
+        {
+            return Some(0);
         }
         let before =
             self.atomic_u64(offset).fetch_update(Ordering::SeqCst, Ordering::SeqCst, change);
-        before.unwrap_or_else(|seen| seen)
+        Some(before.unwrap_or_else(|seen| seen))
     }
 
     pub fn atomic_u8(&self, offset: usize) -> &AtomicU8 {

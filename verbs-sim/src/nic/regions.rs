@@ -142,12 +142,11 @@ impl Regions {
         span: Span,
         access: u32,
         levels: u8,
-        visit: &mut dyn FnMut(&'a Dma, usize, usize),
+        visit: &mut dyn FnMut(&'a Dma, usize, usize) -> Option<()>,
     ) -> Option<()> {
         let Some(key) = self.indirect.get(span.key).filter(|_| levels > 0) else {
             let (memory, offset) = self.reach(pd, span, access)?;
-            visit(memory, offset, span.len as usize);
-            return Some(());
+            return visit(memory, offset, span.len as usize);
         };
         let (start, end) = key.admit(pd, span, access)?;
         let translate = |piece| self.translate(pd, piece, access_below(access), levels - 1, visit);
@@ -159,18 +158,20 @@ impl Regions {
         let mut word = None;
         self.translate(pd, range.into(), access, MAX_INDIRECTION, &mut |memory, at, len| {
             word = (len == 8 && memory.is_aligned(at, 8)).then_some((memory, at));
+            Some(())
         })?;
         word
     }
 
-    /// Visits the pieces of `len` bytes from `skip` bytes into a list. `None` if one is not allowed.
+    /// Visits the pieces of `len` bytes from `skip` bytes into a list. `None` if one is not allowed,
+    /// or its visit fails.
     pub fn walk(
         &self,
         pd: u32,
         list: &[Sge],
         access: u32,
         part: (u32, u32),
-        mut visit: impl FnMut(&Dma, usize, usize),
+        mut visit: impl FnMut(&Dma, usize, usize) -> Option<()>,
     ) -> Option<()> {
         each_range(list, part, |range| {
             self.translate(pd, range.into(), access, MAX_INDIRECTION, &mut visit)
@@ -185,8 +186,8 @@ impl Regions {
     pub fn scatter(&self, pd: u32, list: &[Sge], skip: u32, mut bytes: &[u8]) -> Option<()> {
         self.walk(pd, list, LOCAL_WRITE, (skip, bytes.len() as u32), |memory, offset, len| {
             let (piece, rest) = bytes.split_at(len);
-            memory.write(offset, piece);
             bytes = rest;
+            memory.try_write(offset, piece)
         })
     }
 }

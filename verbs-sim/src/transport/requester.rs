@@ -310,7 +310,7 @@ impl Core {
         out.extend_from_slice(inline);
         let listed =
             (place.saturating_sub(work.inline.len() as u32), header.payload - inline.len() as u32);
-        let gather = |memory: &crate::dma::Dma, at, len| memory.append_to(at, len, out);
+        let gather = |memory: &crate::dma::Dma, at, len| memory.try_append_to(at, len, out);
         if self.regions.walk(qp.pd, &work.list, LOCAL_READ, listed, gather).is_none() {
             out.truncate(start);
             request.result = Some(Err(Status::LocalProtection));

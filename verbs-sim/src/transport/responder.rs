@@ -174,7 +174,14 @@ impl Core {
         } else if u64::from(len) > total_len(&work.list) {
             Some((Status::LocalLength, Status::RemoteInvalidRequest))
         } else {
-            let allowed = self.regions.allows(pd, &work.list, LOCAL_WRITE, len);
+            // The copy itself can fail, on memory that is paged on demand.
+            let place =
+                |at, bytes: &[u8]| self.regions.scatter(pd, &work.list, at, bytes).is_some();
+            let has_grh = skip > 0 && header.has(GLOBAL);
+            let allowed = self.regions.allows(pd, &work.list, LOCAL_WRITE, len)
+                && (in_completion
+                    || (!has_grh || place(0, &header.route_header()))
+                        && place(skip + header.offset, payload));
             (!allowed).then_some((Status::LocalProtection, Status::RemoteOperation))
         };
         if let Some((here, there)) = error {
@@ -184,15 +191,7 @@ impl Core {
             }
             return Err(Answer::Refused(there));
         }
-        let mut data = Vec::new();
-        if in_completion {
-            data = payload.to_vec();
-        } else {
-            if skip > 0 && header.has(GLOBAL) {
-                self.regions.scatter(pd, &work.list, 0, &header.route_header());
-            }
-            self.regions.scatter(pd, &work.list, skip + header.offset, payload);
-        }
+        let data = if in_completion { payload.to_vec() } else { Vec::new() };
         if header.is_last() {
             self.complete(qp, Completion { len, data, ..arrival(qp, &work, header) }, true);
         } else {
@@ -245,21 +244,31 @@ impl Core {
             .then(|| qp.rings.unsolicited().map_or_else(|| self.next_receive(qp), Ok))
             .transpose()?;
         let out = self.wires.outbox(link);
+        let unanswered = out.len();
         if op.fetches() {
             header.answered_with(Answer::Done, header.len).append_to(out);
         }
         let (part, mut unwritten) = ((header.place(), header.len), payload);
-        self.regions.walk(qp.pd, &[range], access, part, |memory, at, len| match op {
-            Op::Write => memory.write(at, unwritten.split_off(..len).unwrap_or_default()),
-            Op::Read => memory.append_to(at, len, out),
+        let moved = self.regions.walk(qp.pd, &[range], access, part, |memory, at, len| match op {
+            Op::Write => memory.try_write(at, unwritten.split_off(..len).unwrap_or_default()),
+            Op::Read => memory.try_append_to(at, len, out),
             _ => {
                 let before = memory.update(at, |seen| match op {
                     Op::FetchAdd => Some(seen.wrapping_add(header.operand)),
                     _ => (seen == header.compare).then_some(header.operand),
                 });
-                out.extend_from_slice(&before.to_ne_bytes());
+                before.map(|before| out.extend_from_slice(&before.to_ne_bytes()))
             }
         });
+        // A page fault has failed.
+        if moved.is_none() {
+            out.truncate(unanswered);
+            if let Some(work) = receive {
+                let failed = Completion::of_receive(qp.number, &work, Err(Status::LocalProtection));
+                self.complete(qp, failed, true);
+            }
+            return Err(self.refuse(qp, Status::RemoteAccess));
+        }
         if let Some(work) = receive {
             self.complete(qp, arrival(qp, &work, header), true);
         }

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use super::{Call, cq, device, memory, qp, srq};
+use super::{Call, cq, device, memory, paging, qp, srq};
 use crate::ObjectKind as Kind;
 use crate::abi::Plain;
 use crate::abi::ioctl::*;
@@ -46,6 +46,7 @@ const METHODS: &[(u16, u16, &str, Handler)] = &[
             .map(drop)
     }),
     (UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, "reg_dmabuf_mr", memory::register_dmabuf),
+    (UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR, "advise_mr", paging::advise),
     (
         UVERBS_OBJECT_ASYNC_EVENT,
         UVERBS_METHOD_ASYNC_EVENT_ALLOC,

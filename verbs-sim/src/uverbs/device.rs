@@ -72,6 +72,7 @@ pub(super) fn query(nic: &mut Nic, call: &Call) -> Reply {
     call.respond(&ib_uverbs_ex_query_device_resp {
         base,
         response_length: room.min(size_of::<ib_uverbs_ex_query_device_resp>()) as u32,
+        odp_caps: spec.odp,
         timestamp_mask: if spec.clock_khz == 0 { 0 } else { u64::MAX >> 1 },
         hca_core_clock: spec.clock_khz,
         device_cap_flags_ex: spec.cap_flags,

@@ -57,10 +57,15 @@ pub(super) fn register(nic: &mut Nic, call: &Call) -> Reply {
     let (start, len, iova) = (request.start, request.length, request.hca_va);
     let (pd, access) = (request.pd_handle, request.access_flags);
     check_region(nic, start, len, iova, access)?;
-    let locked = nic.core.locked.cost(start, len)?;
+    let is_paged = access & IBV_ACCESS_ON_DEMAND != 0;
+    let locked = if is_paged { 0 } else { nic.core.locked.cost(start, len)? };
     let rights =
         if access & (LOCAL_WRITE | IBV_ACCESS_MW_BIND) == 0 { Rights::Read } else { Rights::Write };
-    let memory = Dma::pin(start, len, rights)?.guarded();
+    let memory = if is_paged {
+        Dma::on_demand(start, len)?
+    } else {
+        Dma::pin(start, len, rights)?.guarded()
+    };
     let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access })?;
     nic.core.locked.charge(handle, locked);
     call.respond(&ib_uverbs_reg_mr_resp { mr_handle: handle, lkey: key, rkey: key })
@@ -77,6 +82,7 @@ pub(super) fn register_dmabuf(nic: &mut Nic, call: &Call) -> Reply {
     );
     let access = call.flags(UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS)?;
     check_region(nic, offset, len, iova, access)?;
+    nic.driver.register_dmabuf(call)?;
     let memory = Dma::map(call.number32(UVERBS_ATTR_REG_DMABUF_MR_FD)? as i32, offset, len)?;
     let (handle, key) = add_region(nic, call, Region { memory, iova, pd, access })?;
     call.set_handle(UVERBS_ATTR_REG_DMABUF_MR_HANDLE, handle)?;

@@ -7,6 +7,7 @@ mod commands;
 mod cq;
 mod device;
 mod memory;
+mod paging;
 mod qp;
 mod srq;
 pub(crate) mod transitions;

@@ -2,6 +2,7 @@
 
 use crate::Link;
 use crate::abi::mlx5::*;
+use crate::abi::verbs::*;
 use crate::devices::Spec;
 use crate::nic::Core;
 use crate::nic::port::Layer;
@@ -57,6 +58,18 @@ pub(super) const PROFILES: &[(&str, Profile)] = &[
     ("connect-ib", CONNECT_IB),
     ("no-blueflame", Profile { blueflame: false, ..CONNECTX_7 }),
 ];
+
+/// Adds on-demand paging: for everything on RC, nothing on UC, and sends on UD.
+pub(super) fn with_odp(spec: Spec) -> Spec {
+    let messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    let rc = messages | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    let odp = ib_uverbs_odp_caps {
+        general_caps: IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT,
+        per_transport_caps: [rc, 0, IBV_ODP_SUPPORT_SEND],
+        ..Default::default()
+    };
+    Spec { odp, access_flags: spec.access_flags | IBV_ACCESS_ON_DEMAND, ..spec }
+}
 
 impl Profile {
     pub fn spec(self, link: Link) -> Spec {

@@ -15,6 +15,7 @@ use std::sync::atomic::Ordering;
 
 use super::{CqRing, Driver, NewCq, NewQp, QpRings, Spec, SrqRing, choose_profile};
 use crate::abi::Plain;
+use crate::abi::ioctl::UVERBS_OBJECT_DEVICE;
 use crate::abi::mlx5::*;
 use crate::dma::{Dma, Rights};
 use crate::nic::Core;
@@ -69,7 +70,8 @@ pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error
         entry_sizes: Map::default(),
         dc_keys: Map::default(),
     };
-    Ok((Box::new(driver), profile.spec(options.link)))
+    let spec = profile.spec(options.link);
+    Ok((Box::new(driver), if options.odp { capabilities::with_odp(spec) } else { spec }))
 }
 
 /// The two words through which the library tells the device of a queue's progress.
@@ -128,6 +130,11 @@ impl Driver for Mlx5 {
 
     fn alloc_pd(&mut self, _: &mut Core, call: &Call, handle: u32) -> Reply {
         call.driver_output(&handle.to_ne_bytes())
+    }
+
+    /// The only flag asks for a data-direct device, and there is none.
+    fn register_dmabuf(&mut self, call: &Call) -> Reply {
+        require(call.flags(MLX5_IB_ATTR_REG_DMABUF_MR_ACCESS_FLAGS)? == 0, libc::EINVAL)
     }
 
     /// Only RoCE asks the kernel, for the peer's MAC address.
@@ -205,6 +212,7 @@ impl Driver for Mlx5 {
             (MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY) => core
                 .destroy(call.context, UAR, call.handle(MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE)?)
                 .map(drop),
+            (UVERBS_OBJECT_DEVICE, MLX5_IB_METHOD_GET_DATA_DIRECT_SYSFS_PATH) => Err(libc::ENODEV),
             _ if self.offers_devx => self.devx_method(core, call),
             _ => Err(libc::EPROTONOSUPPORT),
         }
