@@ -28,6 +28,8 @@ pages! {
     efa = "docs/efa.md";
     #[cfg(feature = "cm")]
     cm = "docs/cm.md";
+    #[cfg(feature = "mlx5")]
+    unwrapped = "docs/unwrapped.md";
     #[cfg(feature = "hbl")]
     hbl = "docs/hbl.md";
     #[cfg(feature = "mlx5")]

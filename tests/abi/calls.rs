@@ -107,6 +107,7 @@ pub fn control(headers: &Headers) -> Result<()> {
 
             made(inline::ibv_alloc_td(context, &mut Default::default()).cast());
             journal.note(c"status", inline::ibv_dealloc_td(td));
+            journal.note(c"status", inline::ibv_advise_mr(pd, 2, 1, std::ptr::null_mut(), 3));
             made(inline::ibv_alloc_parent_domain(context, &mut parent).cast());
             made(inline::ibv_create_cq_ex(context, &mut cq).cast());
             made(inline::ibv_create_qp_ex(verbs, context, &mut qp).cast());

@@ -122,6 +122,7 @@ static void wr_set_inline_data(struct ibv_qp_ex *qp, void *bytes, size_t length)
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr) { say("alloc_td %p %u\n", context, attr->comp_mask); return NEW(struct ibv_td, .context = context); }
 static int dealloc_td(struct ibv_td *td) { say("dealloc_td %p\n", td->context); return EBUSY; }
 static struct ibv_pd *alloc_parent_domain(struct ibv_context *context, struct ibv_parent_domain_init_attr *attr) { say("alloc_parent_domain %p %p\n", context, attr->pd); return attr->pd; }
+static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *list, uint32_t count) { say("advise_mr %p %d %u %p %u\n", pd, advice, flags, list, count); return ENOENT; }
 static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *values) { say("query_rt_values %p %u\n", context, values->comp_mask); return EIO; }
 
 static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
@@ -165,7 +166,7 @@ struct ibv_context *context_of_age(enum age wanted)
 {
 	struct verbs_context *whole = NEW(struct verbs_context, SET(alloc_td), SET(dealloc_td),
 		SET(alloc_parent_domain), SET(query_rt_values), SET(create_cq_ex), SET(create_qp_ex),
-		SET(query_device_ex), SET(query_port), .sz = sizeof(*whole),
+		SET(advise_mr), SET(query_device_ex), SET(query_port), .sz = sizeof(*whole),
 		.context = { .abi_compat = __VERBS_ABI_IS_EXTENDED, .async_fd = eventfd(0, EFD_CLOEXEC),
 			     .ops = { SET(post_send), SET(post_recv), SET(post_srq_recv), SET(poll_cq), SET(req_notify_cq) } });
 	age = wanted;

@@ -21,6 +21,7 @@ void control(struct ibv_context *context, struct ibv_pd *pd, struct ibv_td *td)
 
 	made(ibv_alloc_td(context, &(struct ibv_td_init_attr){}));
 	note("status", ibv_dealloc_td(td));
+	note("status", ibv_advise_mr(pd, IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT, IBV_ADVISE_MR_FLAG_FLUSH, NULL, 3));
 	made(ibv_alloc_parent_domain(context, &(struct ibv_parent_domain_init_attr){ .pd = pd }));
 	made(ibv_create_cq_ex(context, &(struct ibv_cq_init_attr_ex){ .cqe = 5 }));
 	made(ibv_create_qp_ex(context, &qp));

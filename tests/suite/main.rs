@@ -37,8 +37,10 @@ mod mlx5;
 mod network;
 mod qp;
 mod raw;
+mod resize;
 mod simulator;
 mod stock;
+mod symbols;
 #[cfg(feature = "tokio")]
 mod tokio;
 #[cfg(target_arch = "x86_64")]

@@ -58,7 +58,7 @@ pub use fork::ForkStatus;
 pub use handle::ObjectId;
 pub use memory::{
     Access, Block, Buf, BufPool, Bufs, CloseError, DmaBuf, FromVecError, FrozenBuf, OwnedSlice,
-    Region, RegionSlice, ReleaseQueue, RemoteKey, RemoteRegion,
+    Prefetch, Region, RegionSlice, ReleaseQueue, RemoteKey, RemoteRegion,
 };
 pub use qp::{Qp, QpAttr, QpBuilder, QpCaps, QpSpec, QpState, Rc, SendOps, Transport, Uc, Ud};
 pub use srq::{Srq, SrqAttr, SrqOptions};

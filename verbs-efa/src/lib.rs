@@ -35,3 +35,4 @@ pub use counter::{CounterMemory, EfaCompCntr, EfaCompCntrOptions};
 pub use cq::{EfaCq, EfaCqOptions};
 pub use query::{Interconnects, QpRings, Ring};
 pub use srd::{Srd, reliable};
+pub use sys::symbol;

@@ -1,8 +1,9 @@
 //! Finding libhbl, and telling its ABIs apart.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::{OsStr, OsString, c_void};
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
 use std::sync::{Mutex, OnceLock};
 
 use verbs_core::provider::{
@@ -69,6 +70,7 @@ pub struct HblLibrary {
     pub(crate) functions: Functions,
     /// The core verbs that go with it.
     verbs: &'static Library,
+    object: SharedObject,
     abi: Abi,
     path: Option<PathBuf>,
     /// The address of one of its functions, which tells it from other copies.
@@ -120,6 +122,16 @@ impl HblLibrary {
     /// The file that was loaded, with links resolved.
     pub fn path(&self) -> Option<&Path> {
         self.path.as_deref()
+    }
+
+    /// The address of anything that it exports, for a function that this crate does not wrap. Give a
+    /// `version` only for the [public ABI](Abi::Public). See [`Library::symbol`].
+    ///
+    /// # Errors
+    /// `Unsupported` if it lacks the symbol.
+    #[doc(alias = "dlsym", alias = "dlvsym")]
+    pub fn symbol(&self, name: &str, version: Option<&str>) -> Result<NonNull<c_void>> {
+        self.object.symbol("libhbl", name, version)
     }
 
     /// Its devices, sorted by name. The list is never empty. [`Device::list`] does not have those of
@@ -217,7 +229,7 @@ impl HblLibrary {
             })),
         };
         let path = file_of(entry);
-        let library = &*Box::leak(Box::new(Self { functions, verbs, abi, path, identity }));
+        let library = &*Box::leak(Box::new(Self { functions, verbs, object, abi, path, identity }));
         loaded.push(library);
         Ok(library)
     }

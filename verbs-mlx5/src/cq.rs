@@ -288,6 +288,15 @@ impl Mlx5Cq {
         self.cq.as_raw()
     }
 
+    /// As [`Cq::resize`].
+    ///
+    /// # Errors
+    /// Those of that. A direct or a compressed queue, and one whose [ring](Self::ring) you have, is `Unsupported`.
+    #[doc(alias = "ibv_resize_cq")]
+    pub fn resize(&mut self, entries: u32) -> Result<()> {
+        self.cq.resize(entries)
+    }
+
     /// As [`Cq::close`].
     ///
     /// # Errors

@@ -33,6 +33,7 @@ pub use cq::{Compression, Mlx5Cq, Mlx5CqOptions};
 pub use keys::{KeyMaker, Strided};
 pub use qp::{Dci, Dct, Mlx5QpSpec, QpFlags};
 pub use rings::{CqRing, QpRings, Ring, SrqRing};
+pub use sys::symbol;
 
 /// The kernel's number for the mlx5 driver, in the upper half of a resource type.
 const DRIVER: u64 = 1 << 32;

@@ -28,6 +28,16 @@ fn load(path: impl AsRef<Path>) -> rdma_verbs::Result<&'static HblLibrary> {
     unsafe { HblLibrary::load(path) }
 }
 
+test!(any_symbol_of_intels_library_can_be_looked_up, HblStandin);
+fn any_symbol_of_intels_library_can_be_looked_up(_: &Env) -> Result {
+    let library = HblLibrary::system()?;
+    library.symbol("hlibv_alloc_pd", None)?;
+    refused(library.symbol("hbldv_nothing", None), ErrorKind::Unsupported, &["hbldv_nothing"]);
+    let verbs = library.devices()?[0].library();
+    refused(verbs.symbol("ibv_alloc_pd", None), ErrorKind::Unsupported, &["HblLibrary::symbol"]);
+    Ok(())
+}
+
 test!(the_release_is_told_by_its_symbols, HblModel);
 fn the_release_is_told_by_its_symbols(env: &Env) -> Result {
     let expected = match env.has(HblStandin).then(standin::release) {

@@ -5,6 +5,7 @@ mod device;
 mod files;
 mod idle_pools;
 mod lifetimes;
+mod paging;
 mod parts;
 mod regions;
 mod registrations;
@@ -75,7 +76,7 @@ fn set_limit(resource: libc::c_int, bytes: usize) {
 }
 
 /// Lets this process map `bytes` more than it has now.
-fn cap_address_space(bytes: usize) -> Result {
+pub fn cap_address_space(bytes: usize) -> Result {
     // A simulated device's thread maps 64 MiB for its heap as it starts.
     eventually("the other threads sleep", || running_threads() == 1);
     let status = std::fs::read_to_string("/proc/self/status")?;

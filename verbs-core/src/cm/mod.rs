@@ -59,4 +59,5 @@ pub use connection::{Connection, ConnectionEvent};
 pub use failure::{ConnectError, RejectReason};
 pub use listen::{Listener, Request};
 pub use options::CmOptions;
+pub use sys::symbol;
 pub use target::Target;

@@ -306,7 +306,7 @@ pub unsafe fn create_cq_with(
     let parents = Parents {
         context: context.clone(),
         channel: channel.map(Membership::new),
-        _domain: domain,
+        domain,
         _vendor: vendor.keep.clone(),
     };
     // SAFETY: the caller's promise.

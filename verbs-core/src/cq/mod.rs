@@ -5,6 +5,7 @@ mod classic_poll;
 mod create;
 mod orphans;
 mod poll;
+mod resize;
 mod wc;
 
 use std::ffi::{c_int, c_void};
@@ -209,7 +210,7 @@ pub(crate) struct CqCore {
 struct Parents {
     context: Context,
     channel: Option<channel::Membership>,
-    _domain: Option<Arc<PdCore>>,
+    domain: Option<Arc<PdCore>>,
     _vendor: Option<Arc<dyn Send + Sync>>,
 }
 

@@ -189,6 +189,8 @@ pub struct DeviceAttr {
     pub max_pkeys: u16,
     /// Whether regions can be registered for on-demand paging.
     pub on_demand_paging: bool,
+    /// Whether it has [implicit regions](crate::Region::implicit).
+    pub implicit_odp: bool,
     /// What on-demand paging covers on RC.
     pub odp_rc: OdpOps,
     /// What on-demand paging covers on UC.
@@ -236,6 +238,8 @@ impl DeviceAttr {
             max_mcast_grp: limit(base.max_mcast_grp),
             max_pkeys: base.max_pkeys,
             on_demand_paging: attr.odp_caps.general_caps & u64::from(sys::IBV_ODP_SUPPORT) != 0,
+            implicit_odp: attr.odp_caps.general_caps & u64::from(sys::IBV_ODP_SUPPORT_IMPLICIT)
+                != 0,
             odp_rc: OdpOps::from_bits_retain(odp.rc_odp_caps),
             odp_uc: OdpOps::from_bits_retain(odp.uc_odp_caps),
             odp_ud: OdpOps::from_bits_retain(odp.ud_odp_caps),

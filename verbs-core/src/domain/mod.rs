@@ -194,6 +194,10 @@ impl PdCore {
         self.parts().is_some()
     }
 
+    pub(crate) fn has_allocator(&self) -> bool {
+        self.parts().is_some_and(|parts| parts.callbacks.is_some())
+    }
+
     pub(crate) fn has_thread_domain(&self) -> bool {
         self.parts().is_some_and(|parts| parts.thread_domain.is_some())
     }

@@ -60,7 +60,7 @@ impl Context {
 pub(super) struct Parts {
     pub(super) plain: Arc<PdCore>,
     pub(super) thread_domain: Option<ThreadDomain>,
-    callbacks: Option<Arc<Callbacks>>,
+    pub(super) callbacks: Option<Arc<Callbacks>>,
 }
 
 /// A protection domain with a [`ThreadDomain`], an [`Allocator`] for its queues' memory, or both.

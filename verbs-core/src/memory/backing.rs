@@ -22,6 +22,8 @@ pub(super) type Owner = Box<dyn Any + Send + Sync>;
 pub(super) enum Place {
     /// At the address that requests use too, whose provenance is exposed.
     Address,
+    /// Wherever a request says, which takes implicit on-demand paging.
+    Everywhere,
     /// In a dma-buf, whose descriptor is kept only on request.
     DmaBuf { fd: Option<OwnedFd>, offset: u64 },
 }
@@ -60,7 +62,15 @@ impl Backing {
         Arc::new(Self { iova, len, place, allowed, owner, origin, inbox, is_leaked })
     }
 
-    /// Registers the memory once more. `access` has its implied rights.
+    /// `access`, with what it and the memory imply.
+    pub(super) fn complete(&self, access: Access) -> Access {
+        match self.place {
+            Place::Everywhere => access.with_implied() | Access::ON_DEMAND,
+            Place::Address | Place::DmaBuf { .. } => access.with_implied(),
+        }
+    }
+
+    /// Registers the memory once more. `access` is [complete](Self::complete).
     pub(super) fn register(
         self: &Arc<Self>,
         pd: &Arc<PdCore>,
@@ -73,7 +83,11 @@ impl Backing {
             return Err(error.with_remedy("ask for it when the memory is first registered"));
         }
         match &self.place {
-            Place::Address => {
+            Place::Everywhere if !pd.context().attr().implicit_odp => {
+                let cause = "the device has no implicit on-demand paging";
+                Err(pd.context().error(ErrorKind::Unsupported, cause))
+            }
+            Place::Address | Place::Everywhere => {
                 let start = std::ptr::with_exposed_provenance_mut(self.iova as usize);
                 // SAFETY: the promise of `new`'s caller covers `access`, and the registration holds the owner.
                 let mr = unsafe { Mr::by_address(pd, start, self.len, access, self.share()) }?;

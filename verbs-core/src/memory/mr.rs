@@ -159,6 +159,10 @@ impl Mr {
         self.handle.raw()
     }
 
+    pub(super) fn pd(&self) -> &PdCore {
+        &self.handle.parents().0
+    }
+
     pub(super) fn origin(&self) -> crate::fork::Origin {
         self.handle.origin()
     }

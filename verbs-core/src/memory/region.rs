@@ -231,7 +231,7 @@ impl Region {
         access: Access,
         is_host: bool,
     ) -> Result<Self> {
-        let access = access.with_implied();
+        let access = backing.complete(access);
         Ok(Self::new(pd, backing.register(pd, access)?, access, is_host))
     }
 

@@ -75,7 +75,7 @@ impl Region {
     pub(super) fn unshared(mut self) -> Result<Self, CloseError> {
         static BUSY: Details = Details::fixed(
             ErrorKind::Busy,
-            "the region is still in use, by a clone, an owned slice or a request",
+            "the region is still in use, by a clone, an owned slice, an indirect key or a request",
         );
         let checked = self.origin().require_here("closing a region").and_then(|()| {
             self.require_unshared().map_err(|why| match why {

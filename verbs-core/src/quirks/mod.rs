@@ -80,6 +80,9 @@ pub(crate) struct Quirks {
     pub(crate) specs_check_own_limits: bool,
     /// libefa rewinds its table of request ids on a reset, without rebuilding it.
     pub(crate) can_reset_qps: bool,
+    /// libefa, libsiw and most others have no `ibv_resize_cq`. Those of libmlx4, libirdma and libbnxt_re
+    /// have never run in the suite.
+    pub(crate) can_resize_cqs: bool,
     /// EFA names a sender by the number of the address handle that this side has for it.
     pub(crate) names_senders_by_ah: bool,
 
@@ -198,6 +201,7 @@ impl Quirks {
             classic_post_only_sends: efa,
             specs_check_own_limits: efa,
             can_reset_qps: !efa,
+            can_resize_cqs: mlx5 || rxe,
             names_senders_by_ah: efa,
             free_inline: match family {
                 Family::BnxtRe

@@ -68,6 +68,21 @@ pub unsafe fn ibv_alloc_parent_domain(
     }
 }
 
+/// `ibv_advise_mr`.
+pub unsafe fn ibv_advise_mr(
+    pd: *mut ibv_pd,
+    advice: ib_uverbs_advise_mr_advice,
+    flags: u32,
+    list: *mut ibv_sge,
+    count: u32,
+) -> c_int {
+    // SAFETY: the caller passes a live domain, whose context outlives it, and that many SGEs.
+    unsafe {
+        let advise = slot!((*pd).context, advise_mr);
+        advise.map_or(libc::EOPNOTSUPP, |advise| advise(pd, advice, flags, list, count))
+    }
+}
+
 /// `ibv_create_cq_ex`.
 pub unsafe fn ibv_create_cq_ex(
     context: *mut ibv_context,

@@ -44,6 +44,7 @@ crate::__symbols! {
         ibv_get_cq_event: PFN_ibv_get_cq_event = "IBVERBS_1.1" since 0,
         ibv_ack_cq_events: PFN_ibv_ack_cq_events = "IBVERBS_1.1" since 0,
         ibv_create_cq: PFN_ibv_create_cq = "IBVERBS_1.1" since 0,
+        ibv_resize_cq: PFN_ibv_resize_cq = "IBVERBS_1.1" since 0,
         ibv_destroy_cq: PFN_ibv_destroy_cq = "IBVERBS_1.1" since 0,
         ibv_create_qp: PFN_ibv_create_qp = "IBVERBS_1.1" since 0,
         ibv_qp_to_qp_ex: PFN_ibv_qp_to_qp_ex = "IBVERBS_1.6" since 24,
@@ -73,6 +74,8 @@ crate::__symbols! {
 pub struct Library {
     pub(crate) verbs: Verbs,
     path: Option<PathBuf>,
+    /// `None` for the verbs inside another library.
+    object: Option<SharedObject>,
     /// It is exported, but no installed header declares it.
     sysfs_path: Symbol<unsafe extern "C" fn() -> *const c_char>,
     /// `verbs_allow_disassociate_destroy`, which makes a destroy take the kernel's `EIO` for success.
@@ -109,6 +112,7 @@ impl Library {
         if library.verbs.ibv_get_device_list.get().is_err() {
             return Err(no_library("the loaded library is not libibverbs".to_owned()));
         }
+        library.object = Some(object);
         // The symbol's version is private, and changes from release to release.
         let allow = object.address("verbs_allow_disassociate_destroy", None);
         // SAFETY: it is a C `bool`, in a library that is never unloaded.
@@ -124,6 +128,42 @@ impl Library {
     /// The release of rdma-core, such as 44, as the file's name gives it.
     pub fn release(&self) -> Option<u32> {
         self.exact_release().map(|release| release.major)
+    }
+
+    /// The address of anything that libibverbs exports, for a verb that this crate does not wrap.
+    /// `version` is one such as `IBVERBS_1.14`, and `None` takes the default. The address stays valid
+    /// for ever. Each object's `as_raw` gives the pointer to pass.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { ctx, pd, .. } = rig("mlx5");
+    /// # let qp = rdma_verbs::Qp::builder(&pd, Rc::new(), &ctx.create_cq(8)?).build()?;
+    /// use std::ffi::{c_int, c_void};
+    /// type InOrder = unsafe extern "C" fn(qp: *mut c_void, opcode: u32, flags: u32) -> c_int;
+    /// const IBV_WR_RDMA_WRITE: u32 = 0;
+    ///
+    /// let library = ctx.device().library();
+    /// let address = library.symbol("ibv_query_qp_data_in_order", Some("IBVERBS_1.14"))?;
+    /// // SAFETY: this is the function's type in verbs.h, and the queue pair is live.
+    /// let answer = unsafe {
+    ///     let in_order: InOrder = std::mem::transmute(address);
+    ///     in_order(qp.as_raw(), IBV_WR_RDMA_WRITE, 0)
+    /// };
+    /// println!("a write's bytes land in order: {}", answer == 1);
+    /// # assert_eq!(answer, 0);
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `Unsupported` if the loaded release lacks it, or it is one of the header's inline functions. The
+    /// verbs inside Intel's libhbl are found with `HblLibrary::symbol` instead.
+    #[doc(alias = "dlsym", alias = "dlvsym")]
+    pub fn symbol(&self, name: &str, version: Option<&str>) -> Result<NonNull<c_void>> {
+        let Some(object) = self.object else {
+            let error = Error::new(ErrorKind::Unsupported, "these verbs are part of libhbl");
+            return Err(error.with_remedy("use `HblLibrary::symbol`"));
+        };
+        object.symbol("libibverbs", name, version)
     }
 
     pub(crate) fn exact_release(&self) -> Option<Release> {
@@ -169,6 +209,7 @@ pub unsafe fn library_from(find: impl Fn(&str, &str) -> Option<NonNull<c_void>>)
         Library {
             verbs: Verbs::load(find),
             path,
+            object: None,
             sysfs_path,
             allow_disassociate_destroy,
             has_listed,

@@ -50,6 +50,24 @@ impl SharedObject {
             }
         })
     }
+
+    /// [`Self::address`], for a user. The error calls this object `library`.
+    pub fn symbol(
+        self,
+        library: &str,
+        name: &str,
+        version: Option<&str>,
+    ) -> Result<NonNull<c_void>> {
+        self.address(name, version).ok_or_else(|| {
+            let wanted =
+                version.map_or_else(|| name.to_owned(), |version| format!("{name}@{version}"));
+            Error::new(
+                ErrorKind::Unsupported,
+                format!("the loaded {library} has no symbol {wanted:?}"),
+            )
+            .with_remedy("it may need a later release, or be an inline function of the header")
+        })
+    }
 }
 
 /// What `load` gave when it first succeeded. A failure is not kept, since its cause may pass.

@@ -2,6 +2,8 @@
 
 mod bindings;
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 pub(crate) use bindings::*;
@@ -25,6 +27,21 @@ provider::symbols! {
     }
 }
 
+fn open() -> Result<provider::SharedObject> {
+    // SAFETY: it is one of rdma-core's libraries.
+    unsafe { provider::load_sibling("libefa.so.1", "ibverbs-providers") }
+}
+
+/// The address of anything that libefa exports, for a function that this crate does not wrap. It loads
+/// the library if need be. See [`Library::symbol`](verbs_core::Library::symbol).
+///
+/// # Errors
+/// `NoLibrary`; `Unsupported` if the loaded release lacks the symbol.
+#[doc(alias = "dlsym", alias = "dlvsym")]
+pub fn symbol(name: &str, version: Option<&str>) -> Result<NonNull<c_void>> {
+    open()?.symbol("libefa", name, version)
+}
+
 static EFADV: OnceLock<Efadv> = OnceLock::new();
 
 /// libefa's functions, for `what` on an EFA device. Another vendor's never loads the library.
@@ -35,9 +52,9 @@ pub(crate) fn efadv(context: &Context, what: &str) -> Result<&'static Efadv> {
         return Err(verbs_core::sys::descriptors::blame(error));
     }
     let load = || {
-        // SAFETY: libefa is part of rdma-core, and its versioned symbols have their header's types.
+        // SAFETY: libefa's versioned symbols have their header's types.
         unsafe {
-            let object = provider::load_sibling("libefa.so.1", "ibverbs-providers")?;
+            let object = open()?;
             Ok(Efadv::load(|name, version| object.address(name, Some(version))))
         }
     };

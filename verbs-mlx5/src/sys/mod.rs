@@ -2,10 +2,12 @@
 
 mod bindings;
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 pub(crate) use bindings::*;
-use verbs_core::provider::{ErrorExt, load_once, load_sibling, symbols};
+use verbs_core::provider::{ErrorExt, SharedObject, load_once, load_sibling, symbols};
 use verbs_core::{Device, Error, ErrorKind, Library, Result};
 
 symbols! {
@@ -23,13 +25,27 @@ symbols! {
     }
 }
 
+fn open() -> Result<SharedObject> {
+    // SAFETY: it is one of rdma-core's libraries.
+    unsafe { load_sibling("libmlx5.so.1", "ibverbs-providers") }
+}
+
+/// The address of anything that libmlx5 exports, for a function that this crate does not wrap. It loads
+/// the library if need be. See [`Library::symbol`].
+///
+/// # Errors
+/// `NoLibrary`; `Unsupported` if the loaded release lacks the symbol.
+#[doc(alias = "dlsym", alias = "dlvsym")]
+pub fn symbol(name: &str, version: Option<&str>) -> Result<NonNull<c_void>> {
+    open()?.symbol("libmlx5", name, version)
+}
+
 /// Loads the library, once.
 pub(crate) fn functions() -> Result<&'static Functions> {
     static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
-    // SAFETY: libmlx5 is one of rdma-core's libraries, and its versioned symbols have the types in
-    // its header.
+    // SAFETY: libmlx5's versioned symbols have the types in its header.
     let load = || unsafe {
-        let library = load_sibling("libmlx5.so.1", "ibverbs-providers")?;
+        let library = open()?;
         Ok(Functions::load(|name, version| library.address(name, Some(version))))
     };
     load_once(&FUNCTIONS, load)

@@ -2,13 +2,15 @@
 
 mod bindings;
 
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 
 pub(super) use bindings::*;
 
 use crate::error::Result;
 use crate::sys::library::load_sibling;
-use crate::sys::loader::load_once;
+use crate::sys::loader::{SharedObject, load_once};
 
 crate::__symbols! {
     pub(super) struct Functions {
@@ -33,13 +35,27 @@ crate::__symbols! {
     }
 }
 
+fn open() -> Result<SharedObject> {
+    // SAFETY: it is one of rdma-core's libraries.
+    unsafe { load_sibling("librdmacm.so.1", "librdmacm1") }
+}
+
+/// The address of anything that librdmacm exports, for a function that this crate does not wrap. It loads
+/// the library if need be. See [`Library::symbol`](crate::Library::symbol).
+///
+/// # Errors
+/// `NoLibrary`; `Unsupported` if the loaded release lacks the symbol.
+#[doc(alias = "dlsym", alias = "dlvsym")]
+pub fn symbol(name: &str, version: Option<&str>) -> Result<NonNull<c_void>> {
+    open()?.symbol("librdmacm", name, version)
+}
+
 /// Loads the library, once.
 pub(super) fn functions() -> Result<&'static Functions> {
     static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
-    // SAFETY: librdmacm is one of rdma-core's libraries, and its versioned symbols have the types
-    // in its header.
+    // SAFETY: librdmacm's versioned symbols have the types in its header.
     let load = || unsafe {
-        let library = load_sibling("librdmacm.so.1", "librdmacm1")?;
+        let library = open()?;
         Ok(Functions::load(|name, version| library.address(name, Some(version))))
     };
     load_once(&FUNCTIONS, load)
