@@ -13,7 +13,7 @@ pub use crate::error::ErrorExt;
 pub use crate::fork::Origin;
 pub use crate::handle::{Destructor, Handle, lock, sole_owner};
 pub use crate::memory::indirect::{KeyParts, region_of_key};
-pub use crate::qp::{Abilities, Destination, QpVendor, Route, SetAddress, Settings};
+pub use crate::qp::{Abilities, Destination, FOR_EVER, QpVendor, Route, SetAddress, Settings};
 pub use crate::sys::library::{library_from, load_sibling};
 pub use crate::sys::loader::{SharedObject, Symbol, file_of, library_variable, load_once};
 pub use crate::worker::{

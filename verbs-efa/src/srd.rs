@@ -2,16 +2,15 @@
 
 use std::ptr::NonNull;
 
-use verbs_core::provider::{self, Abilities, ContextExt, ErrorExt, QpVendor, Route, Settings};
+use verbs_core::provider::{
+    self, Abilities, ContextExt, ErrorExt, FOR_EVER, QpVendor, Route, Settings,
+};
 use verbs_core::sys::{IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, ibv_qp, ibv_qp_init_attr_ex};
 use verbs_core::{
     Ah, Context, ErrorKind, Qp, QpAttr, QpSpec, QpState, Rc, Result, SendOps, Transport,
 };
 
 use crate::{EfaContext, EfaFlags, cq, query, sys};
-
-/// The `rnr_retries` that never gives up, which is also what a device does unless it is told.
-const FOR_EVER: u8 = 7;
 
 /// The reliable transport that the device has: [`Srd`] on EFA, and [`Rc`] on any other.
 ///
@@ -201,6 +200,7 @@ unsafe impl QpVendor for Options {
 
     fn start(&self, qp: &Qp, settings: &Settings, _: &Route, init: QpAttr) -> Option<Result<()>> {
         let mut rts = QpAttr::to(QpState::RTS).sq_psn(0);
+        // Unless it is told otherwise, a device never gives up.
         if settings.rnr_retries != FOR_EVER {
             rts = rts.rnr_retry(settings.rnr_retries);
         }

@@ -30,8 +30,7 @@ pub(crate) use diagnose::{PeerName, unresolved};
 pub use post::PostError;
 pub(crate) use post::{Excess, PostRecv, RecvCall, post_list};
 pub(crate) use qkey::DEFAULT_QKEY;
-#[cfg(feature = "cm")]
-pub(crate) use rnr::FOR_EVER;
+pub use rnr::FOR_EVER;
 pub use route::Route;
 #[cfg(feature = "cm")]
 pub(crate) use spec::{DEFAULT_HOP_LIMIT, timeout_code};

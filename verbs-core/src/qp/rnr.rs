@@ -9,7 +9,7 @@ use super::{Settings, Transport};
 use crate::endpoint::Endpoint;
 
 /// The `rnr_retries` that never gives up.
-pub(crate) const FOR_EVER: u8 = 7;
+pub const FOR_EVER: u8 = 7;
 
 const DEFAULT_DELAY: Duration = Duration::from_micros(81_920);
 /// NCCL's.
