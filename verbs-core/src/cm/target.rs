@@ -4,7 +4,7 @@ use super::CmOptions;
 use super::id::{Id, Offer};
 use crate::ah::AhAttr;
 use crate::error::{ErrorExt, ErrorKind, Result};
-use crate::qp::{DEFAULT_HOP_LIMIT, Qp, QpState, Transport, timeout_code};
+use crate::qp::{Qp, QpState, Transport, timeout_code};
 use crate::worker::{QpId, Worker};
 use sealed::Key;
 
@@ -131,12 +131,8 @@ fn adjust(mut path: AhAttr, qp: &Qp, options: &CmOptions) -> AhAttr {
         let class = settings.traffic_class.or(options.type_of_service);
         route.traffic_class =
             class.or(settings.inherited.traffic_class).unwrap_or(route.traffic_class);
-        if settings.hop_limit != DEFAULT_HOP_LIMIT {
-            route.hop_limit = settings.hop_limit;
-        }
-        if settings.flow_label != 0 {
-            route.flow_label = settings.flow_label;
-        }
+        route.hop_limit = settings.hop_limit.unwrap_or(route.hop_limit);
+        route.flow_label = settings.flow_label.unwrap_or(route.flow_label);
     }
     path
 }

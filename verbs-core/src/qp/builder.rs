@@ -278,7 +278,7 @@ impl QpBuilder {
             return Err(context.error(ErrorKind::InvalidInput, cause));
         }
         context.require_within("service_level", settings.service_level().into(), 0, 15)?;
-        context.require_within("flow_label", settings.flow_label, 0, 0xf_ffff)?;
+        context.require_within("flow_label", settings.flow_label.unwrap_or(0), 0, 0xf_ffff)?;
         context.require_within("retries", settings.retries.into(), 0, 7)?;
         context.require_within("rnr_retries", settings.rnr_retries.into(), 0, 7)?;
         match settings.mtu.filter(|mtu| mtu.bytes() == 0) {

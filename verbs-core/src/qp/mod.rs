@@ -33,7 +33,7 @@ pub(crate) use qkey::DEFAULT_QKEY;
 pub use rnr::FOR_EVER;
 pub use route::Route;
 #[cfg(feature = "cm")]
-pub(crate) use spec::{DEFAULT_HOP_LIMIT, timeout_code};
+pub(crate) use spec::timeout_code;
 pub use spec::{QpSpec, Rc, Settings, Transport, Uc, Ud};
 pub use vendor::{Abilities, Destination, QpVendor, SetAddress};
 pub use wr::{RecvWr, SendFlags, SendOps, SendWr, Sge};

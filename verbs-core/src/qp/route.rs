@@ -34,11 +34,14 @@ pub struct Route {
 impl Route {
     /// The path to the port with this LID and GID.
     pub fn path(&self, settings: &Settings, lid: u16, gid: Option<Gid>) -> AhAttr {
-        let grh = gid.zip(self.gid.as_ref()).map(|(dgid, local)| GlobalRoute {
-            hop_limit: settings.hop_limit,
-            traffic_class: settings.traffic_class(),
-            flow_label: settings.flow_label,
-            ..GlobalRoute::new(dgid, local.index as u8)
+        let grh = gid.zip(self.gid.as_ref()).map(|(dgid, local)| {
+            let usual = GlobalRoute::new(dgid, local.index as u8);
+            GlobalRoute {
+                hop_limit: settings.hop_limit.unwrap_or(usual.hop_limit),
+                traffic_class: settings.traffic_class(),
+                flow_label: settings.flow_label.unwrap_or(usual.flow_label),
+                ..usual
+            }
         });
         AhAttr {
             grh,

@@ -13,8 +13,6 @@ use crate::device::{GidSelector, Mtu};
 use crate::memory::Access;
 use crate::worker::SrqId;
 
-pub(crate) const DEFAULT_HOP_LIMIT: u8 = 64;
-
 /// The service that a queue pair gives.
 #[doc(alias = "ibv_qp_type")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,8 +76,8 @@ pub struct Settings {
     pub traffic_class: Option<u8>,
     /// What the environment said when the queue pair was created. No setter sets it.
     pub inherited: Inherited,
-    pub hop_limit: u8,
-    pub flow_label: u32,
+    pub hop_limit: Option<u8>,
+    pub flow_label: Option<u32>,
     pub ack_timeout: Duration,
     pub retries: u8,
     pub rnr_retries: u8,
@@ -272,8 +270,8 @@ impl QpSpec {
             service_level: None,
             traffic_class: None,
             inherited: Inherited::default(),
-            hop_limit: DEFAULT_HOP_LIMIT,
-            flow_label: 0,
+            hop_limit: None,
+            flow_label: None,
             ack_timeout: Duration::from_millis(268),
             retries: 6,
             rnr_retries: 6,
