@@ -32,6 +32,14 @@ constants! {
         MLX5_IB_ATTR_DEVX_OBJ_DESTROY_HANDLE = 0x1000, MLX5_IB_ATTR_DEVX_OBJ_MODIFY_HANDLE = 0x1000,
         MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_IN = 0x1001, MLX5_IB_ATTR_DEVX_OBJ_MODIFY_CMD_OUT = 0x1002,
     }
+    u16 {
+        MLX5_IB_OBJECT_DEVX_UMEM = 0x1002, MLX5_IB_METHOD_DEVX_UMEM_REG = 0x1000,
+        MLX5_IB_METHOD_DEVX_UMEM_DEREG = 0x1001, MLX5_IB_ATTR_DEVX_UMEM_REG_HANDLE = 0x1000,
+        MLX5_IB_ATTR_DEVX_UMEM_REG_ADDR = 0x1001, MLX5_IB_ATTR_DEVX_UMEM_REG_LEN = 0x1002,
+        MLX5_IB_ATTR_DEVX_UMEM_REG_ACCESS = 0x1003, MLX5_IB_ATTR_DEVX_UMEM_REG_OUT_ID = 0x1004,
+        #[newer] MLX5_IB_ATTR_DEVX_UMEM_REG_DMABUF_FD = 0x1006,
+        MLX5_IB_ATTR_DEVX_UMEM_DEREG_HANDLE = 0x1000,
+    }
 }
 
 constants! {
@@ -39,6 +47,7 @@ constants! {
     u64 { MLX5_LIB_CAP_DYN_UAR = 2, MLX5_IB_MMAP_CORE_CLOCK = 5, MLX5_IB_MMAP_CLOCK_INFO = 7 }
     u32 { MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_MKEY_UPDATE_TAG = 32 }
     u32 { MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET = 1, MLX5_IB_ALLOC_UCTX_DEVX = 1 }
+    u32 { MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE = 4 }
     u8 {
         MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE = 1, MLX5_USER_CMDS_SUPP_UHW_CREATE_AH = 2,
         MLX5_IB_CQE_RES_FORMAT_CSUM_STRIDX = 4,
@@ -98,9 +107,10 @@ structs! {
     }
     struct mlx5_ib_create_qp {
         buf_addr: u64, db_addr: u64, sq_wqe_count: u32, rq_wqe_count: u32, rq_wqe_shift: u32,
-        flags: u32, uidx: u32, bfreg_index: u32, access_key: u64,
+        flags: u32, uidx: u32, bfreg_index: u32, access_key: u64, ece_options: u32, _streams: u32,
     }
-    struct mlx5_ib_modify_qp { comp_mask: u32 }
+    struct mlx5_ib_create_qp_resp { bfreg_index: u32, ece_options: u32 }
+    struct mlx5_ib_modify_qp { comp_mask: u32, burst_info: [u8; 8], ece_options: u32 }
 }
 
 constants! {

@@ -49,23 +49,24 @@ impl Field {
     }
 }
 
-/// Declares layouts of a header: each with its size, and each field with its offset and width, all in
-/// bits. The header gives every bit a byte, so the compiler confirms these as it does any structure.
+/// Declares layouts: each with its size, and each field with its offset and width, all in bits. A header
+/// gives every bit a byte, so the compiler confirms those `in` one as it does any structure.
 macro_rules! layouts {
     (in $header:literal; $(
         $name:ident[$bits:literal] { $($field:ident: $offset:literal / $width:literal),* $(,)? }
-    )*) => {$(
+    )*) => {
+        layouts!($($name[$bits] { $($field: $offset / $width),* })*);
+        $($(claim!($header, [], Field(
+            concat!("mlx5_ifc_", stringify!($name), "_bits"),
+            stringify!($field),
+            $offset,
+            $width,
+        ));)*)*
+    };
+    ($($name:ident[$bits:literal] { $($field:ident: $offset:literal / $width:literal),* $(,)? })*) => {$(
         pub(crate) mod $name {
             pub const BYTES: usize = $bits / 8;
-            $(
-                pub const $field: super::Field = super::Field { offset: $offset, width: $width };
-                claim!($header, [], Field(
-                    concat!("mlx5_ifc_", stringify!($name), "_bits"),
-                    stringify!($field),
-                    $offset,
-                    $width,
-                ));
-            )*
+            $(pub const $field: super::Field = super::Field { offset: $offset, width: $width };)*
         }
     )*};
 }
@@ -104,6 +105,7 @@ constants! {
     }
     u32 { MLX5_QPC_OPT_MASK_RTS2RTS_LAG_TX_PORT_AFFINITY = 0x8000 }
     u32 { MLX5_MKC_ACCESS_MODE_KLMS = 2 }
+    u32 { MLX5_QPC_ST_RC = 0 }
     u64 { MLX5_QPC_OPT_MASK_32_UDP_SPORT = 4 }
 }
 
@@ -149,6 +151,10 @@ layouts! {
         start_addr: 0x80 / 64, translations_octword_size: 0x1a0 / 32,
     }
 
+    create_cq_out[0x80] { cqn: 0x48 / 24 }
+
+    create_qp_in[0x880] { qpc: 0xc0 / 0x740, wq_umem_id: 0x840 / 32 }
+    create_qp_out[0x80] { qpn: 0x48 / 24 }
     query_qp_in[0x80] { qpn: 0x48 / 24 }
     query_qp_out[0x880] { qpc: 0xc0 / 0x740 }
     rts2rts_qp_in[0x880] {
@@ -168,5 +174,23 @@ layouts! {
         pkey_index: 0x10 / 16, grh: 0x28 / 1, rlid: 0x30 / 16, ack_timeout: 0x40 / 5,
         src_addr_index: 0x48 / 8, hop_limit: 0x58 / 8, tclass: 0x64 / 8, flow_label: 0x6c / 20,
         rgid_rip: 0x80 / 128, udp_sport: 0x110 / 16, sl: 0x124 / 4, vhca_port_num: 0x128 / 8,
+    }
+}
+
+constants! {
+    in "linux/mlx5/qp.h";
+    u32 { MLX5_QP_OPTPAR_RRE = 2, MLX5_QP_OPTPAR_RAE = 4, MLX5_QP_OPTPAR_RWE = 8 }
+    u32 { MLX5_NON_ZERO_RQ = 0, MLX5_ZERO_LEN_RQ = 3 }
+}
+
+/// The field of `create_qp_in` that rdma-core's header leaves reserved.
+pub(crate) const WQ_UMEM_OFFSET: Field = Field { offset: 0x800, width: 64 };
+
+// That header lacks these. They are those of rdma-core's `tests/mlx5_prm_structs.py`.
+layouts! {
+    create_cq_in[0x880] { cq_context: 0x80 / 0x200, cq_umem_offset: 0x280 / 64, cq_umem_id: 0x2c0 / 32 }
+    cqc[0x200] {
+        cqe_sz: 0x8 / 3, oi: 0xe / 1, dbr_umem_id: 0x20 / 32, log_cq_size: 0x63 / 5, uar_page: 0x68 / 24,
+        c_eqn: 0xb8 / 8, dbr_addr: 0x1c0 / 64,
     }
 }

@@ -167,3 +167,11 @@ structs! {
         r#type: u32, fd: i32, flags: u32, optional_flags: u32, addr: u64, length: u64,
     }
 }
+
+structs! {
+    in "rdma/ib_user_ioctl_verbs.h";
+    struct ib_uverbs_query_port_resp_ex {
+        legacy_resp: ib_uverbs_query_port_resp, port_cap_flags2: u16, _reserved: [u8; 2],
+        #[newer] active_speed_ex: u32,
+    }
+}

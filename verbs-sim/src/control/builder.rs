@@ -13,7 +13,8 @@ use crate::{Device, Error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Model {
-    /// NVIDIA ConnectX, under libmlx5. Its profiles are `connectx-7` (the default); `connectx-4`,
+    /// NVIDIA ConnectX, under libmlx5. Its profiles are `connectx-7` (the default); `connectx-8`,
+    /// whose lanes are twice as fast; `connectx-4`,
     /// which neither pads nor compresses 128-byte CQEs; `connect-ib`, which compresses none; and
     /// `no-blueflame`, a ConnectX-7 in a machine without write combining.
     Mlx5,
@@ -104,7 +105,8 @@ impl Fabric {
 /// `link` (`ib` or `roce`), `ports`, `mtu`, `profile`, `seed`, `memlock` (bytes, or `rlimit`),
 /// `late-flush` (microseconds), `checks` (`usual` or `strict`), `pci`, `numa`, `port-down-after` and
 /// `remove-after` (requests); for mlx5 `small-receives` (`checked` or `unchecked`), `pkeys` (as in
-/// `7fff+ffff`), `interface`, `devx` and `odp` (`on` or `off`), `lag` (ports) and
+/// `7fff+ffff`), `interface`, `devx` and `odp` (`on` or `off`), `lag` (ports), `ece` (in hex),
+/// `port-speed` (Mb/s) and
 /// `cm-timeout` (milliseconds); and for EFA `counter-max`, `max-rdma` (bytes) and `doorbells`
 /// (`polled` or `trapped`).
 #[derive(Clone, Debug)]
@@ -127,6 +129,8 @@ pub struct Builder {
     pub(crate) devx: bool,
     pub(crate) odp: bool,
     pub(crate) lag_ports: Option<u8>,
+    pub(crate) ece: u32,
+    pub(crate) port_speed: Option<u64>,
     pub(crate) stepped: bool,
     pub(crate) memlock_limit: Option<u64>,
     pub(crate) late_flush: Duration,
@@ -158,6 +162,8 @@ impl Builder {
             devx: false,
             odp: false,
             lag_ports: None,
+            ece: 0,
+            port_speed: None,
             stepped: false,
             memlock_limit: None,
             late_flush: Duration::ZERO,
@@ -246,6 +252,19 @@ impl Builder {
     /// the next of them in turn, which a program can query and change through [DEVX](Self::devx).
     pub fn lag(self, ports: u8) -> Self {
         Self { lag_ports: Some(ports), ..self }
+    }
+
+    /// The ECE options that an mlx5 device offers: a version in the top four bits, and then a bit for
+    /// each feature. Of a peer's it takes the lower version and the common bits. The default is 0, for
+    /// a device without ECE.
+    pub fn ece(self, options: u32) -> Self {
+        Self { ece: options, ..self }
+    }
+
+    /// The effective speed of an mlx5 device's ports in Mb/s, a multiple of 100. The default is a kernel
+    /// that cannot tell it.
+    pub fn port_speed(self, mbps: u64) -> Self {
+        Self { port_speed: Some(mbps), ..self }
     }
 
     /// Gives the device no thread, so that it works only in [`Device::step`].
@@ -359,8 +378,15 @@ impl Builder {
         if self.model != Model::Mlx5 && self.interface.is_some() {
             return Err(Error::Options("interface is an option of mlx5 alone".into()));
         }
-        if self.model != Model::Mlx5 && self.devx {
-            return Err(Error::Options("devx is an option of mlx5 alone".into()));
+        if self.model != Model::Mlx5 && (self.devx || self.ece != 0 || self.port_speed.is_some()) {
+            return Err(Error::Options(
+                "devx, ece and port-speed are options of mlx5 alone".into(),
+            ));
+        }
+        if let Some(mbps) = self.port_speed.filter(|mbps| !mbps.is_multiple_of(100)) {
+            return Err(Error::Options(format!(
+                "port-speed is a multiple of 100 Mb/s, not {mbps}"
+            )));
         }
         if self.lag_ports.is_some() && (self.link, ports) != (Link::Roce, 1) {
             return Err(Error::Options("lag is an option of mlx5 with one RoCE port alone".into()));
@@ -447,6 +473,8 @@ impl Builder {
             ("odp", "off") => self.odp(false),
             ("devx", "on") => self.devx(true),
             ("devx", "off") => self.devx(false),
+            ("ece", options) => self.ece(hexadecimal(options)?),
+            ("port-speed", mbps) => self.port_speed(mbps.parse().ok()?),
             ("lag", ports) => self.lag(ports.parse().ok()?),
             _ => return None,
         })
@@ -485,7 +513,7 @@ impl FromStr for Builder {
                      checks=usual|strict, pci=PATH (with hyphens for colons), numa=N, \
                      port-down-after=REQUESTS, remove-after=REQUESTS, \
                      pkeys=HEX+HEX, interface=NAME, cm-timeout=MILLISECONDS, \
-                     devx=on|off, odp=on|off, lag=PORTS, \
+                     devx=on|off, odp=on|off, lag=PORTS, ece=HEX, port-speed=MBPS, \
                      small-receives=checked|unchecked, doorbells=polled|trapped, \
                      counter-max=N and max-rdma=BYTES"
                 ))

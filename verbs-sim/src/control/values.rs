@@ -83,7 +83,7 @@ pub struct FailedCommand {
     /// | For | Names |
     /// |---|---|
     /// | opening | `get_context`, `alloc_async_fd` |
-    /// | queries | `query_device`, `query_port`, `query_gid`, `query_gid_table` |
+    /// | queries | `query_device`, `query_port`, `query_port_speed`, `query_gid`, `query_gid_table` |
     /// | domains and addresses | `alloc_pd`, `dealloc_pd`, `create_ah`, `destroy_ah` |
     /// | memory | `reg_mr`, `reg_dmabuf_mr`, `advise_mr`, `dereg_mr` |
     /// | CQs | `create_comp_channel`, `create_cq`, `resize_cq`, `destroy_cq` |
@@ -102,7 +102,7 @@ pub struct FailedCommand {
     /// | Model | Names |
     /// |---|---|
     /// | mlx5 | `alloc_uar`, `destroy_uar` |
-    /// | mlx5 with DEVX | `devx_general_cmd`, `query_eqn`, `create_devx_obj`, `modify_devx_obj`, `query_devx_obj`, `destroy_devx_obj` |
+    /// | mlx5 with DEVX | `devx_general_cmd`, `query_eqn`, `create_devx_obj`, `modify_devx_obj`, `query_devx_obj`, `destroy_devx_obj`, `reg_umem`, `dereg_umem` |
     /// | EFA | `query_mr`, `query_comp_cntr_caps`, `create_comp_cntr`, `modify_comp_cntr`, `attach_comp_cntr`, `destroy_comp_cntr` |
     /// | hbl | `query_port_ex`, `set_port_ex`, `create_usr_fifo`, `destroy_usr_fifo`, `create_encap`, `destroy_encap` |
     ///

@@ -63,7 +63,9 @@ pub(crate) struct Spec {
     /// Whether a path may have hbl's extra MTU, code 6.
     pub mtu_8192: bool,
     /// The port's active width and speed, as `ibv_port_attr` codes them.
-    pub width_and_speed: (u8, u8),
+    pub width_and_speed: (u8, u32),
+    /// The effective speed in Mb/s, if the kernel can tell it.
+    pub port_speed: Option<u64>,
     pub comp_vectors: u32,
     /// The rate of the completion clock; 0 without timestamps.
     pub clock_khz: u64,

@@ -165,8 +165,9 @@ impl Core {
         }
     }
 
+    /// An object that the library did not name, as with those of DEVX, has no events.
     fn write_event(&mut self, handle: u32, event: u32) {
-        if let Some(object) = self.objects.find(handle)
+        if let Some(object) = self.objects.find(handle).filter(|object| object.user_handle != 0)
             && let Some(events) =
                 self.contexts.get_mut(&object.context).and_then(|c| c.events.as_mut())
         {

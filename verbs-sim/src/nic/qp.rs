@@ -6,7 +6,8 @@ use super::Core;
 use super::events::{LAST_WQE_REACHED, Report};
 use super::port::Address;
 use crate::Status;
-use crate::devices::QpRings;
+use crate::devices::{NewQp, QpRings};
+use crate::sys::Reply;
 use crate::transport::{Completion, Incoming, Request};
 
 /// A transport service.
@@ -108,6 +109,44 @@ pub(crate) struct Qp {
 }
 
 impl Core {
+    pub fn free_qp_number(&mut self) -> Reply<u32> {
+        let all = self.spec.qp_numbers.clone();
+        let first = if self.spec.reuses_qp_numbers { all.start } else { self.next_qp };
+        let number = (first..all.end).chain(all.start..first).find(|n| !self.qps.contains_key(n));
+        let number = number.ok_or(libc::ENOMEM)?;
+        self.next_qp = number + 1;
+        Ok(number)
+    }
+
+    /// Adds a QP in RESET.
+    pub fn add_qp(
+        &mut self,
+        new: &NewQp,
+        service: Service,
+        srq: Option<u32>,
+        rings: Box<dyn QpRings>,
+    ) {
+        let qp = Qp {
+            handle: new.handle,
+            number: new.number,
+            service,
+            pd: new.pd,
+            send_cq: new.send_cq,
+            recv_cq: new.recv_cq,
+            srq,
+            capacity: new.capacity,
+            signal_all: new.signal_all,
+            attr: QpAttr::default(),
+            rings,
+            requests: VecDeque::new(),
+            incoming: Vec::new(),
+            heard: false,
+            in_active_list: false,
+            in_failed_list: false,
+        };
+        self.qps.insert(new.number, Some(Box::new(qp)));
+    }
+
     /// Lends out a QP together with the rest of the device.
     pub fn with_qp<T>(
         &mut self,

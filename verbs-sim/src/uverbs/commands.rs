@@ -16,6 +16,7 @@ type Handler = fn(&mut Nic, &Call) -> Reply;
 /// Object, method, name and handler.
 const METHODS: &[(u16, u16, &str, Handler)] = &[
     (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT, "query_port", device::query_port),
+    (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_PORT_SPEED, "query_port_speed", device::query_speed),
     (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT, "get_context", device::get_context),
     (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, "query_gid_table", device::query_gids),
     (UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY, "query_gid", device::query_gid),

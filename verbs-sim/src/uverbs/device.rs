@@ -96,6 +96,8 @@ pub(super) fn query_port(nic: &mut Nic, call: &Call) -> Reply {
         (&nic.core.spec, nic.core.port(port_number(call, UVERBS_ATTR_QUERY_PORT_PORT_NUM)?)?);
     const DISABLED: u8 = 3;
     const LINK_UP: u8 = 5;
+    // The last speed that the older field has a bit for.
+    const NDR: u32 = 128;
     let plain = ib_uverbs_query_port_resp {
         max_msg_sz: spec.max_message,
         gid_tbl_len: port.gids.len() as u32,
@@ -105,7 +107,7 @@ pub(super) fn query_port(nic: &mut Nic, call: &Call) -> Reply {
         active_mtu: mtu_code(port.mtu),
         max_vl_num: 1,
         active_width: spec.width_and_speed.0,
-        active_speed: spec.width_and_speed.1,
+        active_speed: spec.width_and_speed.1.min(NDR) as u8,
         phys_state: if port.up { LINK_UP } else { DISABLED },
         link_layer: port.layer as u8,
         ..Default::default()
@@ -121,7 +123,19 @@ pub(super) fn query_port(nic: &mut Nic, call: &Call) -> Reply {
         },
         Layer::Unspecified => plain,
     };
+    let response = ib_uverbs_query_port_resp_ex {
+        legacy_resp: response,
+        active_speed_ex: spec.width_and_speed.1,
+        ..Default::default()
+    };
     call.output(UVERBS_ATTR_QUERY_PORT_RESP, response.bytes())
+}
+
+/// Answers in units of 100 Mb/s, unless the kernel is one that lacks the method.
+pub(super) fn query_speed(nic: &mut Nic, call: &Call) -> Reply {
+    let mbps = nic.core.spec.port_speed.ok_or(libc::EPROTONOSUPPORT)?;
+    let port = nic.core.port(port_number(call, UVERBS_ATTR_QUERY_PORT_SPEED_PORT_NUM)?)?;
+    call.output(UVERBS_ATTR_QUERY_PORT_SPEED_RESP, (if port.up { mbps / 100 } else { 0 }).bytes())
 }
 
 fn gid_entry(gid: Gid, index: u32, number: u32, port: &Port) -> ib_uverbs_gid_entry {

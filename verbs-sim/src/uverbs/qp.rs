@@ -1,7 +1,5 @@
 //! Creating, modifying and querying queue pairs.
 
-use std::collections::VecDeque;
-
 use super::device::mtu_code;
 use super::transitions::{self as mask, is_allowed};
 use super::{Call, checked};
@@ -18,15 +16,6 @@ use crate::sys::{Reply, require};
 const SIGNAL_ALL: u32 = 1 << 12;
 /// QP numbers and packet sequence numbers have 24 bits.
 const LOW_24: u32 = 0xff_ffff;
-
-fn free_number(core: &mut Core) -> Reply<u32> {
-    let all = core.spec.qp_numbers.clone();
-    let first = if core.spec.reuses_qp_numbers { all.start } else { core.next_qp };
-    let number = (first..all.end).chain(all.start..first).find(|n| !core.qps.contains_key(n));
-    let number = number.ok_or(libc::ENOMEM)?;
-    core.next_qp = number + 1;
-    Ok(number)
-}
 
 fn encode_capacity(capacity: Capacity) -> ib_uverbs_qp_cap {
     ib_uverbs_qp_cap {
@@ -76,7 +65,7 @@ pub(super) fn create(nic: &mut Nic, call: &Call) -> Reply {
         .transpose()?;
     let (core, flags) = (&mut nic.core, call.flags(UVERBS_ATTR_CREATE_QP_FLAGS)?);
     let mut new = NewQp {
-        number: free_number(core)?,
+        number: core.free_qp_number()?,
         qp_type: call.number32(UVERBS_ATTR_CREATE_QP_TYPE)?,
         pd,
         send_cq,
@@ -93,25 +82,7 @@ pub(super) fn create(nic: &mut Nic, call: &Call) -> Reply {
     (object.number, object.user_handle) =
         (new.number, call.number(UVERBS_ATTR_CREATE_QP_USER_HANDLE)?);
     let (service, rings) = nic.driver.create_qp(core, call, &mut new)?;
-    let qp = Qp {
-        handle: new.handle,
-        number: new.number,
-        service,
-        pd,
-        send_cq,
-        recv_cq,
-        srq,
-        capacity: new.capacity,
-        signal_all: new.signal_all,
-        attr: QpAttr::default(),
-        rings,
-        requests: VecDeque::new(),
-        incoming: Vec::new(),
-        heard: false,
-        in_active_list: false,
-        in_failed_list: false,
-    };
-    core.qps.insert(new.number, Some(Box::new(qp)));
+    core.add_qp(&new, service, srq, rings);
     call.set_handle(UVERBS_ATTR_CREATE_QP_HANDLE, new.handle)?;
     call.output(UVERBS_ATTR_CREATE_QP_RESP_CAP, encode_capacity(new.capacity).bytes())?;
     // A DC target learns its number on reaching RTR.

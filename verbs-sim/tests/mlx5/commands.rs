@@ -29,6 +29,7 @@ fn bad_descriptions_say_what_is_wrong() {
         ("mlx5:speed=9", "`speed=9`"),
         ("efa:link=roce", "mlx5 alone"),
         ("efa:devx=on", "mlx5 alone"),
+        ("mlx5:port-speed=150", "100 Mb/s, not 150"),
         ("mlx5:lag=2", "one RoCE port"),
         ("mlx5:link=roce:lag=5", "2 to 4 ports, not 5"),
         ("mlx5:profile=x", "connectx-7"),

@@ -18,7 +18,7 @@ pub(super) struct Profile {
     part: u32,
     firmware: [u64; 3],
     /// The speed of a lane, as `ibv_port_attr` codes it.
-    speed: u8,
+    speed: u32,
     /// The formats of compressed CQEs, as a mask.
     pub compression: u8,
     /// Whether 128-byte CQEs can be padded and compressed.
@@ -39,6 +39,9 @@ const CONNECTX_7: Profile = Profile {
     path_control: true,
 };
 
+const CONNECTX_8: Profile =
+    Profile { part: 0x1023, firmware: [40, 44, 1036], speed: 256, ..CONNECTX_7 };
+
 const CONNECTX_4: Profile = Profile {
     part: 0x1013,
     firmware: [12, 28, 2006],
@@ -54,6 +57,7 @@ const CONNECT_IB: Profile =
 
 pub(super) const PROFILES: &[(&str, Profile)] = &[
     ("connectx-7", CONNECTX_7),
+    ("connectx-8", CONNECTX_8),
     ("connectx-4", CONNECTX_4),
     ("connect-ib", CONNECT_IB),
     ("no-blueflame", Profile { blueflame: false, ..CONNECTX_7 }),

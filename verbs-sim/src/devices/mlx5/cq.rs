@@ -24,6 +24,21 @@ const OP_OWN: usize = offset_of!(mlx5_cqe64, op_own);
 const COUNTER: u32 = 0xff_ffff;
 const ARM_SOLICITED_ONLY: u32 = 1 << 24;
 
+/// What a CQ is asked to be.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub entries: u32,
+    pub entry_size: usize,
+    pub padded: bool,
+    pub ignore_overrun: bool,
+}
+
+impl Shape {
+    pub fn bytes(self) -> usize {
+        self.entries as usize * self.entry_size
+    }
+}
+
 struct Ring {
     handle: u32,
     memory: Dma,
@@ -71,36 +86,44 @@ impl Mlx5 {
         }
 
         let entries = (cq.entries + 1).next_power_of_two();
-        let ring = Ring {
-            handle: cq.handle,
-            memory: pin_ring(
-                locked,
-                cq.handle,
-                request.buf_addr,
-                entries as usize * entry_size as usize,
-            )?,
-            record: Arc::new(DoorbellRecord::pin(locked, call, cq.handle, request.db_addr)?),
-            entries,
-            entry_size: entry_size as usize,
-            padded,
-            ignore_overrun: cq.ignore_overrun,
-            produced: 0,
-            solicited: None,
-            arming: Arc::new(AtomicU32::new(UNARMED)),
-            answered: None,
-        };
-        let page = request.uar_page_index.into();
-        self.doorbells.watch_cq(
-            call.context,
-            page,
-            cq.handle,
-            ring.arming.clone(),
-            ring.record.clone(),
-        )?;
-        self.entry_sizes.insert(cq.handle, entry_size);
+        let (entry_size, ignore_overrun) = (entry_size as usize, cq.ignore_overrun);
+        let shape = Shape { entries, entry_size, padded, ignore_overrun };
+        let memory = (
+            pin_ring(locked, cq.handle, request.buf_addr, shape.bytes())?,
+            DoorbellRecord::pin(locked, call, cq.handle, request.db_addr)?,
+        );
+        let ring =
+            self.cq_in(call.context, cq.handle, request.uar_page_index.into(), shape, memory)?;
         cq.entries = entries - 1;
         call.driver_output(&cq.handle.to_ne_bytes())?;
-        Ok(Box::new(ring))
+        Ok(ring)
+    }
+
+    /// The ring in `memory`, which is armed through that UAR page.
+    pub(super) fn cq_in(
+        &mut self,
+        context: u32,
+        handle: u32,
+        page: u32,
+        Shape { entries, entry_size, padded, ignore_overrun }: Shape,
+        (memory, record): (Dma, DoorbellRecord),
+    ) -> Reply<Box<dyn CqRing>> {
+        let (record, arming) = (Arc::new(record), Arc::new(AtomicU32::new(UNARMED)));
+        self.doorbells.watch_cq(context, page, handle, arming.clone(), record.clone())?;
+        self.entry_sizes.insert(handle, entry_size as u32);
+        Ok(Box::new(Ring {
+            handle,
+            memory,
+            record,
+            entries,
+            entry_size,
+            padded,
+            ignore_overrun,
+            produced: 0,
+            solicited: None,
+            arming,
+            answered: None,
+        }))
     }
 }
 

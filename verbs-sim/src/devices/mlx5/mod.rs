@@ -42,6 +42,8 @@ const METHODS: &[(u16, u16, &str)] = &[
     (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_MODIFY, "modify_devx_obj"),
     (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY, "query_devx_obj"),
     (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_DESTROY, "destroy_devx_obj"),
+    (MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_REG, "reg_umem"),
+    (MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_DEREG, "dereg_umem"),
 ];
 
 struct Mlx5 {
@@ -70,7 +72,7 @@ pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error
         entry_sizes: Map::default(),
         dc_keys: Map::default(),
     };
-    let spec = profile.spec(options.link);
+    let spec = Spec { port_speed: options.port_speed, ..profile.spec(options.link) };
     Ok((Box::new(driver), if options.odp { capabilities::with_odp(spec) } else { spec }))
 }
 
@@ -106,7 +108,11 @@ impl Driver for Mlx5 {
             request.flags & !offered == 0 && request.lib_caps & MLX5_LIB_CAP_DYN_UAR != 0,
             libc::EOPNOTSUPP,
         )?;
-        call.driver_output(self.profile.context(core, call.driver_room()).bytes())?;
+        let mut response = self.profile.context(core, call.driver_room());
+        if self.paths.ece != 0 {
+            response.comp_mask |= MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE;
+        }
+        call.driver_output(response.bytes())?;
 
         // The library maps these two pages at offsets that spell their mmap commands.
         let (page, born) = (page_size() as u64, std::time::SystemTime::now() - core.born.elapsed());
@@ -176,15 +182,20 @@ impl Driver for Mlx5 {
     }
 
     fn modify_qp(&mut self, _: &mut Core, call: &Call, qp: &mut Qp, next: &mut QpAttr) -> Reply {
-        require(call.driver_request::<mlx5_ib_modify_qp>(0)?.comp_mask == 0, libc::EOPNOTSUPP)?;
+        let request: mlx5_ib_modify_qp = call.driver_request(0)?;
+        require(request.comp_mask == 0, libc::EOPNOTSUPP)?;
         if qp.attr.state < State::Rts && next.state >= State::Rts {
             self.doorbells.restart(qp.handle);
         }
         self.paths.choose(qp, next);
         next.dc_key = self.dc_keys.get(&qp.handle).copied().unwrap_or(0);
         let dctn = if qp.service == Service::Dct { qp.number } else { 0 };
-        let response_length = offset_of!(mlx5_ib_modify_qp_resp, ece_options) as u32;
-        let response = mlx5_ib_modify_qp_resp { response_length, dctn, ..Default::default() };
+        let response = mlx5_ib_modify_qp_resp {
+            response_length: offset_of!(mlx5_ib_modify_qp_resp, _reserved) as u32,
+            dctn,
+            ece_options: self.paths.accept_ece(request.ece_options),
+            _reserved: 0,
+        };
         call.driver_output(response.bytes())
     }
 

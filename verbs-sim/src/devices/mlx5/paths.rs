@@ -1,4 +1,5 @@
-//! What decides a QP's way through the network: its port of a bond, and its UDP source port.
+//! What decides a QP's way through the network: its port of a bond, its UDP source port, and its ECE
+//! options.
 //!
 //! These are stored and reported. No traffic here depends on them.
 
@@ -10,6 +11,8 @@ pub(super) struct Paths {
     pub lag_ports: u8,
     /// Whether a QP's UDP source port can be changed.
     pub moves_udp_port: bool,
+    /// The ECE options that the device offers, or 0.
+    pub ece: u32,
     is_roce: bool,
     /// The port of the bond that the latest QP got.
     last_lag_port: u8,
@@ -21,9 +24,17 @@ impl Paths {
         Self {
             lag_ports: options.lag_ports.unwrap_or(0),
             moves_udp_port: is_roce && has_path_control,
+            ece: options.ece,
             is_roce,
             last_lag_port: 0,
         }
+    }
+
+    /// What the device takes of the ECE options that it is asked for. No public source has the
+    /// firmware's rule.
+    pub fn accept_ece(&self, asked: u32) -> u32 {
+        const VERSION: u32 = 0xf000_0000;
+        (asked & VERSION).min(self.ece & VERSION) | asked & self.ece & !VERSION
     }
 
     /// Makes the kernel's choices for a QP that is about to get the attributes `next`.

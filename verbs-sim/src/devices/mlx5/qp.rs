@@ -1,11 +1,13 @@
 //! Queue pairs: one buffer with the receive ring, then the send ring.
 
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use super::capabilities::{MAX_QUEUE, MAX_RECV_WQE};
 use super::wqe::{self, BLOCK, Owner, SEGMENT};
 use super::{DoorbellRecord, Mlx5, pin_ring};
 use crate::Trace;
+use crate::abi::Plain;
 use crate::abi::ioctl::UVERBS_ATTR_CREATE_QP_RESP_QP_NUM;
 use crate::abi::mlx5::*;
 use crate::abi::verbs::{IBV_QPT_DRIVER, IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
@@ -21,10 +23,24 @@ use crate::uverbs::Call;
 const BLOCK_MULTICAST_LOOPBACK: u32 = 1 << 1;
 
 /// What the QP's completions carry. A DC target has no rings, and so nothing else.
-struct Entries {
-    user_index: u32,
-    receive_room: u32,
-    send_room: u32,
+pub(super) struct Entries {
+    pub user_index: u32,
+    pub receive_room: u32,
+    pub send_room: u32,
+}
+
+/// The sizes of a QP's rings.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub receives: usize,
+    pub receive_stride: usize,
+    pub blocks: usize,
+}
+
+impl Shape {
+    pub fn bytes(self) -> usize {
+        self.receives * self.receive_stride + self.blocks * BLOCK
+    }
 }
 
 struct Rings {
@@ -62,7 +78,8 @@ impl Mlx5 {
         roce: bool,
     ) -> Reply<(Service, Box<dyn QpRings>)> {
         call.understood_up_to(UVERBS_ATTR_CREATE_QP_RESP_QP_NUM)?;
-        let request: mlx5_ib_create_qp = call.whole_driver_request()?;
+        let request: mlx5_ib_create_qp =
+            call.driver_request(offset_of!(mlx5_ib_create_qp, ece_options))?;
         let flags = request.flags;
         let service = service(qp.qp_type, flags)?;
         let known = MLX5_QP_FLAG_SCATTER_CQE
@@ -74,7 +91,9 @@ impl Mlx5 {
             flags & !known == 0 && qp.flags & !BLOCK_MULTICAST_LOOPBACK == 0,
             libc::EOPNOTSUPP,
         )?;
-        call.driver_output(&[])?;
+        // libmlx5 asks with any options, and is told all that the device has.
+        let ece_options = if request.ece_options == 0 { 0 } else { self.paths.ece };
+        call.driver_output(mlx5_ib_create_qp_resp { bfreg_index: 0, ece_options }.bytes())?;
 
         let room = |cq, used: bool| match self.entry_sizes.get(&cq) {
             Some(size) if used && flags & MLX5_QP_FLAG_SCATTER_CQE != 0 => size / 2,
@@ -103,33 +122,42 @@ impl Mlx5 {
         require(receives == 0 || !(qp.has_srq || service == Service::Dci), libc::EINVAL)?;
         let (blocks, receives) = (blocks as usize, receives as usize);
         let receive_stride = if receives == 0 { 0 } else { 1 << shift };
-        let rings = Rings {
+        let shape = Shape { receives, receive_stride, blocks };
+        let memory = (
+            pin_ring(locked, qp.handle, request.buf_addr, shape.bytes())?,
+            DoorbellRecord::pin(locked, call, qp.handle, request.db_addr)?,
+        );
+        let owner = Owner { number: qp.number, service, roce };
+        let page = (call.context, request.bfreg_index);
+        let rings = self.qp_in(page, qp.handle, (owner, entries), shape, memory)?;
+        (qp.capacity.recv_wr, qp.capacity.recv_sge) =
+            (receives as u32, (receive_stride / SEGMENT) as u32);
+        Ok((service, rings))
+    }
+
+    /// The rings in `memory`, whose doorbell is on that UAR page of that context.
+    pub(super) fn qp_in(
+        &mut self,
+        (context, page): (u32, u32),
+        handle: u32,
+        (owner, entries): (Owner, Entries),
+        Shape { receives, receive_stride, blocks }: Shape,
+        (memory, record): (Dma, DoorbellRecord),
+    ) -> Reply<Box<dyn QpRings>> {
+        let record = Arc::new(record);
+        self.doorbells.watch_qp(context, page, handle, owner.number, record.clone())?;
+        Ok(Box::new(Rings {
             entries,
-            owner: Owner { number: qp.number, service, roce },
-            memory: pin_ring(
-                locked,
-                qp.handle,
-                request.buf_addr,
-                receives * receive_stride + blocks * BLOCK,
-            )?,
-            record: Arc::new(DoorbellRecord::pin(locked, call, qp.handle, request.db_addr)?),
+            owner,
+            memory,
+            record,
             receives,
             receive_stride,
             received: 0,
             blocks,
             fetched: 0,
             rung: 0,
-        };
-        self.doorbells.watch_qp(
-            call.context,
-            request.bfreg_index,
-            qp.handle,
-            qp.number,
-            rings.record.clone(),
-        )?;
-        (qp.capacity.recv_wr, qp.capacity.recv_sge) =
-            (receives as u32, (receive_stride / SEGMENT) as u32);
-        Ok((service, Box::new(rings)))
+        }))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::nic::Core;
 use crate::nic::port::{Layer, Port};
 
 /// The text of `rate`, from the codes of `ibv_port_attr`.
-fn rate((width, speed): (u8, u8)) -> String {
+fn rate((width, speed): (u8, u32)) -> String {
     let lanes = match width {
         2 => 4,
         4 => 8,
@@ -26,6 +26,7 @@ fn rate((width, speed): (u8, u8)) -> String {
         32 => (25.0, "EDR"),
         64 => (50.0, "HDR"),
         128 => (100.0, "NDR"),
+        256 => (200.0, "XDR"),
         _ => (2.5, "SDR"),
     };
     format!("{} Gb/sec ({lanes}X {name})", f64::from(lanes) * gigabits)

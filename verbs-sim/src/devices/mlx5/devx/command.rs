@@ -53,7 +53,8 @@ impl Command {
         check(self.output.len() >= output, MLX5_CMD_STAT_BAD_OUTP_LEN_ERR)
     }
 
-    /// Checks a number in the command, of a kind of object whose number is its handle: a PD or a CQ.
+    /// Checks a number in the command, of a kind of object whose number is its handle: a PD, a CQ or
+    /// a UMEM.
     pub fn names(&self, core: &mut Core, kind: ObjectKind, number: u32) -> Answer<u32> {
         let found = core.objects.get(self.context, kind, number).is_ok();
         check(found, MLX5_CMD_STAT_BAD_RES_ERR).map(|()| number)

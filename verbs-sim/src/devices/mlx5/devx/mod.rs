@@ -5,11 +5,14 @@
 //! file with a [`Kind`](objects::Kind), and a line in [`KINDS`](objects::KINDS).
 
 mod command;
+mod cq;
 mod general;
 mod mkey;
 mod objects;
 mod pd;
 mod qp;
+mod states;
+mod umem;
 
 use super::Mlx5;
 use crate::abi::mlx5::*;
@@ -26,6 +29,7 @@ pub(super) struct Devx {
     contexts: Map<()>,
     /// The objects that DEVX made, by handle.
     objects: Map<objects::Object>,
+    umems: Map<umem::Umem>,
 }
 
 impl Devx {
@@ -41,6 +45,7 @@ impl Devx {
     pub fn forget(&mut self, handle: u32) {
         self.contexts.remove(&handle);
         self.objects.remove(&handle);
+        self.umems.remove(&handle);
     }
 }
 
@@ -64,6 +69,13 @@ impl Mlx5 {
             }
             (MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY) => {
                 objects::operate(self, core, call, |kind| kind.query)
+            }
+            (MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_REG) => {
+                umem::register(self, core, call)
+            }
+            (MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_DEREG) => {
+                let handle = call.handle(MLX5_IB_ATTR_DEVX_UMEM_DEREG_HANDLE)?;
+                core.destroy(call.context, umem::UMEM, handle).map(drop)
             }
             // Without an event channel, UCX keeps to verbs.
             _ => Err(libc::EPROTONOSUPPORT),

@@ -1,7 +1,7 @@
 //! The kernel's methods on DEVX objects, and the kinds that the firmware has.
 
 use super::command::{Answer, Command, Refusal};
-use super::{mkey, pd, qp};
+use super::{cq, mkey, pd, qp};
 use crate::ObjectKind;
 use crate::abi::mlx5::*;
 use crate::abi::mlx5_ifc::*;
@@ -10,7 +10,7 @@ use crate::nic::Core;
 use crate::sys::{Reply, require};
 use crate::uverbs::Call;
 
-pub(super) const KINDS: &[&Kind] = &[&mkey::KIND, &pd::KIND, &qp::KIND];
+pub(super) const KINDS: &[&Kind] = &[&cq::KIND, &mkey::KIND, &pd::KIND, &qp::KIND];
 
 /// Objects that the kernel lets a program create. The firmware refuses those that are not in [`KINDS`].
 const ADMITTED: &[u32] = &[

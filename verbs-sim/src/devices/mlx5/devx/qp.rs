@@ -1,50 +1,107 @@
-//! The firmware's commands for a queue pair.
+//! Creating a queue pair in UMEMs, and querying any queue pair.
 
 use super::command::{Answer, Command, Refusal, check};
-use super::objects::Kind;
+use super::objects::{Kind, Made};
+use super::states;
+use super::umem::Place;
 use crate::ObjectKind;
 use crate::abi::mlx5_ifc::*;
+use crate::abi::verbs::IBV_QPT_RC;
+use crate::devices::NewQp;
 use crate::devices::mlx5::Mlx5;
+use crate::devices::mlx5::capabilities::MAX_RECV_WQE;
+use crate::devices::mlx5::qp::{Entries, Shape};
+use crate::devices::mlx5::wqe::{Owner, SEGMENT};
 use crate::nic::Core;
-use crate::nic::qp::{Qp, State};
+use crate::nic::port::Layer;
+use crate::nic::qp::{Capacity, Service, State};
 use crate::uverbs::mtu_code;
 
 pub(super) const KIND: Kind = Kind {
     listed_as: ObjectKind::QueuePair,
     opcode: MLX5_CMD_OP_CREATE_QP,
-    create: |_, _, _| Err(Refusal(MLX5_CMD_STAT_BAD_OP_ERR)),
-    modify: &[(MLX5_CMD_OP_RTS2RTS_QP, change_path)],
+    create,
+    modify: &[
+        (MLX5_CMD_OP_RST2INIT_QP, states::change),
+        (MLX5_CMD_OP_INIT2RTR_QP, states::change),
+        (MLX5_CMD_OP_RTR2RTS_QP, states::change),
+        (MLX5_CMD_OP_RTS2RTS_QP, states::change),
+        (MLX5_CMD_OP_2ERR_QP, states::change),
+        (MLX5_CMD_OP_2RST_QP, states::change),
+    ],
     query: &[(MLX5_CMD_OP_QUERY_QP, query)],
 };
 
-fn find(core: &mut Core, number: u32) -> Answer<&mut Qp> {
-    let qp = core.qps.get_mut(&number).and_then(Option::as_deref_mut);
-    qp.ok_or(Refusal(MLX5_CMD_STAT_BAD_RES_ERR))
+/// The sizes in a QP's context. It must be RC, with a receive ring of its own or none.
+fn shape(context: &[u8]) -> Answer<Shape> {
+    let (receives, receive_stride) = match qpc::rq_type.get(context) {
+        MLX5_NON_ZERO_RQ => {
+            (1 << qpc::log_rq_size.get(context), SEGMENT << qpc::log_rq_stride.get(context))
+        }
+        MLX5_ZERO_LEN_RQ => (0, 0),
+        _ => return Err(Refusal(MLX5_CMD_STAT_BAD_PARAM_ERR)),
+    };
+    let is_valid = qpc::st.get(context) == MLX5_QPC_ST_RC && receive_stride <= MAX_RECV_WQE.into();
+    check(is_valid, MLX5_CMD_STAT_BAD_PARAM_ERR)?;
+    let blocks = if qpc::no_sq.get(context) == 0 { 1 << qpc::log_sq_size.get(context) } else { 0 };
+    Ok(Shape { receives, receive_stride, blocks })
 }
 
-fn change_path(nic: &mut Mlx5, core: &mut Core, command: &mut Command, number: u32) -> Answer {
-    command.needs(rts2rts_qp_in::BYTES, 0)?;
-    let (attr, input) = (&mut find(core, number)?.attr, &command.input);
-    check(attr.state == State::Rts, MLX5_CMD_STAT_BAD_QP_STATE_ERR)?;
-    let context = rts2rts_qp_in::qpc.of(input);
-    let mut next = attr.clone();
-    if rts2rts_qp_in::opt_param_mask.get(input) & MLX5_QPC_OPT_MASK_RTS2RTS_LAG_TX_PORT_AFFINITY
-        != 0
-    {
-        next.lag_port = qpc::lag_tx_port_affinity.get(context) as u8;
-        check(next.lag_port <= nic.paths.lag_ports, MLX5_CMD_STAT_BAD_PARAM_ERR)?;
+fn create(nic: &mut Mlx5, core: &mut Core, command: &mut Command) -> Answer<Made> {
+    command.needs(create_qp_in::BYTES, 0)?;
+    let (input, context) = (&command.input, create_qp_in::qpc.of(&command.input));
+    let shape = shape(context)?;
+    let pd = command.names(core, ObjectKind::ProtectionDomain, qpc::pd.get(context))?;
+    let send_cq = command.names(core, ObjectKind::CompletionQueue, qpc::cqn_snd.get(context))?;
+    let recv_cq = command.names(core, ObjectKind::CompletionQueue, qpc::cqn_rcv.get(context))?;
+    let ring =
+        Place { umem: create_qp_in::wq_umem_id.get(input), offset: WQ_UMEM_OFFSET.get64(input) };
+    let record =
+        Place { umem: qpc::dbr_umem_id.get(context), offset: qpc::dbr_addr.get64(context) };
+    let memory =
+        (ring.ring(nic, core, command, shape.bytes())?, record.record(nic, core, command)?);
+
+    let number = core.free_qp_number().map_err(|_| Refusal(MLX5_CMD_STAT_LIM_ERR))?;
+    let parents = [pd, send_cq, recv_cq, ring.umem, record.umem];
+    let handle = command.add(core, KIND.listed_as, core.spec.max_qp, &parents)?;
+    if let Some(object) = core.objects.find(handle) {
+        object.number = number;
     }
-    if rts2rts_qp_in::opt_param_mask_95_32.get64(input) & MLX5_QPC_OPT_MASK_32_UDP_SPORT != 0 {
-        check(nic.paths.moves_udp_port, MLX5_CMD_STAT_BAD_PARAM_ERR)?;
-        next.udp_port = ads::udp_sport.get(qpc::primary_address_path.of(context)) as u16;
-    }
-    *attr = next;
-    Ok(())
+    let owner = Owner { number, service: Service::Rc, roce: core.spec.layer == Layer::Ethernet };
+    let entries =
+        Entries { user_index: qpc::user_index.get(context), receive_room: 0, send_room: 0 };
+    let page = (command.context, qpc::uar_page.get(context));
+    let rings = nic.qp_in(page, handle, (owner, entries), shape, memory);
+    let rings = rings.map_err(|_| Refusal(MLX5_CMD_STAT_BAD_RES_ERR))?;
+    let capacity = Capacity {
+        send_wr: shape.blocks as u32,
+        recv_wr: shape.receives as u32,
+        send_sge: core.spec.max_sge,
+        recv_sge: (shape.receive_stride / SEGMENT) as u32,
+        inline: 0,
+    };
+    let new = NewQp {
+        handle,
+        number,
+        qp_type: IBV_QPT_RC,
+        pd,
+        send_cq,
+        recv_cq,
+        has_srq: false,
+        signal_all: false,
+        flags: 0,
+        capacity,
+    };
+    core.add_qp(&new, Service::Rc, None, rings);
+    create_qp_out::qpn.set(&mut command.output, number);
+    Ok(Made { handle, number })
 }
 
 fn query(_: &mut Mlx5, core: &mut Core, command: &mut Command, number: u32) -> Answer {
     command.needs(0, query_qp_out::BYTES)?;
-    let qp = find(core, number)?;
+    let qp =
+        core.qps.get(&number).and_then(Option::as_deref).filter(|qp| qp.service != Service::Dct);
+    let qp = qp.ok_or(Refusal(MLX5_CMD_STAT_BAD_RES_ERR))?;
     let (attr, context) = (&qp.attr, query_qp_out::qpc.of_mut(&mut command.output));
     // The firmware has these two the other way round.
     let state = match attr.state {
