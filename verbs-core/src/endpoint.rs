@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::device::{Gid, LinkLayer, Mtu};
-use crate::qp::{DEFAULT_QKEY, Transport};
+use crate::qp::{DEFAULT_QKEY, Ece, EceTerms, Transport};
 use crate::wire::{self, Fields, Record};
 
 /// QP numbers and packet sequence numbers have 24 bits.
@@ -40,6 +40,7 @@ pub struct Endpoint {
     pub(crate) psn: u32,
     pub(crate) key: u64,
     pub(crate) gid: Gid,
+    pub(crate) ece: Option<EceTerms>,
 }
 
 impl Endpoint {
@@ -58,6 +59,7 @@ impl Endpoint {
             psn: 0,
             key: DEFAULT_QKEY.into(),
             gid: Gid::default(),
+            ece: None,
         }
     }
 
@@ -96,6 +98,12 @@ impl Endpoint {
     #[must_use]
     pub fn with_key(self, key: u64) -> Self {
         Self { key, ..self }
+    }
+
+    /// Sets what the peer says about [ECE](crate::QpSpec::negotiate_ece).
+    #[must_use]
+    pub fn with_ece(self, terms: EceTerms) -> Self {
+        Self { ece: Some(terms), ..self }
     }
 
     /// The queue pair's transport.
@@ -143,6 +151,11 @@ impl Endpoint {
         self.key
     }
 
+    /// What the queue pair says about [ECE](crate::QpSpec::negotiate_ece), if it negotiates that.
+    pub fn ece(&self) -> Option<EceTerms> {
+        self.ece
+    }
+
     /// What is wrong with the fields, if anything.
     pub(crate) fn check(&self) -> Result<(), String> {
         if self.qp_num > MASK_24 || self.psn > MASK_24 {
@@ -160,6 +173,11 @@ impl Endpoint {
 const TRANSPORTS: [Transport; 6] =
     [Transport::Rc, Transport::Uc, Transport::Ud, Transport::Srd, Transport::Dci, Transport::Dct];
 
+// The bits of the flags.
+const NEEDS_GRH: u8 = 1;
+const HAS_ECE: u8 = 2;
+const ECE_IS_ANSWER: u8 = 4;
+
 impl Record for Endpoint {
     const MAGIC: [u8; 4] = *b"RVEP";
     const NAME: &'static str = "endpoint";
@@ -168,7 +186,12 @@ impl Record for Endpoint {
         let transport = TRANSPORTS.iter().position(|&known| known == self.transport);
         body.push(transport.map_or(0, |position| position as u8 + 1));
         body.push(self.link_layer.raw());
-        body.push(self.needs_grh.into());
+        let (ece_flags, ece) = match self.ece {
+            None => (0, None),
+            Some(EceTerms::Offer(ece)) => (HAS_ECE, Some(ece)),
+            Some(EceTerms::Answer(ece)) => (HAS_ECE | ECE_IS_ANSWER, Some(ece)),
+        };
+        body.push(ece_flags | if self.needs_grh { NEEDS_GRH } else { 0 });
         body.push(self.mtu.raw().try_into().unwrap_or(0));
         body.push(self.max_reads);
         body.extend(self.lid.to_be_bytes());
@@ -176,6 +199,10 @@ impl Record for Endpoint {
         body.extend(self.psn.to_be_bytes());
         body.extend(self.key.to_be_bytes());
         body.extend(self.gid.octets());
+        if let Some(ece) = ece {
+            body.extend(ece.vendor_id.to_be_bytes());
+            body.extend(ece.options.to_be_bytes());
+        }
     }
 
     fn decode(body: &mut Fields<'_>) -> Result<Self, String> {
@@ -184,7 +211,7 @@ impl Record for Endpoint {
         let endpoint = Self {
             transport: *known.ok_or_else(|| format!("its transport {transport} is unknown"))?,
             link_layer: LinkLayer::from_raw(link_layer),
-            needs_grh: flags & 1 != 0,
+            needs_grh: flags & NEEDS_GRH != 0,
             mtu: Mtu::from_raw(mtu.into()),
             max_reads,
             lid: u16::from_be_bytes(body.take()?),
@@ -192,9 +219,17 @@ impl Record for Endpoint {
             psn: u32::from_be_bytes(body.take()?),
             key: u64::from_be_bytes(body.take()?),
             gid: Gid::from(body.take::<16>()?),
+            ece: decode_ece(flags, body),
         };
         endpoint.check().map(|()| endpoint)
     }
+}
+
+/// The first release ignored these flags, so they mean nothing without their fields.
+fn decode_ece(flags: u8, body: &mut Fields<'_>) -> Option<EceTerms> {
+    let mut word = || body.take().ok().map(u32::from_be_bytes);
+    let ece = Some(Ece::new(word()?, word()?)).filter(|_| flags & HAS_ECE != 0)?;
+    Some(if flags & ECE_IS_ANSWER == 0 { EceTerms::Offer(ece) } else { EceTerms::Answer(ece) })
 }
 
 wire::codec!(Endpoint);

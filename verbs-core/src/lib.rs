@@ -46,7 +46,7 @@ pub use counter::{CompCntr, CompCntrCaps, CompCntrOps, CompCntrType};
 pub use cq::{CompChannel, CompletionQueue, Cq, CqOptions, WcStatus};
 pub use device::{
     AsyncEvent, AtomicCap, Context, Device, DeviceAttr, DeviceCaps, Gid, GidEntry, GidSelector,
-    GidType, Guid, LinkLayer, Mtu, OdpOps, PkeyEntry, PortAttr, PortCounters, PortState,
+    GidType, Guid, LinkLayer, Mtu, OdpOps, PkeyEntry, PortAttr, PortCounters, PortSpeed, PortState,
 };
 pub use domain::{
     AllocRequest, Allocation, Allocator, ParentDomain, ParentDomainBuilder, Pd, ProtectionDomain,
@@ -60,7 +60,9 @@ pub use memory::{
     Access, Block, Buf, BufPool, Bufs, CloseError, DmaBuf, FromVecError, FrozenBuf, OwnedSlice,
     Prefetch, Region, RegionSlice, ReleaseQueue, RemoteKey, RemoteRegion,
 };
-pub use qp::{Qp, QpAttr, QpBuilder, QpCaps, QpSpec, QpState, Rc, SendOps, Transport, Uc, Ud};
+pub use qp::{
+    Ece, EceTerms, Qp, QpAttr, QpBuilder, QpCaps, QpSpec, QpState, Rc, SendOps, Transport, Uc, Ud,
+};
 pub use srq::{Srq, SrqAttr, SrqOptions};
 #[doc(inline)]
 pub use sys::library::Library;

@@ -103,6 +103,11 @@ pub fn origin_of(block: &crate::Block) -> Origin {
     block.origin()
 }
 
+/// Zeroes a block that is about to be put to use, without touching pages that are fresh.
+pub fn zero_block(block: &mut crate::Block) -> Result<()> {
+    block.zero(block.len())
+}
+
 /// Marks a branch as rare, so that the usual case runs straight through, with no conditional move.
 #[cold]
 #[inline(always)]
@@ -187,4 +192,39 @@ pub fn keep_with_qp(qp: &Qp, object: impl Send + Sync + 'static) {
 /// Whether the completions of `cq` have the device's clock, and whether they have the time of day.
 pub fn stamps_of(cq: &crate::Cq) -> (bool, bool) {
     (cq.timestamps, cq.wall_clock)
+}
+
+/// Calls a vendor's function on `qp` while no modify or query runs. `call` must not use `qp`.
+pub fn with_qp_locked<T>(qp: &Qp, call: impl FnOnce(*mut sys::ibv_qp) -> T) -> T {
+    qp.locked(call)
+}
+
+/// What the port of `qp` is plugged into.
+pub fn link_layer_of(qp: &Qp) -> crate::LinkLayer {
+    qp.link_layer
+}
+
+/// A worker's queue pair.
+///
+/// # Safety
+/// Nothing posts to it or changes its state, or the worker's accounts would be wrong.
+pub unsafe fn qp_of(worker: &crate::Worker, qp: crate::QpId) -> Result<&Qp> {
+    worker.qp(qp)
+}
+
+/// Keeps `cq` from being destroyed for as long as the result lives.
+pub fn keep_cq(cq: &crate::Cq) -> impl Send + Sync + use<> {
+    Arc::clone(&cq.core)
+}
+
+/// Explains the failure to pin the `len` bytes at `start`.
+pub fn unregistered(
+    context: &Context,
+    error: Error,
+    start: usize,
+    len: usize,
+    access: crate::Access,
+) -> Error {
+    use crate::memory::diagnose::{Asked, unregistered};
+    unregistered(context, error, Asked { start: Some(start), len, access })
 }

@@ -3,12 +3,16 @@
 use proptest::prelude::*;
 use std::fmt::Debug;
 use std::io;
-use verbs_core::{Endpoint, ErrorKind, Gid, Mtu, RemoteKey, RemoteRegion, Result, Transport};
+use verbs_core::{
+    Ece, EceTerms, Endpoint, ErrorKind, Gid, Mtu, RemoteKey, RemoteRegion, Result, Transport,
+};
 
 // Version 1 as it was released. These never change. They were worked out from the manual's tables,
 // with zlib's checksum, and not by the code that they test.
 const ENDPOINT: &str = "52564550 01 27 01 00 01 03 10 1234 00abcdef 00123456 0000000011111111 \
                         00000000000000000000ffffc0000201 5d45ea79";
+const WITH_ECE: &str = "52564550 01 2f 01 00 03 03 10 1234 00abcdef 00123456 0000000011111111 \
+                        00000000000000000000ffffc0000201 000015b3 20000001 97117412";
 const REGION: &str = "52564d52 01 14 00007f0012345000 0000000100000010 deadbeef f225c133";
 
 const HEADER: usize = 6;
@@ -56,6 +60,23 @@ fn version_1_of_an_endpoint_never_changes() -> Result<()> {
     assert_eq!((read.mtu(), read.max_reads(), read.key()), (Mtu::B1024, 16, 0x1111_1111));
     for (code, transport) in (1..).zip(TRANSPORTS) {
         assert_eq!(Endpoint::new(transport, 0).to_bytes()[HEADER], code);
+    }
+    Ok(())
+}
+
+#[test]
+fn ece_is_only_what_the_first_release_skips() -> Result<()> {
+    let (plain, ece) = (Endpoint::from_bytes(&unhex(ENDPOINT))?, Ece::new(0x15b3, 0x2000_0001));
+    assert_eq!(plain.with_ece(EceTerms::Offer(ece)).to_bytes(), unhex(WITH_ECE));
+    for (terms, flags) in [(EceTerms::Offer(ece), 3), (EceTerms::Answer(ece), 7)] {
+        let bytes = plain.with_ece(terms).to_bytes();
+        assert_eq!((bytes[HEADER + 2], Endpoint::from_bytes(&bytes)?.ece()), (flags, Some(terms)));
+        // That release reads 39 bytes of the body, and bit 0 of the flags.
+        let as_it_reads = edited(&bytes, |body| {
+            body.truncate(39);
+            body[2] &= 1;
+        });
+        assert_eq!(as_it_reads, unhex(ENDPOINT));
     }
     Ok(())
 }

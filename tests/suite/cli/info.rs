@@ -56,7 +56,8 @@ fn the_json_keeps_its_keys(env: &Env) -> Result {
         ),
         (
             "/devices/0/ports/0",
-            "active_mtu error gids lid link_layer max_msg_sz max_mtu port rate_mbps sm_lid state",
+            "active_mtu error gids lid link_layer max_msg_sz max_mtu port rate_mbps sm_lid \
+             speed_mbps state",
         ),
         ("/devices/0/ports/0/gids/0", "default gid index netdev type usable"),
         ("/devices/0/ports/0/pkeys/0", "default full_member index pkey"),

@@ -1,6 +1,6 @@
 //! Ports and their tables.
 
-use crate::capability::Capability::{Efa, Infiniband, Iwarp, Roce, Sim};
+use crate::capability::Capability::{Efa, Infiniband, Iwarp, RdmaCore65, Roce, Sim};
 use crate::fixture::*;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
@@ -29,6 +29,37 @@ fn a_ports_rate_is_the_one_in_sysfs(env: &Env) -> Result {
         rate.starts_with(&format!("{} Gb", f64::from(ctx.query_port(1)?.rate_mbps) / 1e3)),
         "{rate}"
     );
+    Ok(())
+}
+
+test!(a_ports_speed_is_its_nominal_rate_where_the_kernel_knows_no_other, Reliable);
+fn a_ports_speed_is_its_nominal_rate_where_the_kernel_knows_no_other(env: &Env) -> Result {
+    let ctx = env.open()?;
+    let port = ctx.default_port()?;
+    let speed = ctx.query_port_speed(port.port)?;
+    assert!(speed.mbps() > 0 && speed.bytes_per_second() == speed.mbps() * 125_000, "{speed}");
+    assert!(!env.has(Sim) || speed.mbps() == u64::from(port.rate_mbps), "{speed}");
+    refused(ctx.query_port_speed(0), ErrorKind::InvalidInput, &["port number"]);
+    Ok(())
+}
+
+test!(a_new_library_gives_the_effective_speed_and_the_fastest_lanes, Sim, Mlx5);
+fn a_new_library_gives_the_effective_speed_and_the_fastest_lanes(env: &Env) -> Result {
+    let bond = env.another_sim(|nic| nic.port_speed(612_500))?;
+    let xdr = env.another_sim(|nic| nic.profile("connectx-8"))?;
+    let (ctx, fastest) = (Context::open(bond.name())?, Context::open(xdr.name())?);
+    let speeds = [ctx.query_port_speed(1)?, fastest.query_port_speed(1)?].map(|s| s.to_string());
+    if env.has(RdmaCore65) {
+        assert_eq!(speeds, ["612.5 Gb/s", "800 Gb/s"]);
+        bond.fail_next("query_port_speed", libc::EIO);
+        refused(ctx.query_port_speed(1), ErrorKind::DeviceGone, &["ibv_query_port_speed"]);
+    } else {
+        // Release 44 has neither the function nor `active_speed_ex`.
+        assert!(
+            ctx.device().library().release() != Some(44) || speeds == ["400 Gb/s"; 2],
+            "{speeds:?}"
+        );
+    }
     Ok(())
 }
 

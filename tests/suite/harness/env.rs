@@ -36,8 +36,8 @@ impl Env {
         let mut plan = plan()?;
         // Here and not in the rows, which also serve a release's own suite.
         plan.simulate = plan.simulate.map(|device| {
-            let devx = if device.starts_with("mlx5") { ":devx=on" } else { "" };
-            format!("{device}:checks=strict{devx}")
+            let more = if device.starts_with("mlx5") { ":devx=on:ece=20000001" } else { "" };
+            format!("{device}:checks=strict{more}")
         });
         let mut sim = plan.simulate.as_deref().map(str::parse::<Builder>).transpose()?;
         if std::env::var_os(Fabric::ENV).is_some() {

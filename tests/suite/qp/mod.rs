@@ -2,6 +2,7 @@
 
 mod connect;
 mod create;
+mod ece;
 pub mod late_receiver;
 mod modify;
 mod qkeys;

@@ -42,6 +42,7 @@ pub fn report(context: &Context, attr: &PortAttr, warnings: &mut Warnings) -> Re
     let gid = describe("index", gid, |entry| entry.index.into(), warnings);
     let pkey = pkey.map(|pkey| describe("index", pkey, |entry| entry.index.into(), warnings));
 
+    let speed = context.query_port_speed(attr.port).ok();
     let on_infiniband = |lid: u16| (attr.link_layer == LinkLayer::INFINIBAND).then_some(lid);
     Ok(Section::new()
         .with("port", attr.port)
@@ -49,6 +50,7 @@ pub fn report(context: &Context, attr: &PortAttr, warnings: &mut Warnings) -> Re
         .text("state", attr.state)
         .text("link_layer", attr.link_layer)
         .with("rate_mbps", known(attr.rate_mbps.into()))
+        .with("speed_mbps", speed.and_then(|speed| known(speed.mbps())))
         .with("active_mtu", known(attr.active_mtu.bytes() as u64))
         .with("max_mtu", known(attr.max_mtu.bytes() as u64))
         .with("max_msg_sz", attr.max_msg_sz)

@@ -13,7 +13,7 @@ use sealed::Key;
 /// Of its spec, the depths, the access rights, the retries, their timers and `max_reads` apply, and so
 /// do a traffic class, service level, hop limit and flow label that it sets. The port, the GID, the
 /// P_Key and the MTU are the manager's choice. On InfiniBand so is the service level, which the subnet
-/// manager may need to keep its routes free of deadlocks.
+/// manager may need to keep its routes free of deadlocks. ECE is not negotiated.
 ///
 /// A target lends its queue pair to the manager alone:
 ///

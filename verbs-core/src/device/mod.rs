@@ -11,6 +11,7 @@ mod port;
 mod port_counters;
 mod removal;
 mod selector;
+mod speed;
 
 use std::ffi::{CStr, OsStr, c_char};
 use std::fmt;
@@ -33,6 +34,7 @@ pub use port_counters::PortCounters;
 pub(crate) use removal::Presence;
 pub use selector::GidSelector;
 pub(crate) use selector::Subnet;
+pub use speed::PortSpeed;
 
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::quirks::{Family, Quirks};

@@ -15,15 +15,15 @@ const USE_PEER_MEMORY: &str = "for a GPU's memory, load its peer-memory module, 
 
 /// What a registration asked for.
 #[derive(Clone, Copy)]
-pub(super) struct Asked {
+pub(crate) struct Asked {
     /// `None` for a dma-buf.
-    pub(super) start: Option<usize>,
-    pub(super) len: usize,
-    pub(super) access: Access,
+    pub(crate) start: Option<usize>,
+    pub(crate) len: usize,
+    pub(crate) access: Access,
 }
 
 /// Explains a failed registration.
-pub(super) fn unregistered(context: &Context, error: Error, asked: Asked) -> Error {
+pub(crate) fn unregistered(context: &Context, error: Error, asked: Asked) -> Error {
     let Asked { start, len, access } = asked;
     let error = error.because(format_args!("registering {len} bytes with access {access}"));
     let pins = start.is_some() && !access.contains(Access::ON_DEMAND);

@@ -58,6 +58,7 @@ impl Qp {
             psn: route.psn,
             key: key.unwrap_or(u64::from(settings.qkey) | settings.key_marks()),
             gid: route.gid.map(|entry| entry.gid).unwrap_or_default(),
+            ece: self.ece_terms()?,
         })
     }
 
@@ -116,7 +117,8 @@ impl Qp {
                 .rnr_retry(settings.rnr_retries)
                 .max_rd_atomic(route.max_reads_out.min(peer.max_reads));
         }
-        modify(&rtr).map_err(|error| self.suggest_gid(error, &route, peer.gid))?;
+        self.with_ece(peer.ece, || modify(&rtr))
+            .map_err(|error| self.suggest_gid(error, &route, peer.gid))?;
         // Only now, so that a peer which cannot be reached does not decide the GID for the next.
         *held = Some(route);
         modify(&rts)

@@ -8,6 +8,7 @@ mod classic_batch;
 mod connect;
 mod create;
 mod diagnose;
+mod ece;
 mod partition;
 mod post;
 mod qkey;
@@ -27,6 +28,7 @@ pub use batch::Batch;
 pub(crate) use batch::Builder;
 pub use builder::QpBuilder;
 pub(crate) use diagnose::{PeerName, unresolved};
+pub use ece::{Ece, EceTerms};
 pub use post::PostError;
 pub(crate) use post::{Excess, PostRecv, RecvCall, post_list};
 pub(crate) use qkey::DEFAULT_QKEY;
@@ -137,6 +139,7 @@ struct Control {
     /// The slot of its P_Key, if [`Qp::start`] looked that up and no modify has set another.
     chosen_pkey: Option<u16>,
     remote: diagnose::Remote,
+    ece: ece::Negotiation,
 }
 
 struct Parents {
@@ -236,6 +239,9 @@ impl Qp {
             }
         })?;
         control.remote.note(attr);
+        if attr.state == Some(QpState::RESET) {
+            control.ece.restart();
+        }
         control.managed &= attr.state != Some(QpState::RESET);
         control.chosen_pkey = control.chosen_pkey.filter(|_| attr.pkey_index.is_none());
         control.no_reads = attr.max_rd_atomic.map_or(control.no_reads, |most| most == 0);
@@ -294,6 +300,12 @@ impl Qp {
     #[cfg(feature = "cm")]
     pub(crate) fn has_srq(&self) -> bool {
         self.handle.parents()._srq.is_some()
+    }
+
+    /// Calls a function of the provider's while no modify or query runs.
+    pub(crate) fn locked<T>(&self, call: impl FnOnce(*mut sys::ibv_qp) -> T) -> T {
+        let _control = lock(&self.control);
+        call(self.raw())
     }
 
     /// Keeps `object` alive until the queue pair is destroyed.

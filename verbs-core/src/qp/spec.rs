@@ -84,6 +84,7 @@ pub struct Settings {
     pub rnr_delay: Option<Duration>,
     pub waits_for_receives: bool,
     pub max_reads: Option<u8>,
+    pub negotiate_ece: bool,
     pub comp_cntrs: Vec<(CompCntr, CompCntrOps)>,
 }
 
@@ -244,6 +245,14 @@ setters! { $
     /// either side needs it. With 0 on either side, the connection has neither.
     #[doc(alias = "max_rd_atomic", alias = "max_dest_rd_atomic")]
     max_reads: u8;
+    /// Whether an RC queue pair agrees with its peer on the vendor's transport options (ECE), such as
+    /// selective repeat. The default is not to. Unless both sides ask and both devices have ECE, they
+    /// connect without it, as they always do through the connection manager.
+    ///
+    /// If one side connects before it asks for its own endpoint, as in NCCL, they get what their
+    /// devices have in common. If both endpoints are out first, they get ECE only if the devices offer
+    /// the same. `negotiated_ece` on the queue pair or its worker has the result.
+    negotiate_ece: bool;
 }
 
 impl QpSpec {
@@ -278,6 +287,7 @@ impl QpSpec {
             rnr_delay: None,
             waits_for_receives: false,
             max_reads: None,
+            negotiate_ece: false,
             comp_cntrs: Vec::new(),
         })
     }

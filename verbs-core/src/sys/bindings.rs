@@ -2905,6 +2905,21 @@ impl Default for ibv_qp_ex {
 }
 pub type PFN_ibv_qp_to_qp_ex = unsafe extern "C" fn(qp: *mut ibv_qp) -> *mut ibv_qp_ex;
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct ibv_ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
+}
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of ibv_ece"][::core::mem::size_of::<ibv_ece>() - 12usize];
+    ["Alignment of ibv_ece"][::core::mem::align_of::<ibv_ece>() - 4usize];
+    ["Offset of field: ibv_ece::vendor_id"][::core::mem::offset_of!(ibv_ece, vendor_id) - 0usize];
+    ["Offset of field: ibv_ece::options"][::core::mem::offset_of!(ibv_ece, options) - 4usize];
+    ["Offset of field: ibv_ece::comp_mask"][::core::mem::offset_of!(ibv_ece, comp_mask) - 8usize];
+};
+#[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ibv_comp_channel {
     pub context: *mut ibv_context,
@@ -4227,6 +4242,11 @@ pub type PFN_ibv_query_port = unsafe extern "C" fn(
     port_num: u8,
     port_attr: *mut _compat_ibv_port_attr,
 ) -> ::core::ffi::c_int;
+pub type PFN_ibv_query_port_speed = unsafe extern "C" fn(
+    context: *mut ibv_context,
+    port_num: u32,
+    port_speed: *mut u64,
+) -> ::core::ffi::c_int;
 pub type PFN_ibv_query_gid = unsafe extern "C" fn(
     context: *mut ibv_context,
     port_num: u8,
@@ -4375,6 +4395,10 @@ pub type PFN_ibv_detach_mcast =
     unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> ::core::ffi::c_int;
 pub type PFN_ibv_fork_init = unsafe extern "C" fn() -> ::core::ffi::c_int;
 pub type PFN_ibv_is_fork_initialized = unsafe extern "C" fn() -> ibv_fork_status;
+pub type PFN_ibv_set_ece =
+    unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int;
+pub type PFN_ibv_query_ece =
+    unsafe extern "C" fn(qp: *mut ibv_qp, ece: *mut ibv_ece) -> ::core::ffi::c_int;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct verbs_ex_private {

@@ -10,7 +10,7 @@ use super::{Done, Worker, recovery};
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
-use crate::qp::{Qp, QpAttr, QpCaps, QpSpec};
+use crate::qp::{Ece, Qp, QpAttr, QpCaps, QpSpec};
 use crate::srq::SrqOptions;
 
 impl Worker {
@@ -103,6 +103,24 @@ impl Worker {
     /// The attributes of `qp`, as the device has them now.
     pub fn query_qp(&self, qp: QpId) -> Result<QpAttr> {
         self.qp(qp)?.query()
+    }
+
+    /// The ECE options that `qp` has [agreed on](QpSpec::negotiate_ece) with its peer, if any.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { mut worker, .. } = rig("mlx5:link=roce:ece=20000001");
+    /// let qp = worker.create_qp(Rc::new().negotiate_ece(true))?;
+    /// # let peer = worker.endpoint(qp)?;
+    /// worker.connect(qp, &peer)?;
+    /// assert_eq!(worker.negotiated_ece(qp)?.map(|ece| ece.options), Some(0x2000_0001));
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `UnknownId` unless it is this worker's, and `QpFailed` if the worker has had to destroy it.
+    pub fn negotiated_ece(&self, qp: QpId) -> Result<Option<Ece>> {
+        self.qp(qp).map(Qp::negotiated_ece)
     }
 
     /// Why `qp` has failed: its first error, not the flushes that followed. `None` while no
