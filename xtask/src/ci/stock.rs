@@ -19,21 +19,23 @@ use std::time::{Duration, Instant};
 const NOBODY: u32 = 65534;
 const LIMIT: Duration = Duration::from_secs(120);
 
+const DEVX: &str = "mlx5:devx=on";
+
 /// Devices, and programs that have a server and a client. `-F` accepts any CPU frequency governor.
 const PAIRS: [(&str, &str); 14] = [
-    ("mlx5", "ibv_rc_pingpong -c"),
+    (DEVX, "ibv_rc_pingpong -c"),
     ("mlx5", "ibv_rc_pingpong -c -e"),
-    ("mlx5", "ibv_uc_pingpong -c"),
+    (DEVX, "ibv_uc_pingpong -c"),
     ("mlx5", "ibv_uc_pingpong -c -e"),
-    ("mlx5", "ibv_ud_pingpong -c"),
+    (DEVX, "ibv_ud_pingpong -c"),
     ("mlx5", "ibv_ud_pingpong -c -e"),
-    ("mlx5", "ibv_srq_pingpong -c"),
+    (DEVX, "ibv_srq_pingpong -c"),
     ("mlx5", "ibv_srq_pingpong -c -e"),
-    ("mlx5", "ib_send_bw -F"),
-    ("mlx5", "ib_write_bw -F"),
-    ("mlx5", "ib_read_bw -F"),
-    ("mlx5", "ib_atomic_bw -F"),
-    ("mlx5", "ib_send_lat -F"),
+    (DEVX, "ib_send_bw -F"),
+    (DEVX, "ib_write_bw -F"),
+    (DEVX, "ib_read_bw -F"),
+    (DEVX, "ib_atomic_bw -F"),
+    (DEVX, "ib_send_lat -F"),
     ("efa", "ib_send_bw -F -c SRD -x 0"),
 ];
 

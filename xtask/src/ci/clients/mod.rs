@@ -15,8 +15,9 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 const LIMIT: Duration = Duration::from_secs(120);
-const IB: &str = "mlx5";
-const ROCE: &str = "mlx5:link=roce";
+const IB: &str = "mlx5:devx=on";
+const ROCE: &str = "mlx5:link=roce:devx=on:lag=2:ece=20000001";
+const WITHOUT_DEVX: &str = "mlx5";
 
 /// What these programs print when they lose a race of their own, as they may on a busy machine. Such
 /// a case is run again.
@@ -53,6 +54,7 @@ fn ucx() -> Vec<Case> {
         pair(device, "ucx_perftest -p {port}", "", &client, "Final:")
     };
     let mut cases = vec![case(ROCE, "ud_mlx5", "-t am_lat"), case(ROCE, "dc_mlx5", "-t am_lat")];
+    cases.push(case(WITHOUT_DEVX, "rc_mlx5", "-t am_lat"));
     for transport in ["ud_verbs", "ud_mlx5"] {
         cases.push(case(IB, transport, "-t am_lat"));
     }
