@@ -22,6 +22,10 @@ pages! {
     mlx5 = "docs/mlx5.md";
     #[cfg(feature = "mlx5")]
     indirect_keys = "docs/indirect-keys.md";
+    #[cfg(feature = "mlx5")]
+    devx = "docs/devx.md";
+    #[cfg(feature = "mlx5")]
+    paths = "docs/paths.md";
     #[cfg(feature = "efa")]
     counters = "docs/counters.md";
     #[cfg(feature = "efa")]

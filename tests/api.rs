@@ -54,6 +54,8 @@ mod providers {
         mlx5::Mlx5CqOptions, efa::EfaCqOptions);
     have!([Send + Sync + Debug + Clone + Into<QpSpec>]
         mlx5::Mlx5QpSpec, mlx5::Dci, mlx5::Dct, efa::Srd);
+    have!([Send + Sync + Debug + Clone + 'static] mlx5::devx::Object, mlx5::devx::Umem, mlx5::devx::Uar);
+    have!([Error + Send + Sync + Into<rdma_verbs::Error> + Into<io::Error>] mlx5::devx::CommandError);
     have!([Copy + Eq + Hash + Display] mlx5::Mlx5Flags, efa::EfaFlags, hbl::HblFlags);
     have!([Send + Sync + Debug] mlx5::KeyMaker, mlx5::QpRings, efa::QpRings, efa::EfaCompCntr,
         hbl::HblQp, hbl::HblPort, hbl::UserFifo, hbl::Encap);

@@ -18,9 +18,11 @@
 mod caps;
 mod context;
 mod cq;
+pub mod devx;
 #[cfg(target_arch = "x86_64")]
 mod direct;
 mod keys;
+mod path;
 mod qp;
 mod rings;
 mod sys;
@@ -31,6 +33,7 @@ pub use caps::{
 pub use context::{Mlx5Context, OpenFlags};
 pub use cq::{Compression, Mlx5Cq, Mlx5CqOptions};
 pub use keys::{KeyMaker, Strided};
+pub use path::{LagPort, QpPath};
 pub use qp::{Dci, Dct, Mlx5QpSpec, QpFlags};
 pub use rings::{CqRing, QpRings, Ring, SrqRing};
 pub use sys::symbol;

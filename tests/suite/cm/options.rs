@@ -66,6 +66,30 @@ fn a_spec_sets_the_rest_of_its_own_path(env: &Env) -> Result {
     Ok(())
 }
 
+test!(the_manager_connects_without_ece, IpAddress, Mlx5);
+fn the_manager_connects_without_ece(env: &Env) -> Result {
+    let side = || Side::of(worker(env)?, Rc::new().negotiate_ece(true));
+    let (mut client, mut server, (mut listener, address)) = (side()?, side()?, listen(env)?);
+    let connector = Connector::resolve(address, PATIENCE)?;
+    let _ends = join((&mut client, connector), (&mut server, &mut listener))?;
+    for Side { worker, qp } in [&client, &server] {
+        assert_eq!((worker.negotiated_ece(*qp)?, worker.endpoint(*qp)?.ece()), (None, None));
+    }
+    client.reach(&mut server)
+}
+
+#[cfg(feature = "mlx5")]
+test!(a_managed_connection_takes_another_udp_source_port, Sim, Mlx5, Roce);
+#[cfg(feature = "mlx5")]
+fn a_managed_connection_takes_another_udp_source_port(env: &Env) -> Result {
+    let [(mut client, _near), (mut server, _far)] =
+        super::link(env, env.addresses()[0], [&[], &[]])?;
+    let path = rdma_verbs::mlx5::QpPath::in_worker(&client.worker, client.qp)?;
+    path.set_udp_source_port(50_000)?;
+    assert_eq!(path.udp_source_port()?, 50_000);
+    client.reach(&mut server)
+}
+
 test!(connectors_share_a_port_only_if_they_reuse_it, IpAddress);
 fn connectors_share_a_port_only_if_they_reuse_it(env: &Env) -> Result {
     let ((_listener, peer), reuse) = (listen(env)?, CmOptions::new().reuse_address(true));

@@ -49,6 +49,20 @@ fn keys_survive_each_failure_on_the_way_down(env: &Env) -> Result {
     sweep(env, through_indirect_keys, true)
 }
 
+#[cfg(feature = "mlx5")]
+test!(devx_survives_each_failure_on_the_way_up, Sim, Mlx5, !Direct);
+#[cfg(feature = "mlx5")]
+fn devx_survives_each_failure_on_the_way_up(env: &Env) -> Result {
+    sweep(env, through_devx, false)
+}
+
+#[cfg(feature = "mlx5")]
+test!(devx_survives_each_failure_on_the_way_down, Sim, Mlx5, !Direct; leaks());
+#[cfg(feature = "mlx5")]
+fn devx_survives_each_failure_on_the_way_down(env: &Env) -> Result {
+    sweep(env, through_devx, true)
+}
+
 /// The way down is swept apart, so that memcheck can hold the way up to leaking nothing.
 fn sweep(env: &Env, scenario: Scenario, closing: bool) -> Result {
     let nic = env.sim();
@@ -134,7 +148,9 @@ fn check_deliberate_leak(nic: &Device, command: &str) -> Result {
             MemoryRegion,
             MemoryRegion,
         ],
-        "destroy_devx_obj" => &[MemoryRegion, MemoryRegion, ProtectionDomain],
+        "destroy_devx_obj" => {
+            &[QueuePair, CompletionQueue, MemoryRegion, MemoryRegion, ProtectionDomain]
+        }
         _ => &[],
     };
     // Each indirect key of the scenario is over both of its regions.
@@ -261,6 +277,19 @@ fn through_indirect_keys(_: &Env, name: &str) -> Result<Close> {
         upper.close()?;
         lower.close()?;
         regions.into_iter().try_for_each(Region::close)?;
+        pd.close()?;
+        ctx.close()
+    }))
+}
+
+#[cfg(feature = "mlx5")]
+fn through_devx(_: &Env, name: &str) -> Result<Close> {
+    let ctx = Context::open(name)?;
+    let pd = ctx.alloc_pd()?;
+    let kind = rdma_verbs::mlx5::devx::UarKind::BlueFlame;
+    let queues = crate::mlx5::devx::queues::Queues::new(&pd, kind)?;
+    Ok(Box::new(move || {
+        queues.close()?;
         pd.close()?;
         ctx.close()
     }))

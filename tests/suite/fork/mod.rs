@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cm")]
 mod cm;
+#[cfg(feature = "mlx5")]
+mod devx;
 mod memory;
 mod objects;
 mod protection;

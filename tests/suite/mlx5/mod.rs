@@ -3,7 +3,9 @@
 mod context;
 mod cq;
 mod dc;
+pub mod devx;
 mod keys;
+mod path;
 mod programs;
 mod qp;
 mod rings;

@@ -14,7 +14,7 @@ const REQUESTER: u8 = 0;
 const RECEIVED_SEND: u8 = 2;
 const UNUSED: u8 = 15;
 
-fn data_segment(piece: Sge) -> [u32; 4] {
+pub(super) fn data_segment(piece: Sge) -> [u32; 4] {
     let address = piece.address();
     [piece.len(), piece.lkey(), (address >> 32) as u32, address as u32].map(u32::to_be)
 }

@@ -32,6 +32,9 @@ impl Default for ibv_fd_arr {
         }
     }
 }
+pub const MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF: mlx5_ib_uapi_uar_alloc_type = 0;
+pub const MLX5_IB_UAPI_UAR_ALLOC_TYPE_NC: mlx5_ib_uapi_uar_alloc_type = 1;
+pub type mlx5_ib_uapi_uar_alloc_type = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct mlx5_ib_uapi_reg {
@@ -1583,6 +1586,29 @@ pub type PFN_mlx5dv_open_device = unsafe extern "C" fn(
 pub struct mlx5dv_devx_obj {
     _unused: [u8; 0],
 }
+pub type PFN_mlx5dv_devx_obj_create = unsafe extern "C" fn(
+    context: *mut ibv_context,
+    in_: *const ::core::ffi::c_void,
+    inlen: usize,
+    out: *mut ::core::ffi::c_void,
+    outlen: usize,
+) -> *mut mlx5dv_devx_obj;
+pub type PFN_mlx5dv_devx_obj_query = unsafe extern "C" fn(
+    obj: *mut mlx5dv_devx_obj,
+    in_: *const ::core::ffi::c_void,
+    inlen: usize,
+    out: *mut ::core::ffi::c_void,
+    outlen: usize,
+) -> ::core::ffi::c_int;
+pub type PFN_mlx5dv_devx_obj_modify = unsafe extern "C" fn(
+    obj: *mut mlx5dv_devx_obj,
+    in_: *const ::core::ffi::c_void,
+    inlen: usize,
+    out: *mut ::core::ffi::c_void,
+    outlen: usize,
+) -> ::core::ffi::c_int;
+pub type PFN_mlx5dv_devx_obj_destroy =
+    unsafe extern "C" fn(obj: *mut mlx5dv_devx_obj) -> ::core::ffi::c_int;
 pub type PFN_mlx5dv_devx_general_cmd = unsafe extern "C" fn(
     context: *mut ibv_context,
     in_: *const ::core::ffi::c_void,
@@ -1590,3 +1616,87 @@ pub type PFN_mlx5dv_devx_general_cmd = unsafe extern "C" fn(
     out: *mut ::core::ffi::c_void,
     outlen: usize,
 ) -> ::core::ffi::c_int;
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct mlx5dv_devx_umem {
+    pub umem_id: u32,
+}
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of mlx5dv_devx_umem"][::core::mem::size_of::<mlx5dv_devx_umem>() - 4usize];
+    ["Alignment of mlx5dv_devx_umem"][::core::mem::align_of::<mlx5dv_devx_umem>() - 4usize];
+    ["Offset of field: mlx5dv_devx_umem::umem_id"]
+        [::core::mem::offset_of!(mlx5dv_devx_umem, umem_id) - 0usize];
+};
+pub type PFN_mlx5dv_devx_umem_reg = unsafe extern "C" fn(
+    ctx: *mut ibv_context,
+    addr: *mut ::core::ffi::c_void,
+    size: usize,
+    access: u32,
+) -> *mut mlx5dv_devx_umem;
+pub type PFN_mlx5dv_devx_umem_dereg =
+    unsafe extern "C" fn(umem: *mut mlx5dv_devx_umem) -> ::core::ffi::c_int;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct mlx5dv_devx_uar {
+    pub reg_addr: *mut ::core::ffi::c_void,
+    pub base_addr: *mut ::core::ffi::c_void,
+    pub page_id: u32,
+    pub mmap_off: off_t,
+    pub comp_mask: u64,
+}
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    ["Size of mlx5dv_devx_uar"][::core::mem::size_of::<mlx5dv_devx_uar>() - 40usize];
+    ["Alignment of mlx5dv_devx_uar"][::core::mem::align_of::<mlx5dv_devx_uar>() - 8usize];
+    ["Offset of field: mlx5dv_devx_uar::reg_addr"]
+        [::core::mem::offset_of!(mlx5dv_devx_uar, reg_addr) - 0usize];
+    ["Offset of field: mlx5dv_devx_uar::base_addr"]
+        [::core::mem::offset_of!(mlx5dv_devx_uar, base_addr) - 8usize];
+    ["Offset of field: mlx5dv_devx_uar::page_id"]
+        [::core::mem::offset_of!(mlx5dv_devx_uar, page_id) - 16usize];
+    ["Offset of field: mlx5dv_devx_uar::mmap_off"]
+        [::core::mem::offset_of!(mlx5dv_devx_uar, mmap_off) - 24usize];
+    ["Offset of field: mlx5dv_devx_uar::comp_mask"]
+        [::core::mem::offset_of!(mlx5dv_devx_uar, comp_mask) - 32usize];
+};
+impl Default for mlx5dv_devx_uar {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type PFN_mlx5dv_devx_alloc_uar =
+    unsafe extern "C" fn(context: *mut ibv_context, flags: u32) -> *mut mlx5dv_devx_uar;
+pub type PFN_mlx5dv_devx_free_uar = unsafe extern "C" fn(devx_uar: *mut mlx5dv_devx_uar);
+pub type PFN_mlx5dv_devx_query_eqn = unsafe extern "C" fn(
+    context: *mut ibv_context,
+    vector: u32,
+    eqn: *mut u32,
+) -> ::core::ffi::c_int;
+pub type PFN_mlx5dv_devx_qp_query = unsafe extern "C" fn(
+    qp: *mut ibv_qp,
+    in_: *const ::core::ffi::c_void,
+    inlen: usize,
+    out: *mut ::core::ffi::c_void,
+    outlen: usize,
+) -> ::core::ffi::c_int;
+pub type PFN_mlx5dv_devx_qp_modify = unsafe extern "C" fn(
+    qp: *mut ibv_qp,
+    in_: *const ::core::ffi::c_void,
+    inlen: usize,
+    out: *mut ::core::ffi::c_void,
+    outlen: usize,
+) -> ::core::ffi::c_int;
+pub type PFN_mlx5dv_query_qp_lag_port = unsafe extern "C" fn(
+    qp: *mut ibv_qp,
+    port_num: *mut u8,
+    active_port_num: *mut u8,
+) -> ::core::ffi::c_int;
+pub type PFN_mlx5dv_modify_qp_lag_port =
+    unsafe extern "C" fn(qp: *mut ibv_qp, port_num: u8) -> ::core::ffi::c_int;
+pub type PFN_mlx5dv_modify_qp_udp_sport =
+    unsafe extern "C" fn(qp: *mut ibv_qp, udp_sport: u16) -> ::core::ffi::c_int;

@@ -168,7 +168,7 @@ fn memcheck(totals: &mut Totals) -> Result<()> {
         memcheck: true,
         rows: words("sim-mlx5-65 sim-efa-65 hbl-standin:1.21"),
         filters: words(
-            "faults::memcheck faults::random faults::buffers faults::keys worker::lifetimes memory::lifetimes hbl::",
+            "faults::memcheck faults::random faults::buffers faults::keys worker::lifetimes memory::lifetimes devx::lifetimes hbl::",
         ),
         junit: Some(target_dir()?.join("junit-memcheck.xml")),
         ..Default::default()
