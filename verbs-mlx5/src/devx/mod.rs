@@ -134,5 +134,5 @@ pub fn eq_number(context: &Context, vector: u32) -> Result<u32> {
     // SAFETY: the context is live and is libmlx5's, and `number` is a local.
     let ask = || unsafe { query(context.as_raw().cast(), vector, &mut number) };
     let asked = context.status("mlx5dv_devx_query_eqn", ask);
-    asked.map_err(|error| command::explain(error, "the vector is in use")).map(|()| number)
+    asked.map_err(|error| command::explain(error, "the device has this vector")).map(|()| number)
 }
