@@ -94,3 +94,12 @@ fn a_queues_counters_wrap_without_harm(env: &Env) -> Result {
     assert_eq!(sum, (0..COUNT).sum::<u64>());
     worker.stays_quiet()
 }
+
+test!(a_context_on_iwarp_takes_hundreds_of_queue_pairs, Iwarp);
+fn a_context_on_iwarp_takes_hundreds_of_queue_pairs(env: &Env) -> Result {
+    // Rings of one page each meet every offset, so also the one that libsiw cannot map.
+    let mut worker = worker(env)?;
+    let qps = (0..200).map(|_| worker.create_qp(Rc::new().send_depth(1).recv_depth(1)));
+    assert_eq!(qps.collect::<Result<Vec<_>, _>>()?.len(), 200);
+    Ok(worker.close()?)
+}

@@ -7,6 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use super::filler::{self, Filler};
 use super::held_events::HeldEvents;
 use super::{Device, DeviceAttr, Gid, Presence};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
@@ -39,6 +40,7 @@ pub struct Context(Arc<Inner>);
 
 struct Inner {
     handle: Handle<sys::ibv_context, Parents>,
+    filler: Option<Filler>,
     quirks: Quirks,
     presence: Arc<Presence>,
     held_events: HeldEvents,
@@ -51,6 +53,7 @@ struct Inner {
 impl Inner {
     fn close(&mut self) -> Result<()> {
         let _turn = hbl_turn(&self.quirks);
+        self.filler = None;
         self.handle.destroy()
     }
 }
@@ -355,9 +358,14 @@ unsafe fn open_as(
     let async_fd = unsafe { BorrowedFd::borrow_raw(async_fd) };
     fd::set_nonblocking(async_fd).map_err(named)?;
     let may_hold = quirks.needs_last_wqe_event && attr.max_srq > 0;
+    let held_events = HeldEvents::new(async_fd, may_hold).map_err(named)?;
+    let presence = Arc::new(Presence::new(device, raw));
+    // SAFETY: the context is new. Without a filler it still works, for fewer queues.
+    let cover = |offset| unsafe { filler::cover(offset, device, raw, &presence) }.ok();
     Ok(Context(Arc::new(Inner {
-        held_events: HeldEvents::new(async_fd, may_hold).map_err(named)?,
-        presence: Arc::new(Presence::new(device, raw)),
+        filler: quirks.cannot_map_offset.and_then(cover),
+        held_events,
+        presence,
         handle,
         quirks,
         attr,

@@ -4,6 +4,7 @@ mod attr;
 mod context;
 mod diagnose;
 mod event;
+mod filler;
 mod gid;
 mod held_events;
 mod pkey;

@@ -115,6 +115,9 @@ pub(crate) struct Quirks {
     /// SGEs. If the message is too long, it follows those that an earlier receive left in the WQE,
     /// and on an SRQ it takes the start of the next WQE for one more.
     pub(crate) copies_past_recv_list: bool,
+    /// libmlx5 and libhns copy a small message to its receive with the CPU. The other libraries that move
+    /// no data in the suite are not trusted either.
+    pub(crate) copies_messages: bool,
     /// libirdma before rdma-core 49 gives a receive without SGEs the first of the receive before it.
     pub(crate) empty_recv_needs_sge: bool,
     /// libefa before rdma-core 46, and libirdma on RoCE before 52, report a write with an immediate value
@@ -155,6 +158,9 @@ pub(crate) struct Quirks {
     /// libefa 59 and 60.0 skip a barrier along with the lock, for a queue pair that is on the same
     /// thread domain as its CQ.
     pub(crate) skips_barrier_without_lock: bool,
+    /// libsiw takes this offset of a ring for `SIW_INVAL_UOBJ_KEY`, although the kernel gives it out like any
+    /// other. That is where a context's 70th or so queue pair would go.
+    pub(crate) cannot_map_offset: Option<u32>,
     /// libmlx5 before rdma-core 60 has no thread domains on a machine without write combining.
     pub(crate) may_lack_thread_domains: bool,
 }
@@ -227,6 +233,7 @@ impl Quirks {
             empty_read_needs_sge: is_iwarp,
             empty_rdma_needs_lkey: efa,
             copies_past_recv_list: mlx5,
+            copies_messages: mlx5 || !is_proven,
             empty_recv_needs_sge: irdma,
             reports_writes_as_sends: efa && before(46)
                 || irdma && !is_iwarp && lacks(52, IRDMA_RECV_OPCODE),
@@ -240,6 +247,7 @@ impl Quirks {
             wall_clock_is_broken: mlx5 && before(65),
             misreads_recv_opcodes: irdma,
             skips_barrier_without_lock: efa && lacks(61, &[(60, 1)]),
+            cannot_map_offset: siw.then_some(0x9_0000),
             may_lack_thread_domains: mlx5 && before(60),
         }
     }
