@@ -30,6 +30,11 @@ have!([Send + Sync + Debug + Clone + 'static] OwnedSlice, FrozenBuf, ReleaseQueu
 have!([Error + Send + Sync + Into<rdma_verbs::Error> + Into<io::Error> + 'static]
     CloseError, FromVecError);
 have!([Send + Sync + Debug + Display + Copy + Ord + Hash] topology::PciAddress, topology::Distance);
+have!([Send + Sync + Debug + Clone + 'static] Waker);
+have!([Send + Debug + 'static] WaitSet, Wakeup);
+have!([Send + Sync + Debug + Copy + Eq + Hash + From<QpId>] Destination, QueueId);
+#[cfg(feature = "tokio")]
+have!([Send + Sync + Debug + Clone + 'static] WorkerHandle);
 have!([AsRef<Context>] Context);
 have!([Send + Sync + Debug + 'static] verbs_sim::Device, verbs_sim::Builder);
 have!([Send + Sync + Deref<Target = [verbs_sim::Device]>] verbs_sim::Devices);

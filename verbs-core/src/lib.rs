@@ -66,9 +66,12 @@ pub use qp::{
 pub use srq::{Srq, SrqAttr, SrqOptions};
 #[doc(inline)]
 pub use sys::library::Library;
+#[cfg(feature = "tokio")]
+pub use worker::WorkerHandle;
 pub use worker::{
-    Done, Event, Failure, Inline, Message, Op, OpKind, PageList, Pages, PeerId, QpId, RecvQueue,
-    RecvRing, Refused, RingId, RingOptions, Sender, Sink, Source, SrqId, Unsolicited, Worker,
+    Destination, Done, Event, Failure, Inline, Message, Op, OpKind, PageList, Pages, PeerId, QpId,
+    QueueId, Received, RecvQueue, RecvRing, Refused, RingId, RingOptions, Sender, Sink, Source,
+    SrqId, Unsolicited, WaitSet, Waker, Wakeup, Worker,
 };
 
 /// The requests and completions of the raw tier, which takes addresses and keys as C does.

@@ -9,8 +9,8 @@ const LAYERS: [&str; 5] = [
      work_completion",
     "requests",
     "backend",
-    "completion grh recovery",
-    "mod Worker addresses peer recv ring send setup wait",
+    "closing completion grh recovery",
+    "mod Worker addresses destination handle peer recv ring room send setup wait wait_set waker",
 ];
 
 fn layer(module: &str) -> Option<usize> {

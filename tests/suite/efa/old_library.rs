@@ -43,6 +43,31 @@ fn a_write_with_an_immediate_value_exposes_no_old_byte(env: &Env) -> Result {
     writer.finish()
 }
 
+test!(a_receive_into_a_region_tells_a_write_from_a_message_too, Efa, Sim, !Rdma; has_newest_peer());
+fn a_receive_into_a_region_tells_a_write_from_a_message_too(env: &Env) -> Result {
+    let (mut writer, mut worker) = (env.newest_peer(write_and_send)?, worker(env)?);
+    let qp = connect_over(&mut writer, &mut worker, Srd::new().into())?;
+    let (inbox, into) = (
+        worker.pd().alloc_region(100, Access::REMOTE_WRITE)?,
+        worker.pd().alloc_region(100, Access::LOCAL_WRITE)?,
+    );
+    writer.send(inbox.remote().to_bytes())?;
+    for (len, _) in CASES {
+        let [write, message] = [(); 2].map(|()| -> Result<_> {
+            into.write(0, &[SECRET; 100])?;
+            worker.recv_into(qp, &into, 0)?;
+            writer.exchange([])?;
+            Ok((worker.successes::<1>()?[0].kind(), into.to_vec(..)?))
+        });
+        assert!(len < 8 || write? == (OpKind::RecvWrite, vec![SECRET; 100]));
+        assert_eq!(
+            message?,
+            (OpKind::Recv, [pattern(len as u64, len), vec![SECRET; 100 - len]].concat())
+        );
+    }
+    writer.finish()
+}
+
 test!(a_ring_exposes_no_earlier_message_either, Efa, Sim, !Rdma; has_newest_peer());
 fn a_ring_exposes_no_earlier_message_either(env: &Env) -> Result {
     let (mut writer, mut worker) = (env.newest_peer(write_and_send)?, worker(env)?);

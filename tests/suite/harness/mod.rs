@@ -16,7 +16,7 @@ mod protocol;
 mod registry;
 mod runner;
 
-pub use allocations::allocations;
+pub use allocations::{allocations, heap_bytes};
 pub use env::Env;
 pub use instructions::{count_instructions, counted};
 pub use peer::{Link, Peer};

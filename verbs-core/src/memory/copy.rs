@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorExt, ErrorKind, Result};
 ///
 /// # Safety
 /// Both ranges are valid for `len` bytes, and they do not overlap.
-unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
+pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
     type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     static MEMCPY: Memcpy = libc::memcpy;
     // SAFETY: the static is a valid function pointer, and the caller vouches for the ranges.

@@ -31,6 +31,7 @@ use std::ops::{Bound, RangeBounds};
 pub use block::Block;
 pub use buf::{Buf, Bufs};
 pub(crate) use cache::BufCache;
+pub(crate) use copy::racy_copy;
 pub use frozen::FrozenBuf;
 pub(crate) use idle::WhenFull;
 pub use lend::FromVecError;

@@ -65,8 +65,9 @@ pub struct Abilities {
 /// A provider's own way to create a queue pair and make it ready.
 ///
 /// # Safety
-/// [`create`](Self::create) keeps its promise, the [`Abilities`] are true, and the address setter
-/// is right for the queue pair. The safe data path relies on all three.
+/// [`create`](Self::create) keeps its promise, the [`Abilities`] and
+/// [`disables_scatter_to_cqe`](Self::disables_scatter_to_cqe) are true, and the address setter is right for
+/// the queue pair. The safe data path relies on all of that.
 pub unsafe trait QpVendor: fmt::Debug + Send + Sync {
     /// Checks the spec against the device, and corrects `abilities`.
     fn describe(
@@ -99,6 +100,11 @@ pub unsafe trait QpVendor: fmt::Debug + Send + Sync {
         _init: QpAttr,
     ) -> Option<Result<()>> {
         None
+    }
+
+    /// Whether the device always puts a message in its receive's memory, and never in the CQE.
+    fn disables_scatter_to_cqe(&self) -> bool {
+        false
     }
 
     /// The key that peers must present, if it is not the Q_Key.

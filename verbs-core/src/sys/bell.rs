@@ -7,21 +7,48 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use super::{call, fd};
 use crate::error::{Error, ErrorExt, Result};
 
+/// A descriptor that is readable from [`Self::ring`] until [`Self::silence`].
+#[derive(Debug)]
+pub(crate) struct EventFd(File);
+
+impl EventFd {
+    pub(crate) fn new() -> Result<Self> {
+        // SAFETY: the call takes no pointer, and returns a new descriptor or -1.
+        let fd =
+            unsafe { own("eventfd", libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) };
+        fd.map(|fd| Self(fd.into()))
+    }
+
+    pub(crate) fn ring(&self) {
+        // This fails only if the counter is at its limit, and so is readable already.
+        let _ = (&self.0).write(&1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn silence(&self) {
+        // This fails only if it is silent already.
+        let _ = (&self.0).read(&mut [0; 8]);
+    }
+}
+
+impl AsFd for EventFd {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// An eventfd, and an epoll descriptor that joins it to the kernel's descriptor.
 #[derive(Debug)]
 pub(crate) struct Bell {
-    eventfd: File,
+    eventfd: EventFd,
     epoll: OwnedFd,
 }
 
 impl Bell {
     /// A silent bell for those who sleep on `events`.
     pub(crate) fn beside(events: BorrowedFd<'_>) -> Result<Self> {
-        // SAFETY: neither call takes a pointer, and each returns a new descriptor or -1.
-        let (eventfd, epoll) = unsafe {
-            let eventfd = own("eventfd", libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK))?;
-            (eventfd, own("epoll_create1", libc::epoll_create1(libc::EPOLL_CLOEXEC))?)
-        };
+        let eventfd = EventFd::new()?;
+        // SAFETY: the call takes no pointer, and returns a new descriptor or -1.
+        let epoll = unsafe { own("epoll_create1", libc::epoll_create1(libc::EPOLL_CLOEXEC)) }?;
         for member in [events, eventfd.as_fd()] {
             let mut wanted = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
             let (epoll, member) = (epoll.as_raw_fd(), member.as_raw_fd());
@@ -31,17 +58,15 @@ impl Bell {
             })?;
         }
         fd::set_nonblocking(epoll.as_fd())?;
-        Ok(Self { eventfd: eventfd.into(), epoll })
+        Ok(Self { eventfd, epoll })
     }
 
     pub(crate) fn ring(&self) {
-        // This fails only if the counter is at its limit, and so is readable already.
-        let _ = (&self.eventfd).write(&1u64.to_ne_bytes());
+        self.eventfd.ring();
     }
 
     pub(crate) fn silence(&self) {
-        // This fails only if the bell is silent already.
-        let _ = (&self.eventfd).read(&mut [0; 8]);
+        self.eventfd.silence();
     }
 
     /// Readable from [`Self::ring`] until [`Self::silence`].

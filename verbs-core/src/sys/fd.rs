@@ -38,9 +38,13 @@ impl Naps {
     /// Sleeps for at most a millisecond. False if the deadline had already passed.
     pub fn take(&mut self, deadline: Deadline) -> bool {
         let left = deadline.remaining();
-        std::thread::sleep(self.0.min(left));
-        self.0 = (self.0 * 2).min(Duration::from_millis(1));
+        std::thread::sleep(self.next().min(left));
         !left.is_zero()
+    }
+
+    fn next(&mut self) -> Duration {
+        let longer = (self.0 * 2).min(Duration::from_millis(1));
+        std::mem::replace(&mut self.0, longer)
     }
 }
 
@@ -66,30 +70,55 @@ pub(crate) fn wait_readable_or_rung(
     bell: Option<&Bell>,
     deadline: Deadline,
 ) -> Result<bool> {
+    let mut entries = [entry(Some(fd)), entry(bell.map(Bell::rung))];
+    let in_time = sleep_on(&mut entries, None, deadline)?;
+    if entries[1].revents == 0 { require_open(&entries[0]).map(|()| in_time) } else { Ok(true) }
+}
+
+/// Asks whether `fd` is readable.
+pub(crate) fn entry(fd: Option<BorrowedFd<'_>>) -> libc::pollfd {
     // The kernel skips a negative descriptor.
-    let fds = [fd.as_raw_fd(), bell.map_or(-1, |bell| bell.rung().as_raw_fd())];
+    libc::pollfd { fd: fd.map_or(-1, |fd| fd.as_raw_fd()), events: libc::POLLIN, revents: 0 }
+}
+
+/// Sleeps until something happens to one of `entries`, or for one of `naps`. False if the deadline came
+/// before either.
+pub(crate) fn sleep_on(
+    entries: &mut [libc::pollfd],
+    mut naps: Option<&mut Naps>,
+    deadline: Deadline,
+) -> Result<bool> {
     loop {
         let left = deadline.remaining();
         if left.is_zero() {
             return Ok(false);
         }
+        let span = naps.as_mut().map_or(left, |naps| naps.next().min(left));
         let timeout = libc::timespec {
-            tv_sec: left.as_secs().min(i32::MAX as u64) as _,
-            tv_nsec: left.subsec_nanos().into(),
+            tv_sec: span.as_secs().min(i32::MAX as u64) as _,
+            tv_nsec: span.subsec_nanos().into(),
         };
-        let mut entries = fds.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-        // SAFETY: both pointers are to live locals, and there are two entries.
-        if unsafe { libc::ppoll(entries.as_mut_ptr(), 2, &timeout, std::ptr::null()) } < 0 {
-            let error = io::Error::last_os_error();
-            if error.kind() != io::ErrorKind::Interrupted {
-                return Err(Error::from_io("ppoll", &error));
+        let (first, count) = (entries.as_mut_ptr(), entries.len() as _);
+        // SAFETY: the pointers are to that many entries, and to a live local.
+        match unsafe { libc::ppoll(first, count, &timeout, std::ptr::null()) } {
+            0 if naps.is_none() => {}
+            0.. => return Ok(true),
+            _ => {
+                let error = io::Error::last_os_error();
+                if error.kind() != io::ErrorKind::Interrupted {
+                    return Err(Error::from_io("ppoll", &error));
+                }
             }
-        } else if entries.iter().any(|entry| entry.revents & libc::POLLIN != 0) {
-            return Ok(true);
-        } else if entries[0].revents != 0 {
-            return Err(Error::new(ErrorKind::DeviceGone, "the kernel closed the event channel"));
         }
     }
+}
+
+/// Fails if a sleep has found the kernel's end of a channel closed, with nothing left to read.
+pub(crate) fn require_open(entry: &libc::pollfd) -> Result<()> {
+    if entry.revents != 0 && entry.revents & libc::POLLIN == 0 {
+        return Err(Error::new(ErrorKind::DeviceGone, "the kernel closed the event channel"));
+    }
+    Ok(())
 }
 
 /// Calls `take` whenever `fd` is readable, until it gives something or `timeout` is over.

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use super::backend::{POLL_BATCH, RecvAids, Verdict};
+use super::closing::Flush;
 use super::event::{Failure, Unsolicited};
 use super::grh;
 use super::id::{Id, IdMap};
@@ -31,6 +32,10 @@ pub(super) struct Completions {
     pub(super) unsolicited: VecDeque<Unsolicited>,
     /// Queue pairs to attend to once the provider's lock is released, oldest first.
     pub(super) failed_qps: VecDeque<FailedQp>,
+    /// Queue pairs that polls are to destroy, in the order of their next looks.
+    pub(super) flushes: VecDeque<Flush>,
+    /// The first of those destroys that has failed, when there was nobody to tell.
+    pub(super) late_failure: Option<Error>,
 }
 
 /// What has happened to a queue pair.

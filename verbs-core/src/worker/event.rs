@@ -24,6 +24,8 @@ pub enum Event {
     /// Messages have arrived in a [`RecvRing`](crate::RecvRing), or its queue has ended. Read it until
     /// it has no more, since messages that are left there raise no second event.
     Messages(RingId),
+    /// The worker's [waker](crate::Worker::waker) has ended a wait.
+    Woken,
 }
 
 impl Event {
@@ -32,7 +34,7 @@ impl Event {
     pub fn into_done(self) -> Option<Done> {
         match self {
             Self::Done(done) => Some(done),
-            Self::Unsolicited(_) | Self::Messages(_) => None,
+            Self::Unsolicited(_) | Self::Messages(_) | Self::Woken => None,
         }
     }
 }
@@ -178,6 +180,13 @@ impl Done {
     #[inline]
     pub fn into_bufs(self) -> Bufs {
         self.bufs
+    }
+
+    /// What stands in for a report that someone else has taken.
+    #[cfg(feature = "tokio")]
+    pub(super) fn lost(qp: Id, head: Head) -> Self {
+        let outcome = Outcome { status: WcStatus::WR_FLUSH_ERR, ..Outcome::default() };
+        Self { tag: 0, qp, head, failed: true, len: 0, bufs: Bufs::new(), outcome }
     }
 
     /// The peer that a failed request named.

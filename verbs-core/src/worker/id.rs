@@ -68,7 +68,23 @@ impl<Q: RecvQueue> From<Q> for RingId {
     }
 }
 
-/// Where a receive can be posted: a [`QpId`] or an [`SrqId`].
+/// Names a queue pair or an SRQ, for a program that chooses where it receives at run time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueId(pub(super) Id);
+
+impl From<QpId> for QueueId {
+    fn from(qp: QpId) -> Self {
+        Self(qp.0)
+    }
+}
+
+impl From<SrqId> for QueueId {
+    fn from(srq: SrqId) -> Self {
+        Self(srq.0)
+    }
+}
+
+/// Where a receive can be posted: a [`QpId`], an [`SrqId`], or a [`QueueId`] of either.
 pub trait RecvQueue: sealed::Queue {}
 
 pub(super) mod sealed {
@@ -77,22 +93,20 @@ pub(super) mod sealed {
     }
 }
 
-impl RecvQueue for QpId {}
-impl RecvQueue for SrqId {}
+macro_rules! recv_queues {
+    ($($type:ty),*) => {$(
+        impl RecvQueue for $type {}
 
-impl sealed::Queue for QpId {
-    #[inline]
-    fn id(self) -> Id {
-        self.0
-    }
+        impl sealed::Queue for $type {
+            #[inline]
+            fn id(self) -> Id {
+                self.0
+            }
+        }
+    )*};
 }
 
-impl sealed::Queue for SrqId {
-    #[inline]
-    fn id(self) -> Id {
-        self.0
-    }
-}
+recv_queues!(QpId, SrqId, QueueId);
 
 /// A hash map for keys that the library or the device chooses, and no peer.
 pub(super) type IdMap<K, V> = HashMap<K, V, BuildHasherDefault<IdHasher>>;

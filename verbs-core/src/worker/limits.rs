@@ -83,6 +83,11 @@ pub(super) struct Limits {
     pub(super) has_origin: bool,
     /// Its receives are those of a ring.
     pub(super) has_ring: bool,
+    /// The provider may copy its messages with the CPU. For an SRQ: that is so for one of the queue pairs
+    /// that it has ever had.
+    pub(super) copies_messages: bool,
+    /// It has had a receive into memory that the CPU cannot access.
+    pub(super) has_device_memory: bool,
 }
 
 impl Default for Limits {
@@ -104,6 +109,8 @@ impl Default for Limits {
             has_grh: false,
             has_origin: false,
             has_ring: false,
+            copies_messages: false,
+            has_device_memory: false,
         }
     }
 }
@@ -269,8 +276,19 @@ impl Limits {
     /// The SGE that a receive's buffer becomes, if any.
     #[inline]
     pub(super) fn recv_sge_for(&self, buf: &Buf) -> Option<Sge> {
-        let (whole, (least, most)) = (buf.whole(), self.recv_sge_lengths);
-        (whole.len() >= least)
-            .then(|| Sge::new(whole.address(), whole.len().min(most), whole.lkey()))
+        let whole = buf.whole();
+        (whole.len() >= self.recv_sge_lengths.0)
+            .then(|| Sge::new(whole.address(), self.cut_recv_sge(buf.capacity()), whole.lkey()))
+    }
+
+    /// As much of `len` bytes as one SGE of a receive can have.
+    #[inline]
+    pub(super) fn cut_recv_sge(&self, len: usize) -> u32 {
+        len.min(self.recv_sge_lengths.1 as usize) as u32
+    }
+
+    /// Whether a receive must have an SGE, even an empty one.
+    pub(super) fn needs_recv_sge(&self) -> bool {
+        self.recv_sge_lengths.0 == 0
     }
 }

@@ -5,8 +5,8 @@
 //!
 //! | Layer | Modules | `unsafe` |
 //! |---|---|---|
-//! | the public methods | this one, `send`, `recv`, `ring`, `setup`, `peer`, `wait` | no |
-//! | reading completions, and recovery | `completion`, `grh`, `recovery` | no |
+//! | the public methods | this one, `send`, `recv`, `ring`, `room`, `setup`, `peer`, `destination`, the waits, `handle` | no |
+//! | reading completions, and recovery | `completion`, `grh`, `recovery`, `closing` | no |
 //! | the only code that calls a provider | `backend` | yes |
 //! | the request table | `requests` | yes |
 //!
@@ -16,10 +16,14 @@
 
 mod addresses;
 mod backend;
+mod closing;
 mod completion;
+mod destination;
 mod event;
 mod form;
 mod grh;
+#[cfg(feature = "tokio")]
+mod handle;
 mod id;
 mod limits;
 mod message;
@@ -36,16 +40,24 @@ mod recv_marker;
 mod refusal;
 mod requests;
 mod ring;
+mod room;
 mod send;
 mod setup;
 mod wait;
+mod wait_set;
+mod waker;
 mod work_completion;
 
 use std::fmt;
 
 pub use backend::{CompletionSink, CqCursor, DataPath, Direct, OpenDataPath, QueueHandle};
+#[cfg(feature = "tokio")]
+pub(crate) use closing::LOOK_INTERVAL;
+pub use destination::{Destination, Received};
 pub use event::{Done, Event, Failure, OpKind, Sender, Unsolicited};
-pub use id::{PeerId, QpId, RecvQueue, RingId, SrqId};
+#[cfg(feature = "tokio")]
+pub use handle::WorkerHandle;
+pub use id::{PeerId, QpId, QueueId, RecvQueue, RingId, SrqId};
 pub use message::{Message, RingOptions};
 pub use op::{Inline, Op, Sink, Source};
 pub use opcode::Opcode;
@@ -56,6 +68,8 @@ pub use requests::{Hot, Payload, PeerAddress, PeerWords, SendRequest, SendRun};
 pub use ring::RecvRing;
 #[cfg(feature = "tokio")]
 pub(crate) use wait::Sleep;
+pub use wait_set::{WaitSet, Wakeup};
+pub use waker::Waker;
 pub use work_completion::WorkCompletion;
 
 use crate::cq::CompletionQueue;
@@ -116,8 +130,9 @@ pub fn direct(path: impl DataPath) -> Direct {
 pub struct Worker {
     engine: LeakInChild<Engine>,
     peers: addresses::Addresses,
+    alarm: Option<waker::Alarm>,
     #[cfg(feature = "tokio")]
-    pub(crate) registration: Option<crate::reactor::Registration>,
+    pub(crate) sleeper: crate::reactor::Sleeper,
     _not_sync: std::marker::PhantomData<std::cell::Cell<()>>,
 }
 
@@ -133,8 +148,9 @@ impl Worker {
         Ok(Self {
             engine: LeakInChild::new(Engine::new(pd, cq, completions)?),
             peers: addresses::Addresses::default(),
+            alarm: None,
             #[cfg(feature = "tokio")]
-            registration: None,
+            sleeper: Default::default(),
             _not_sync: Default::default(),
         })
     }
@@ -181,7 +197,15 @@ impl Worker {
     /// Destroys everything now and reports the first failure, which dropping does not. Outstanding
     /// requests are not reported, and their buffers return to their pools.
     pub fn close(self) -> Result<()> {
-        self.engine.take_for("closing a Worker")?.close()
+        let mut engine = self.engine.take_for("closing a Worker")?;
+        let earlier = engine.handler_mut().late_failure.take();
+        earlier.map_or(Ok(()), Err).and(engine.close())
+    }
+
+    /// Tells it from every other worker.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn id(&self) -> crate::ObjectId {
+        self.engine.table_id()
     }
 
     /// Puts the reason for a refusal into words.

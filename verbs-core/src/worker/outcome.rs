@@ -68,6 +68,12 @@ bitflags::bitflags! {
         /// Its slot is not one of the slab's.
         const PARKED = 1 << 6;
         const FAILED = 1 << 7;
+        /// It is a receive with a scatter list of its own.
+        const SCATTERED = 1 << 10;
+        /// It is a receive in an entry of the CQ that its queue keeps.
+        const RESERVED = 1 << 11;
+        /// A task awaits its report.
+        const AWAITED = 1 << 12;
     }
 
     /// What else is known of a request. A field of the [`Outcome`] without its note holds leftovers.

@@ -20,6 +20,8 @@ pub(super) struct QueueState {
     /// A failed completion that the queue pair may have survived, until the device is asked.
     /// With it is the peer that its request named.
     pub(super) suspected: Option<(Failure, Option<PeerName>)>,
+    /// Its id is to be closed once it is destroyed.
+    pub(super) is_closing: bool,
     /// Why it failed: its first error, or failing that its first flush.
     error: Option<Error>,
     /// The status behind `error`, if a completion gave it.
@@ -28,8 +30,18 @@ pub(super) struct QueueState {
 
 impl QueueState {
     pub(super) fn new(object: ObjectId, qp: Option<(Transport, u32)>, device: &str) -> Self {
-        let (peer, last_wqe, suspected, error, cause) = Default::default();
-        Self { object, qp, device: device.into(), peer, last_wqe, suspected, error, cause }
+        let (peer, last_wqe, suspected, is_closing, error, cause) = Default::default();
+        Self {
+            object,
+            qp,
+            device: device.into(),
+            peer,
+            last_wqe,
+            suspected,
+            is_closing,
+            error,
+            cause,
+        }
     }
 
     pub(super) fn error(&self) -> Option<&Error> {

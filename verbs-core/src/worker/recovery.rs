@@ -1,21 +1,15 @@
-//! Failed queue pairs, and ending queues without losing a request.
-
-use std::time::Duration;
+//! Failed queue pairs.
 
 use super::backend::{self, Handler, RecvAids, Verdict};
+use super::closing;
 use super::completion::{Completions, FailedQp, fill};
 use super::event::Failure;
 use super::id::Id;
-use super::requests::{Receipt, WorkQueue};
+use super::requests::Receipt;
 use super::work_completion::WorkCompletion;
 use crate::cq::WcStatus;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::qp::{PeerName, QpAttr, QpState, Transport};
-use crate::sys::fd::{Deadline, Naps};
-
-/// How long a close waits for a flush that makes no progress. What is left of the queue pair's own
-/// requests is reported as flushed once it is destroyed.
-const PATIENCE: Duration = Duration::from_millis(100);
 
 /// The engine of every worker.
 pub(super) type Engine = backend::Engine<Completions>;
@@ -76,8 +70,12 @@ impl Handler for Completions {
                 FailedQp::Post(qp) => Some(qp),
             };
             // Only the destroy gets back what the provider may never complete.
-            drop(must_destroy.map(|qp| destroy_qp(engine, qp)));
+            drop(must_destroy.map(|qp| closing::destroy_when_flushed(engine, qp)));
         }
+    }
+
+    fn do_chores(engine: &mut Engine) {
+        closing::look_at_flushes(engine);
     }
 }
 
@@ -108,7 +106,8 @@ fn explain_silence(engine: &mut Engine, id: Id) -> Option<()> {
     engine.handler_mut().queue_mut(id).map(|state| state.reword(error))
 }
 
-fn fail(
+/// Stops a queue, and notes why unless it has failed before.
+pub(super) fn fail(
     engine: &mut Engine,
     id: Id,
     status: Option<WcStatus>,
@@ -118,66 +117,5 @@ fn fail(
     engine.stop(id);
     if let Some(state) = engine.handler_mut().queue_mut(id) {
         state.fail(status, peer, error);
-    }
-}
-
-/// Stops a queue pair, collects its completions, destroys it, and forgets its id.
-pub(super) fn close_qp(engine: &mut Engine, id: Id) -> Result<()> {
-    engine.flush();
-    let _parents = destroy_qp(engine, id);
-    let closed = remove(engine, id);
-    Completions::recover(engine);
-    closed
-}
-
-/// Destroys an SRQ that no queue pair uses, and forgets its id.
-pub(super) fn close_srq(engine: &mut Engine, id: Id) -> Result<()> {
-    engine.destroy_srq(id)?;
-    remove(engine, id)
-}
-
-fn remove(engine: &mut Engine, id: Id) -> Result<()> {
-    engine.handler_mut().remove_queue(id);
-    engine.remove(id)
-}
-
-/// Destroys a queue pair and finishes its requests. Dropping the result can run a user's `Drop`.
-fn destroy_qp(engine: &mut Engine, id: Id) -> Option<impl Send + use<>> {
-    fail(engine, id, None, None, || Error::new(ErrorKind::QpFailed, "it was closed"));
-    let qp = engine.qp(id)?;
-    // A queue pair on an SRQ can take a receive at any moment, once it has left INIT. On iWARP the
-    // kernel makes that move without our knowing.
-    let may_take = engine.srq_of(id).is_some()
-        && (qp.known_state() != QpState::INIT || engine.context().device().is_iwarp());
-    if (may_take || outstanding(engine, id) > 0) && qp.modify(&QpAttr::to(QpState::ERROR)).is_ok() {
-        await_flush(engine, id, may_take);
-    }
-    let parents = engine.destroy_qp(id);
-    engine.handler_mut().forget_names(id);
-    parents
-}
-
-fn outstanding(engine: &Engine, id: Id) -> usize {
-    engine.queue(id).map_or(0, WorkQueue::outstanding)
-}
-
-/// Waits until a queue pair in ERR has no completion left to give. The move may return before the
-/// device has flushed, and libmlx5 discards what it finds of a queue pair that it destroys.
-fn await_flush(engine: &mut Engine, id: Id, may_take_from_srq: bool) {
-    let (mut deadline, mut naps) = (Deadline::after(PATIENCE), Naps::default());
-    loop {
-        // Before the CQ is emptied, since the event follows the last completion. If no event can be
-        // read, none will come.
-        let last_wqe = engine.handler().queue(id).and_then(|state| state.last_wqe.as_ref());
-        let left_srq =
-            !may_take_from_srq || last_wqe.is_none_or(|it| it.is_reached().unwrap_or(true));
-        let before = outstanding(engine, id);
-        engine.empty_cq();
-        match outstanding(engine, id) {
-            0 if left_srq => return,
-            left if left < before => deadline = Deadline::after(PATIENCE),
-            _ if !naps.take(deadline) => return,
-            _ => {}
-        }
     }
 }

@@ -3,6 +3,8 @@
 use super::Worker;
 use super::backend::NotPosted;
 use super::id::{Id, RecvQueue};
+use super::op::Sink;
+use super::op::sealed::Entry;
 use super::refusal::Refused;
 use crate::memory::Bufs;
 
@@ -25,6 +27,76 @@ impl Worker {
             Ok(posted) => posted.map_err(|(why, bufs)| self.refuse_recv(queue.id(), why, bufs)),
             Err(bufs) => self.recv_any(queue.id(), bufs, tag),
         }
+    }
+
+    /// As [`recv`](Self::recv), into any [`Sink`]: ranges of regions, alone or beside buffers, such as a
+    /// header's `Buf` and a slice for the payload. A region stays registered until the [`Done`](crate::Done),
+    /// whose `len` says how much of all the memory was filled.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, b, .. } = pair_on("mlx5", Rc::new().recv_sge(2));
+    /// let payload = pd.alloc_region(4096, Access::LOCAL_WRITE)?;
+    /// worker.recv_into(b, (pd.alloc_buf(8)?, &payload), 1)?;
+    /// worker.post(a, Op::send_inline(b"a headerthe rest"), 2)?;
+    /// # let received = [(); 2].map(|()| next_done(&mut worker)).into_iter().find(|it| it.tag() == 1).unwrap();
+    /// assert_eq!(received.data(), b"a header");
+    /// assert_eq!(payload.to_vec(..received.len() - 8)?, b"the rest");
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// Regions make it allocate a list, which the worker keeps for later receives.
+    ///
+    /// A region that the CPU cannot access, such as a GPU's, needs a queue whose messages the device itself
+    /// puts in place. EFA's are. On mlx5, create the queue pair with `DISABLE_SCATTER_TO_CQE`, and on an SRQ
+    /// every one of them.
+    ///
+    /// # Errors
+    /// As for `recv`, and:
+    /// - `PermissionDenied` for a region without `LOCAL_WRITE`.
+    /// - `Unsupported` for device memory on any other queue. With libefa before rdma-core 46 and libirdma
+    ///   before 52, also for any device memory, and for a buffer behind a region that starts the receive.
+    #[doc(alias = "ibv_post_recv", alias = "ibv_post_srq_recv")]
+    pub fn recv_into(
+        &mut self,
+        queue: impl RecvQueue,
+        into: impl Sink,
+        tag: u64,
+    ) -> Result<(), Refused> {
+        self.recv_sink(queue.id(), into, tag)
+    }
+
+    /// As [`recv`](Self::recv), without any memory. That is enough for a write with an immediate value, and
+    /// for an empty send. Any other message fails it.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, b, .. } = pair();
+    /// # let (near, far) = (pd.alloc_buf(64)?, pd.alloc_region(64, Access::REMOTE_WRITE)?);
+    /// worker.recv_empty(b, 1)?;
+    /// worker.post(a, Op::write(near, far.remote()).with_imm(7), 2)?;
+    /// # let received = [(); 2].map(|()| next_done(&mut worker)).into_iter().find(|it| it.tag() == 1).unwrap();
+    /// assert_eq!((received.kind(), received.imm()), (OpKind::RecvWrite, Some(7)));
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for `recv`.
+    pub fn recv_empty(&mut self, queue: impl RecvQueue, tag: u64) -> Result<(), Refused> {
+        self.recv_sink(queue.id(), Bufs::new(), tag)
+    }
+
+    pub(super) fn recv_sink(&mut self, id: Id, into: impl Sink, tag: u64) -> Result<(), Refused> {
+        let (mut has_bufs, mut has_regions) = (false, false);
+        _ = into.each(|entry| match entry {
+            Entry::Buf(_) => has_bufs = true,
+            Entry::Slice(_) => has_regions = true,
+        });
+        if has_bufs && !has_regions {
+            return self.recv_any(id, into.into_bufs().unwrap_or_default(), tag);
+        }
+        let posted = self.engine.scattered_recv(id, into, tag);
+        posted.map_err(|(why, bufs)| self.refuse_recv(id, why, bufs))
     }
 
     /// Takes several buffers and a GRH too, and finds the reason for a refusal.

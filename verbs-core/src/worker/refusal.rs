@@ -70,6 +70,13 @@ pub(super) enum Why {
     NoBuffer,
     /// A short receive has that many SGEs, and needs room for one more.
     NoRoomForGuard(usize),
+    /// The provider may copy the queue's messages with the CPU.
+    CopiesIntoDeviceMemory,
+    /// The receive needs a marker, and has no safe place for one.
+    CannotMark,
+    BeyondRecvDepth(u32),
+    /// That many more entries of the CQ were to be reserved, and that many are free.
+    CannotReserve(usize, usize),
     InlineTooLong(usize),
     TooManySges(usize, u32),
     TooLong(usize, u32),
@@ -143,7 +150,35 @@ impl Why {
                 let error = context.error(Kind::PermissionDenied, cause);
                 return error.with_remedy("read into a Region that is registered with it");
             }
-            Self::NoBuffer => (Kind::InvalidInput, "a receive needs a buffer".into()),
+            Self::NoBuffer => (
+                Kind::InvalidInput,
+                "a receive needs a buffer; `recv_empty` posts one without".into(),
+            ),
+            Self::CopiesIntoDeviceMemory => {
+                let cause = "the provider may copy a small message to its receive with the CPU, which \
+                             cannot access this region";
+                let remedy = "on mlx5, create the QP with DISABLE_SCATTER_TO_CQE, and on an SRQ every QP; \
+                              or have the peer write to the region";
+                return context.error(Kind::Unsupported, cause).with_remedy(remedy);
+            }
+            Self::CannotMark => {
+                let cause = "this release of the provider reports a write as a message, so a receive must \
+                             be host memory, and start with its buffers";
+                return context
+                    .error(Kind::Unsupported, cause)
+                    .with_remedy("use rdma-core 52 or later");
+            }
+            Self::BeyondRecvDepth(count) => (
+                Kind::InvalidInput,
+                format!("{count} receives exceed the queue's depth of {}", limits.recv_depth),
+            ),
+            Self::CannotReserve(wanted, free) => {
+                let cause =
+                    format!("the receives need {wanted} more CQ entries, and {free} are free");
+                let error = context.error(Kind::OutOfMemory, cause);
+                return error
+                    .with_remedy("reserve before you send, or give the Worker a larger CQ");
+            }
             Self::NoRoomForGuard(count) => (
                 Kind::TooManySges,
                 format!(

@@ -2,7 +2,6 @@
 
 use super::Worker;
 use super::id::QpId;
-use super::limits::Needs;
 use super::op::{Op, Source};
 use super::pages::Pages;
 use super::refusal::{Refused, Why};
@@ -25,7 +24,12 @@ impl Worker {
     /// Takes empty requests too, and finds the reason for a refusal.
     #[cold]
     #[inline(never)]
-    fn post_any<L: Source>(&mut self, qp: QpId, mut op: Op<L>, tag: u64) -> Result<(), Refused> {
+    pub(super) fn post_any<L: Source>(
+        &mut self,
+        qp: QpId,
+        mut op: Op<L>,
+        tag: u64,
+    ) -> Result<(), Refused> {
         if let Err(error) = self.engine.provide_empty_sge(&op) {
             return Err(Refused { error, bufs: op.into_local().into_bufs().unwrap_or_default() });
         }
@@ -58,20 +62,6 @@ impl Worker {
         }
         let posted = self.engine.post_pages(qp.0, pages, tag);
         posted.map_err(|why| Refused { error: self.explain(qp.0, why), bufs: Default::default() })
-    }
-
-    /// Whether [`post`](Self::post) or [`post_pages`](Self::post_pages) has room on `qp` now. If this is
-    /// true and a post is refused, the reason is not `QueueFull`.
-    #[inline]
-    pub fn has_room(&self, qp: QpId) -> bool {
-        self.engine.queue(qp.0).is_none_or(|queue| {
-            // Where polling cannot make room, the post gets to say why.
-            let takes_nothing = || queue.limits().denied() == Needs::all();
-            match queue.has_send_room() {
-                true => !matches!(self.engine.lacks_slot(), Some(Why::CqFull)) || takes_nothing(),
-                false => takes_nothing() || queue.limits().send_depth() == 0,
-            }
-        })
     }
 
     /// Hands all staged requests to the device, with one doorbell for each queue pair. Polling

@@ -6,7 +6,7 @@ use super::backend::SrqView;
 use super::id::{Id, QpId, RecvQueue, SrqId, unknown};
 use super::queue::QueueState;
 use super::requests::WorkQueue;
-use super::{Done, Worker, recovery};
+use super::{Done, Worker, closing};
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
@@ -48,15 +48,42 @@ impl Worker {
     pub fn close_qp(&mut self, qp: QpId) -> Result<()> {
         self.engine.origin().require_here("closing a QP")?;
         self.queue(qp.0, "QP")?;
-        recovery::close_qp(&mut self.engine, qp.0)
+        closing::close_qp(&mut self.engine, qp.0)
     }
 
-    /// Closes `srq`, which is `Busy` while a queue pair uses it. Its receives are reported by the
-    /// next polls, as flushed.
+    /// Closes `qp` without waiting for the device, so that a stuck peer or NIC holds up no other.
+    ///
+    /// It refuses requests at once, and moves to the error state. Its requests come back through polls and
+    /// waits, as after [`close_qp`](Self::close_qp). One of those destroys it, when the flush is over or has
+    /// made no progress for 100 ms, and then its id is closed. If the destroy fails, its requests' memory is
+    /// leaked, and the worker's [`close`](Self::close) says so.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, .. } = pair();
+    /// worker.recv(a, pd.alloc_buf(64)?, 1)?;
+    /// worker.stop_qp(a)?;
+    /// let done = worker.wait(Duration::from_secs(5))?.into_done().unwrap();
+    /// assert!(done.result().is_err_and(|failure| failure.is_flushed()));
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `UnknownId` if it is closed already, and `InvalidState` in a forked child.
+    #[doc(alias = "IBV_QPS_ERR")]
+    pub fn stop_qp(&mut self, qp: QpId) -> Result<()> {
+        self.engine.origin().require_here("stopping a QP")?;
+        self.queue(qp.0, "QP")?;
+        closing::stop_qp(&mut self.engine, qp.0);
+        Ok(())
+    }
+
+    /// Closes `srq`, which is `Busy` while a queue pair uses it. It waits for those that are
+    /// [stopped](Self::stop_qp). Its receives are reported by the next polls, as flushed.
     pub fn close_srq(&mut self, srq: SrqId) -> Result<()> {
         self.engine.origin().require_here("closing an SRQ")?;
         self.queue(srq.0, "SRQ")?;
-        recovery::close_srq(&mut self.engine, srq.0)
+        closing::close_srq(&mut self.engine, srq.0)
     }
 
     /// What a peer needs to reach `qp`.

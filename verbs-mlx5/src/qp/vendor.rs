@@ -161,6 +161,10 @@ unsafe impl QpVendor for Vendor {
         }
     }
 
+    fn disables_scatter_to_cqe(&self) -> bool {
+        self.flags.contains(QpFlags::DISABLE_SCATTER_TO_CQE)
+    }
+
     fn key(&self) -> Option<u64> {
         self.access_key
     }

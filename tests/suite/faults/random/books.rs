@@ -39,7 +39,7 @@ pub struct Request {
     /// The address of each buffer, and what it holds.
     pub bufs: Vec<(usize, Vec<u8>)>,
     pub region: Option<Witness>,
-    /// The region that a read fills, if the test has kept a handle.
+    /// The region that a read or a receive fills, if the test has kept a handle.
     pub landing: Option<Region>,
     /// What it sends, writes or reads.
     pub bytes: Vec<u8>,
@@ -182,7 +182,10 @@ impl<'a> Books<'a> {
         self.totals.succeeded += 1;
         let bytes = self.take_back(&request, bufs, only_read)?;
         if request.kind == OpKind::Recv {
-            return self.arrived(kind, qp, (len, imm), &bytes, may_leak);
+            let in_region =
+                |it: &Region| it.to_vec(..if kind == OpKind::Recv { len.min(it.len()) } else { 0 });
+            let start = request.landing.as_ref().map(in_region).transpose()?.unwrap_or_default();
+            return self.arrived(kind, qp, (len, imm), &[start, bytes].concat(), may_leak);
         }
         ensure!(len == request.bytes.len());
         match (kind, &request.landing) {

@@ -1,11 +1,14 @@
 //! Random safe operations, faults and drop orders, through two workers that share their memory.
 //!
-//! `world.rs` acts, and `books.rs` checks every report. A seed decides a whole run, except on
-//! every fourth, where the device has its thread. `VERBS_SUITE_SEEDS=7..8` runs other seeds.
+//! `world.rs` acts, and `books.rs` checks every report. A seed decides a whole run, except for
+//! when a stopped queue pair is destroyed, and on every fourth, where the device has its thread.
+//! `VERBS_SUITE_SEEDS=7..8` runs other seeds.
 
 mod books;
 mod bulk;
 mod requests;
+#[cfg(feature = "tokio")]
+mod tasks;
 mod world;
 
 use crate::capability::Capability;

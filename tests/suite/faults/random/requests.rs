@@ -7,7 +7,7 @@ use crate::fixture::pattern;
 use crate::harness::Result;
 use anyhow::ensure;
 use rdma_verbs::prelude::*;
-use rdma_verbs::{Bufs, OwnedSlice, Refused, SendOps, Source, Transport};
+use rdma_verbs::{Bufs, OwnedSlice, QueueId, Refused, SendOps, Source, Transport};
 
 impl World<'_> {
     /// Posts a receive for `end`, on its SRQ if it has one, or reads the ring that is there.
@@ -16,15 +16,30 @@ impl World<'_> {
             return Ok(());
         }
         let Some((tag, mut request)) = self.begin(end, OpKind::Recv) else { return Ok(()) };
-        let mut bufs = Bufs::new();
-        for _ in 0..self.rng.u32(1..=2) {
-            bufs.push(self.buf(&mut request, &[])?);
-        }
-        let worker = &mut self.workers[end.side];
-        let posted = match end.srq {
-            Some(srq) => worker.recv(srq, bufs, tag),
-            None => worker.recv(end.qp, bufs, tag),
+        let queue = end.srq.map_or(end.qp.into(), QueueId::from);
+        let had_room = self.workers[end.side].recv_room(queue) > 0;
+        let posted = if self.rng.u8(..3) == 0 {
+            // Where a library needs a marker, no buffer may follow a region.
+            let len =
+                if end.caps.ops.contains(SendOps::WRITE) { self.rng.usize(1..=SIZE) } else { SIZE };
+            let made = watched(&self.pd, &vec![0; len]);
+            let Some((region, witness)) = self.tolerate(made)? else { return Ok(()) };
+            self.witnesses.push(witness.clone());
+            (request.region, request.landing) = (Some(witness), Some(region.clone()));
+            let rest: Bufs = (len < SIZE)
+                .then(|| self.buf(&mut request, &[]))
+                .transpose()?
+                .into_iter()
+                .collect();
+            self.workers[end.side].recv_into(queue, (OwnedSlice::from(region), rest), tag)
+        } else {
+            let mut bufs = Bufs::new();
+            for _ in 0..self.rng.u32(1..=2) {
+                bufs.push(self.buf(&mut request, &[])?);
+            }
+            self.workers[end.side].recv(queue, bufs, tag)
         };
+        ensure!(had_room == posted.is_ok(), "recv_room was wrong: {posted:?}");
         let qp = request.qp.filter(|_| end.srq.is_none());
         self.record(end, tag, Request { qp, ordered: false, ..request }, posted)
     }
@@ -226,8 +241,9 @@ impl World<'_> {
         let worker = &mut self.workers[end.side];
         let names_peer = self.rng.u8(..4) == 0 && !end.caps.transport.is_connected();
         let peer = names_peer.then(|| worker.add_peer(end.qp, &end.far_endpoint).ok()).flatten();
-        let had_room = worker.has_room(end.qp);
+        let (had_room, room) = (worker.has_room(end.qp), worker.send_room(end.qp));
         let posted = post(worker, peer);
+        assert!(room > 0 || posted.is_err(), "send_room was 0");
         let full = posted.as_ref().is_err_and(|refused| refused.kind() == ErrorKind::QueueFull);
         assert!(if had_room { !full } else { posted.is_err() }, "has_room was {had_room}");
         if let Some(peer) = peer {

@@ -9,7 +9,7 @@ use crate::harness::{Env, Result};
 use anyhow::{Context as _, ensure};
 use fastrand::Rng;
 use rdma_verbs::prelude::*;
-use rdma_verbs::{QpCaps, QpSpec, RecvRing, ReleaseQueue, Transport};
+use rdma_verbs::{QpCaps, QpSpec, QueueId, RecvRing, ReleaseQueue, Transport};
 use std::collections::HashSet;
 use std::time::Instant;
 use verbs_sim::{Device, Status};
@@ -41,6 +41,8 @@ pub struct World<'a> {
     /// Ends whose ids must now be refused.
     stale: Vec<End>,
     pub closed: HashSet<QpId>,
+    /// Those of them that a poll is to destroy, with their sides.
+    stopped: Vec<(usize, QpId)>,
     /// With their sides, and whether they are for UD.
     srqs: Vec<(usize, bool, SrqId)>,
     /// With their sides. They stay after their queues and workers have gone.
@@ -73,6 +75,7 @@ impl<'a> World<'a> {
             ends: Vec::new(),
             stale: Vec::new(),
             closed: HashSet::new(),
+            stopped: Vec::new(),
             srqs: Vec::new(),
             rings: Vec::new(),
             regions: Vec::new(),
@@ -114,7 +117,8 @@ impl<'a> World<'a> {
             86..90 => self.replace_what_failed()?,
             90..93 => self.change_regions()?,
             93 if self.rng.u8(..4) == 0 => self.replace_worker(side)?,
-            94 => self.close_srq()?,
+            94 if self.rng.bool() => self.close_srq()?,
+            94 => self.reserve(end),
             95..98 if self.trouble >= Trouble::Traffic => self.disturb(end),
             98.. => self.heal(),
             _ => {}
@@ -217,6 +221,9 @@ impl<'a> World<'a> {
     }
 
     fn close(&mut self, end: End) -> Result {
+        if let Some(at) = self.stopped.iter().position(|it| it.1 == end.qp) {
+            self.finish_stop(at)?;
+        }
         if self.closed.contains(&end.qp) {
             let again = self.workers[end.side].close_qp(end.qp);
             ensure!(again.is_err_and(|error| error.kind() == ErrorKind::UnknownId));
@@ -233,9 +240,28 @@ impl<'a> World<'a> {
             self.nic.release_completions();
         }
         self.closed.insert(qp);
+        if self.rng.bool() {
+            self.stopped.push((side, qp));
+            return Ok(self.workers[side].stop_qp(qp)?);
+        }
         let closed = self.workers[side].close_qp(qp);
         ensure!(closed.is_ok() || self.may_leak(), "{closed:?}");
         Ok(())
+    }
+
+    /// Closes a queue pair that was stopped, unless a poll has destroyed it.
+    fn finish_stop(&mut self, at: usize) -> Result {
+        let (side, qp) = self.stopped.swap_remove(at);
+        let failure =
+            self.workers[side].close_qp(qp).err().filter(|it| it.kind() != ErrorKind::UnknownId);
+        ensure!(failure.is_none() || self.may_leak(), "{failure:?}");
+        Ok(())
+    }
+
+    /// The queue may be shallower than that, or have a ring, or the CQ may be full.
+    fn reserve(&mut self, end: End) {
+        let queue = end.srq.map_or(end.qp.into(), QueueId::from);
+        let _refused = self.workers[end.side].reserve_receives(queue, self.rng.u32(..4));
     }
 
     /// What a program would do, and what keeps most of a run's requests on healthy queues.
@@ -385,6 +411,7 @@ impl<'a> World<'a> {
         }
         self.heal();
         self.nic.step();
+        (0..self.stopped.len()).rev().try_for_each(|at| self.finish_stop(at))?;
         (0..2).try_for_each(|side| self.poll(side, usize::MAX))?;
 
         let may_leak = self.may_leak();

@@ -16,7 +16,7 @@ use super::queues::Attached;
 use super::send::{Posting, QueueOf, SendQueue};
 use super::sinks::{CompletionSink, RecvSink, Source, TrackerSink};
 use super::tracker::Tracker;
-use super::{Engine, Functions, Handler, POLL_BATCH};
+use super::{Engine, Functions, Handler, POLL_BATCH, Refills};
 use crate::cq::Cq;
 use crate::error::{Error, Result};
 use crate::worker::requests::{NewRecv, QueueRef, ReadyRef, Reposts, Requests, is_of_ring};
@@ -65,8 +65,7 @@ fn functions<P: DataPath, H: Handler, const ORDERED: bool>() -> Functions<H> {
         classic: addressed,
         post_ring: post_ring::<P, H>,
         post_simple_recv: post_simple_recv::<P, H>,
-        fast_refill: refill::<P, H, ORDERED>,
-        refill: refill::<P, H, ORDERED>,
+        refills: Refills::new(refill::<P, H, ORDERED>),
         take: take::<P, H, ORDERED>,
         take_each: take::<P, H, ORDERED>,
     }

@@ -58,7 +58,7 @@ impl<H: Handler> Engine<H> {
         let attached = self.tracker.table.attached(id);
         if attached.is_some_and(|it| matches!(it.object, Object::Leaked(_))) {
             self.orphans.keep_coming = true;
-            self.functions.drop_fast_refill();
+            self.functions.refills.drop_fast_path();
         } else if let Some(error) =
             failures.pop().filter(|_| spares.len() < wanted && orphans < unread)
         {

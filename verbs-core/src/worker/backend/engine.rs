@@ -21,6 +21,7 @@ use crate::device::Context;
 use crate::domain::{Pd, ProtectionDomain, ThreadClaim};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::memory::{Access, Region};
+use crate::qp::Sge;
 use crate::worker::event::Done;
 use crate::worker::id::Id;
 use crate::worker::op::Op;
@@ -45,7 +46,7 @@ pub(in crate::worker) struct Engine<H: Handler> {
     pub(super) ah_failure: Arc<OnceLock<Error>>,
     /// The claim on the thread domain, whose doorbell a queue has until it is known to be destroyed.
     claim: ManuallyDrop<Option<ThreadClaim>>,
-    /// The region of the table's empty SGE, from the first request that needs it.
+    /// The region of the empty SGE, from the first request that needs it.
     empty_region: Option<Region>,
     /// A queue could not be destroyed.
     pub(super) has_leaked: bool,
@@ -84,7 +85,7 @@ impl<H: Handler> Engine<H> {
         };
         let stamped = cq.timestamps || cq.wall_clock;
         if stamped {
-            functions.drop_fast_refill();
+            functions.refills.drop_fast_path();
         }
         let needs_marker = context.quirks().reports_writes_as_sends && direct.is_none();
         let marker = needs_marker.then(RecvMarker::random);
@@ -151,12 +152,6 @@ impl<H: Handler> Engine<H> {
         self.tracker.table.queue(id)
     }
 
-    /// As [`Requests::lacks_slot`].
-    #[inline]
-    pub(in crate::worker) fn lacks_slot(&self) -> Option<Why> {
-        self.tracker.table.lacks_slot()
-    }
-
     /// As [`Requests::stage`].
     #[inline(always)]
     pub(in crate::worker) fn stage<const FAST: bool, L: Local>(
@@ -171,13 +166,20 @@ impl<H: Handler> Engine<H> {
     /// Gives the table an empty SGE with a valid lkey, if `op` is the first to need one.
     pub(in crate::worker) fn provide_empty_sge(&mut self, op: &Op<impl Local>) -> Result<()> {
         let is_missing =
-            self.empty_region.is_none() && self.context().quirks().empty_rdma_needs_lkey;
+            self.tracker.table.empty_sge.is_none() && self.context().quirks().empty_rdma_needs_lkey;
         if is_missing && is_rdma_without_sge(op) {
-            let region = self.pd.alloc_region(1, Access::LOCAL_WRITE)?;
-            self.tracker.table.empty_sge = Some(region.slice(..0)?.sge()?);
-            self.empty_region = Some(region);
+            self.tracker.table.empty_sge = Some(self.empty_sge()?);
         }
         Ok(())
+    }
+
+    /// An SGE of no bytes with a valid lkey, which is good until the engine is closed.
+    pub(super) fn empty_sge(&mut self) -> Result<Sge> {
+        let region = match self.empty_region.take() {
+            Some(region) => region,
+            None => self.pd.alloc_region(1, Access::LOCAL_WRITE)?,
+        };
+        self.empty_region.insert(region).slice(..0)?.sge()
     }
 
     /// Posts all staged sends, with one doorbell for each queue pair.
@@ -239,7 +241,8 @@ impl<H: Handler> Engine<H> {
         // SAFETY: the function is this engine's, and is called when nothing is ready. Either way the
         // reference is fresh.
         unsafe {
-            let ready = self.tracker.table.ready().or_else(|| (self.functions.refill)(self))?;
+            let ready =
+                self.tracker.table.ready().or_else(|| (self.functions.refills.current)(self))?;
             Some(self.tracker.table.report_ready(ready))
         }
     }
@@ -270,8 +273,15 @@ impl<H: Handler> Engine<H> {
         let tracker = &mut self.tracker;
         tracker.table.needs_attention =
             tracker.has_notices() || tracker.table.has_hungry() || self.unreadable.is_some();
-        self.functions.refill =
-            if tracker.table.needs_attention { Self::refill } else { self.functions.fast_refill };
+        let refills = &mut self.functions.refills;
+        refills.current =
+            if tracker.table.needs_attention { refills.with_notices } else { refills.when_quiet };
+    }
+
+    /// Says whether polls are to call [`Handler::do_chores`].
+    pub(in crate::worker) fn set_chores(&mut self, has_chores: bool) {
+        self.functions.refills.set_chores(has_chores);
+        self.review_attention();
     }
 
     #[inline(always)]
@@ -326,7 +336,7 @@ impl<H: Handler> Engine<H> {
         }
         self.recover();
         if self.tracker.table.needs_attention {
-            self.functions.refill = Self::refill;
+            self.functions.refills.current = self.functions.refills.with_notices;
             self.feed_if_hungry();
         }
         self.tracker.table.ready()

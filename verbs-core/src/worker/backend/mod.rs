@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+mod accounts;
 mod classic;
 mod data_path;
 mod direct;
@@ -44,7 +45,7 @@ use send::Posting;
 /// The most completions that one visit to the CQ takes.
 pub(super) const POLL_BATCH: usize = 64;
 
-/// What an engine asks of the code above it. All but [`Self::recover`] may be called under a
+/// What an engine asks of the code above it. All but [`Self::recover`] and [`Self::do_chores`] may be called under a
 /// provider's lock, so they run no user code.
 pub(super) trait Handler: Sized + Send + 'static {
     /// Reads a receive's completion into its report, and returns how it ended.
@@ -83,6 +84,10 @@ pub(super) trait Handler: Sized + Send + 'static {
 
     /// Acts on failures. Nothing is staged, so it is not called from within itself unless it posts.
     fn recover(engine: &mut Engine<Self>);
+
+    /// Does a little of what has to wait for the device. A poll calls it before it looks at the CQ, for as
+    /// long as [`Engine::set_chores`] asks for that.
+    fn do_chores(engine: &mut Engine<Self>);
 }
 
 /// What a request's failure means for its queue.
@@ -113,10 +118,7 @@ struct Functions<H: Handler> {
     /// Posts a new receive whose one SGE is the whole of its one buffer. It returns what
     /// [`RecvCall::post`](crate::qp::RecvCall::post) does, with [`Engine::bad_recv`] for `bad`.
     post_simple_recv: unsafe fn(&mut Engine<H>, NewRecv) -> c_int,
-    /// [`Engine::refill`], with a fast path for a successful send. Nothing is ready.
-    fast_refill: Refill<H>,
-    /// That, or [`Engine::refill`] itself while there are notices, which a stream of sends must not hide.
-    refill: Refill<H>,
+    refills: Refills<H>,
     /// Takes completions from the CQ. False if it had none. It may stop early, but never with
     /// nothing to report: a caller may then sleep.
     take: unsafe fn(&mut Engine<H>) -> Result<bool>,
@@ -124,9 +126,38 @@ struct Functions<H: Handler> {
     take_each: unsafe fn(&mut Engine<H>) -> Result<bool>,
 }
 
-impl<H: Handler> Functions<H> {
+/// The ways to do [`Engine::refill`] when nothing is ready. Choosing among them beforehand spares each poll
+/// the tests.
+struct Refills<H: Handler> {
+    /// The back end's own, with a fast path for a successful send.
+    own: Refill<H>,
+    /// For while there are no notices, and while there are, which a stream of sends must not hide.
+    when_quiet: Refill<H>,
+    with_notices: Refill<H>,
+    /// One of those two.
+    current: Refill<H>,
+    has_chores: bool,
+}
+
+impl<H: Handler> Refills<H> {
+    fn new(own: Refill<H>) -> Self {
+        Self { own, when_quiet: own, with_notices: Engine::refill, current: own, has_chores: false }
+    }
+
     /// Has every completion read in full, and every error of a poll looked at.
-    fn drop_fast_refill(&mut self) {
-        (self.fast_refill, self.refill) = (Engine::refill, Engine::refill);
+    fn drop_fast_path(&mut self) {
+        self.own = Engine::refill;
+        self.set_chores(self.has_chores);
+    }
+
+    fn set_chores(&mut self, has_chores: bool) {
+        let after_chores: Refill<H> = |engine| {
+            engine.flush_all();
+            H::do_chores(engine);
+            engine.refill()
+        };
+        self.with_notices = if has_chores { after_chores } else { Engine::refill };
+        self.when_quiet = if has_chores { after_chores } else { self.own };
+        (self.current, self.has_chores) = (self.with_notices, has_chores);
     }
 }

@@ -17,7 +17,7 @@ use super::{Engine, Handler};
 use crate::ah::{Ah, AhAttr};
 use crate::cq::WcStatus;
 use crate::domain::ProtectionDomain;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorExt, ErrorKind, Result};
 use crate::handle::ObjectId;
 use crate::memory::Access;
 use crate::qp::{
@@ -26,8 +26,7 @@ use crate::qp::{
 use crate::srq::{Srq, SrqOptions};
 use crate::worker::id::{Id, unknown};
 use crate::worker::limits::{GRH_LEN, Limits};
-use crate::worker::requests::Destroyed;
-use crate::worker::requests::PeerAddress;
+use crate::worker::requests::{Destroyed, PeerAddress, WorkQueue};
 
 /// What an engine keeps with each work queue.
 #[repr(C)]
@@ -117,6 +116,15 @@ impl<H: Handler> Engine<H> {
             }
             builder = builder.srq(self.srq(srq).ok_or_else(|| unknown("SRQ"))?);
         }
+        let copies_messages = self.context().quirks().copies_messages
+            && !asked.vendor.as_ref().is_some_and(|vendor| vendor.disables_scatter_to_cqe());
+        let srq_limits = srq.and_then(|srq| self.queue(srq)).map(WorkQueue::limits);
+        if copies_messages && srq_limits.is_some_and(|srq| srq.has_device_memory) {
+            let cause = "the SRQ has had a receive into device memory, and the provider may copy this \
+                         QP's messages with the CPU";
+            let error = self.context().error(ErrorKind::Unsupported, cause);
+            return Err(error.with_remedy("on mlx5, create it with DISABLE_SCATTER_TO_CQE"));
+        }
         // SAFETY: the engine has the CQ and the claim on the thread domain, and is used by one thread
         // at a time.
         let qp = unsafe { builder.build_unchecked() }?;
@@ -126,7 +134,11 @@ impl<H: Handler> Engine<H> {
             recv_depth: asked.recv_depth.min(qp.caps().recv_depth),
             ..*qp.caps()
         };
-        let limits = Limits::of_qp(caps, self.context().quirks());
+        let mut limits = Limits::of_qp(caps, self.context().quirks());
+        limits.copies_messages = copies_messages;
+        srq.into_iter()
+            .filter(|_| copies_messages)
+            .for_each(|srq| self.tracker.table.expect_copies(srq));
         let guard = Guard::of_qp(self.needs_guards(), caps.recv_sge + u32::from(is_ud));
         self.add(limits, Object::Qp(Box::new(qp)), guard, srq)
     }

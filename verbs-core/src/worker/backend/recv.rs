@@ -1,6 +1,6 @@
 //! Giving a receive to the device.
 //!
-//! **Invariant.** A receive's SGEs are host memory of the engine's domain, which its slot holds until
+//! **Invariant.** A receive's SGEs are memory of the engine's domain, which its slot holds until
 //! the completion or the queue's destruction. Neither the device nor the library writes past them,
 //! except into memory that is kept for that.
 
@@ -18,6 +18,7 @@ use crate::srq::SrqOptions;
 use crate::sys::ibv_recv_wr;
 use crate::worker::id::Id;
 use crate::worker::limits::{GRH_LEN, LONGEST_IN_CQE, Limits, MAX_SGES};
+use crate::worker::op::sealed::Local;
 use crate::worker::refusal::Why;
 use crate::worker::requests::{NewRecv, RecvToPost, Requests};
 
@@ -148,19 +149,61 @@ impl<H: Handler> Engine<H> {
         bufs: Bufs,
         tag: u64,
     ) -> Result<(), (NotPosted, Bufs)> {
-        let tracker = &mut self.tracker;
-        let accepted = tracker.table.accept_recv(id, bufs, tag);
+        let accepted = self.tracker.table.accept_recv(id, bufs, tag);
         let new = accepted.map_err(|(why, bufs)| (NotPosted::Checked(why), bufs))?;
         // SAFETY: the receive has just been accepted.
-        let RecvToPost { queue, attached, wr_id, slot_index, bufs } =
+        unsafe { self.post_recv(id, new, None) }
+    }
+
+    /// [`Self::recv`] for any memory, or none.
+    pub(in crate::worker) fn scattered_recv(
+        &mut self,
+        id: Id,
+        local: impl Local,
+        tag: u64,
+    ) -> Result<(), (NotPosted, Bufs)> {
+        let mut is_empty = true;
+        _ = local.each(|entry| is_empty &= entry.capacity() == 0);
+        let needs_sge = is_empty && self.queue(id).is_some_and(|it| it.limits().needs_recv_sge());
+        let filler = match needs_sge.then(|| self.empty_sge()).transpose() {
+            Ok(filler) => filler,
+            Err(error) => {
+                return Err((NotPosted::Provider(error), local.into_bufs().unwrap_or_default()));
+            }
+        };
+        let is_marked = self.tracker.aids.marker.is_some();
+        let accepted = self.tracker.table.accept_scattered_recv(id, local, tag, is_marked);
+        let new = accepted.map_err(|(why, bufs)| (NotPosted::Checked(why), bufs))?;
+        // SAFETY: the receive has just been accepted. It has a filler only if it has no SGE of its own, and
+        // every queue that takes receives has room for one.
+        unsafe { self.post_recv(id, new, filler) }
+    }
+
+    /// # Safety
+    /// The receive has just been accepted for the queue `id`, which has room for `filler` after its SGEs.
+    unsafe fn post_recv(
+        &mut self,
+        id: Id,
+        new: NewRecv,
+        filler: Option<Sge>,
+    ) -> Result<(), (NotPosted, Bufs)> {
+        let tracker = &mut self.tracker;
+        // SAFETY: the caller's promise.
+        let RecvToPost { queue, attached, wr_id, slot_index, bufs, scatter } =
             unsafe { tracker.table.recv_to_post(new, tracker.aids.marker) };
 
         let grhs = tracker.aids.grhs().filter(|_| queue.limits().has_grh);
         let start = slot_index * GRH_LEN;
         let grh = grhs.and_then(|all| all.slice(start..start + GRH_LEN).ok()?.sge().ok());
-        let own = bufs.iter().filter_map(|buf| queue.limits().recv_sge_for(buf));
         let mut sges = SgeList::new();
-        grh.into_iter().chain(own).for_each(|sge| sges.push(sge));
+        grh.into_iter().for_each(|sge| sges.push(sge));
+        match scatter {
+            Some(list) => list.sges().chain(filler).for_each(|sge| sges.push(sge)),
+            None => bufs
+                .iter()
+                .filter_map(|buf| queue.limits().recv_sge_for(buf))
+                .for_each(|sge| sges.push(sge)),
+        }
         match attached.guard.after(sges.as_slice()) {
             Ok(guard) => guard.into_iter().for_each(|guard| sges.push(guard)),
             Err(why) => {

@@ -16,7 +16,7 @@ use super::queues::{Attached, Object};
 use super::send::Posting;
 use super::sinks::{CompletionSink, SlotSink, Source, TrackerSink};
 use super::tracker::Tracker;
-use super::{Engine, Functions, Handler, POLL_BATCH};
+use super::{Engine, Functions, Handler, POLL_BATCH, Refills};
 use crate::cq::{CompletionQueue, Cq, Current, Poll, Wc};
 use crate::error::{Error, Result};
 use crate::qp::{PostError, RecvWr, Sge};
@@ -38,8 +38,7 @@ impl<H: Handler> Functions<H> {
             classic: Posting::classic::<ORDERED>(),
             post_ring: post_ring::<H>,
             post_simple_recv: post_simple_recv::<H>,
-            fast_refill: refill::<H, ORDERED>,
-            refill: refill::<H, ORDERED>,
+            refills: Refills::new(refill::<H, ORDERED>),
             take: take::<H, ORDERED>,
             take_each: take::<H, ORDERED>,
         };
@@ -48,7 +47,7 @@ impl<H: Handler> Functions<H> {
         if !cq.is_extended() || !needs_in_place {
             functions.take = take_copies::<H, ORDERED, 16>;
             functions.take_each = take_copies::<H, ORDERED, 1>;
-            functions.drop_fast_refill();
+            functions.refills.drop_fast_path();
         }
         functions
     }

@@ -252,6 +252,7 @@ impl<A> Requests<A> {
             }
             let is_srq = queue.get().limits().caps.is_none();
             let in_ring = self.end_ring(queue, proof.is_some());
+            self.end_reservation(queue);
             self.receives -= queue.get().recvs_outstanding();
             let [sends, transfers, receives] = queue.take_all().map(|list| SlotList::iter(list));
             let mut oldest: Vec<_> = transfers.chain(sends).collect();
@@ -291,6 +292,8 @@ impl<A> Requests<A> {
     /// Leaks what a request holds.
     fn abandon(&mut self, slot: &mut Slot) {
         slot.hold(Bufs::new());
+        // SAFETY: the table is borrowed exclusively.
+        unsafe { slot.scatter() }.into_iter().for_each(|list| list.abandon());
         slot.head.flags -= REGIONS[0] | REGIONS[1] | Flags::ADDRESSED | Flags::ONE_BUF;
         slot.peer = ManuallyDrop::new(None);
         while self.use_lists.pop(&mut slot.more_regions).is_some() {}

@@ -7,7 +7,6 @@ use super::slab::{Slot, SlotRef};
 use super::work_queue::QueueRef;
 use crate::device::Gid;
 use crate::memory::{Bufs, Region};
-use crate::provider::cold;
 use crate::qp::PeerName;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
@@ -58,6 +57,32 @@ impl Finished<'_> {
     fn bufs(&mut self) -> &mut Bufs {
         // SAFETY: the request is finished.
         unsafe { self.slot_mut().bufs() }
+    }
+
+    /// [`Receipt::fill_to`] for any receive but that of one buffer.
+    #[cold]
+    #[inline(never)]
+    fn fill_list_to(at: SlotRef, len: u32) -> bool {
+        // SAFETY: a `Finished` has the slot, so the table is borrowed exclusively and the request is finished.
+        unsafe {
+            let slot = at.get_mut();
+            let Some(list) = slot.scatter() else { return slot.bufs().fill_to(len) };
+            if slot.head.notes.contains(Notes::MARKED) {
+                // A region's bytes beyond a short message are the user's.
+                let replaced = slot.operands[0].to_ne_bytes();
+                list.write(len as usize, replaced.get(len as usize..).unwrap_or_default());
+            }
+            list.in_bufs(len).is_some_and(|len| slot.bufs().fill_to(len))
+        }
+    }
+
+    /// [`Receipt::fill_with`] for a receive with a scatter list.
+    #[cold]
+    #[inline(never)]
+    fn scatter(at: SlotRef, payload: &[u8]) -> bool {
+        // SAFETY: as in `fill_list_to`.
+        let fits = unsafe { at.get().scatter().is_some_and(|list| list.write(0, payload)) };
+        fits && Self::fill_list_to(at, payload.len() as u32)
     }
 
     /// The queue that its report names.
@@ -147,8 +172,7 @@ impl Receipt for Finished<'_> {
     #[inline]
     fn fill_to(&mut self, len: u32) -> bool {
         if !self.slot().head.flags.contains(Flags::ONE_BUF) {
-            cold();
-            return self.bufs().fill_to(len);
+            return Self::fill_list_to(self.0, len);
         }
         // SAFETY: the flag says that there is a buffer.
         unsafe { self.bufs().first_mut().unwrap_unchecked() }.try_fill_to(len)
@@ -156,10 +180,18 @@ impl Receipt for Finished<'_> {
 
     #[inline]
     fn fill_with(&mut self, payload: &[u8]) -> bool {
+        if self.slot().head.flags.contains(Flags::SCATTERED) {
+            return Self::scatter(self.0, payload);
+        }
         self.bufs().fill_with(payload)
     }
 
     fn shows_write(&mut self, marker: RecvMarker, wr_id: u64, len: u32) -> bool {
+        // SAFETY: the table is borrowed exclusively, and the request is finished.
+        let scattered = unsafe { self.slot().scatter().map(|it| (it.start(), it.capacity())) };
+        if let Some((start, capacity)) = scattered {
+            return marker.shows_write(wr_id, (start.into_iter(), capacity), len);
+        }
         let capacity = self.bufs().iter().map(|buf| buf.capacity()).sum();
         let start = self.bufs().capacities_mut().flatten().map(|byte| *byte);
         marker.shows_write(wr_id, (start, capacity), len)

@@ -36,6 +36,8 @@ mod receipt;
 mod receives;
 mod report;
 mod ring;
+mod room;
+mod scatter;
 mod send_request;
 #[cfg(test)]
 mod sink_tests;
@@ -44,6 +46,7 @@ mod stage;
 mod staged;
 mod transfers;
 mod uses;
+mod watch;
 mod work_queue;
 
 use std::collections::VecDeque;
@@ -63,6 +66,8 @@ pub(super) use slab::is_of_ring;
 pub(super) use stage::is_rdma_without_sge;
 pub(super) use staged::{Committed, Doorbell, Staged};
 pub(super) use transfers::Transfer;
+#[cfg(feature = "tokio")]
+pub(super) use watch::Watch;
 pub(super) use work_queue::{QueueRef, WorkQueue};
 
 use super::id::{Id, IdMap};
@@ -94,7 +99,7 @@ pub(super) struct Requests<A> {
     deferred: DeferredDrops,
     use_lists: UseLists,
     peers: Peers,
-    /// How many of the slab's slots are posted receives, or are reserved for rings.
+    /// How many of the slab's slots are posted receives, or are reserved for receives.
     receives: usize,
     rings: Rings,
     /// How many requests of pages are not finished.
@@ -105,13 +110,17 @@ pub(super) struct Requests<A> {
     /// reasons of its own, and clears it.
     pub(super) needs_attention: bool,
     /// Tells its rings from another table's.
-    id: ObjectId,
+    pub(super) id: ObjectId,
     /// Receives that have given up their slots, by `wr_id`.
     parked: IdMap<u64, SlotRef>,
     ever_parked: u64,
     /// The most requests, and the most SGEs of sends, that the queues can have at once.
     depth: usize,
     send_sges: usize,
+    /// Those that no receive has now. A slot points to the one that it has.
+    #[expect(clippy::vec_box, reason = "they must not move")]
+    scatter_lists: Vec<Box<scatter::Scatter>>,
+    pub(super) watch: watch::Watch,
 }
 
 // SAFETY: all the table's pointers are to memory that it owns, to use counts and rings, which are
@@ -145,6 +154,8 @@ impl<A> Requests<A> {
             ever_parked: 0,
             depth: 0,
             send_sges: 0,
+            scatter_lists: Vec::new(),
+            watch: Default::default(),
         })
     }
 
@@ -188,7 +199,10 @@ impl<A> Requests<A> {
         (self.depth, self.send_sges) =
             (self.depth - queue.depth(), self.send_sges - sges(queue.limits()));
         // SAFETY: the queue was found, and has no requests.
-        unsafe { self.queues.remove(at) }
+        unsafe {
+            self.end_reservation(at);
+            self.queues.remove(at)
+        }
     }
 
     pub(super) fn queue_ids(&self) -> impl Iterator<Item = Id> {
@@ -217,9 +231,15 @@ impl<A> Requests<A> {
 
     /// Makes a queue refuse every request, for good.
     pub(super) fn stop(&mut self, id: Id) {
-        if let Some(queue) = self.queue_mut(id) {
+        if let Some(queue) = self.queue_mut(id).filter(|queue| !queue.limits.is_stopped()) {
             queue.limits.stop();
+            self.watch.note_change(id);
         }
+    }
+
+    /// Makes an SRQ refuse device memory, since the provider may copy its messages with the CPU.
+    pub(super) fn expect_copies(&mut self, srq: Id) {
+        self.queue_mut(srq).into_iter().for_each(|queue| queue.limits.copies_messages = true);
     }
 
     /// Lets a queue of a connected transport send, with all of its operations but `lacking`.

@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 
 use super::Requests;
 use super::lists::SlotList;
+use super::scatter::Scatter;
 use super::slab::{SlotRef, State};
 use super::work_queue::{QueueRef, WorkQueue};
 use crate::memory::Bufs;
@@ -13,7 +14,7 @@ use crate::worker::id::Id;
 use crate::worker::limits::Needs;
 use crate::worker::opcode::Opcode;
 use crate::worker::outcome::{Awaits, Flags, Head, Notes};
-use crate::worker::recv_marker::{RecvMarker, swap_start};
+use crate::worker::recv_marker::RecvMarker;
 use crate::worker::refusal::Why;
 
 /// A receive that counts as posted, and that the back end has yet to give to the device.
@@ -22,7 +23,7 @@ use crate::worker::refusal::Why;
 #[derive(Clone, Copy)]
 pub(in crate::worker) struct NewRecv {
     queue: QueueRef,
-    slot: SlotRef,
+    pub(super) slot: SlotRef,
 }
 
 impl NewRecv {
@@ -70,6 +71,8 @@ pub(in crate::worker) struct RecvToPost<'t, A> {
     /// A number that no other outstanding request has, from 1 up to the table's capacity.
     pub(in crate::worker) slot_index: usize,
     pub(in crate::worker) bufs: &'t Bufs,
+    /// All its memory, unless that is only the buffers.
+    pub(in crate::worker) scatter: Option<&'t Scatter>,
 }
 
 impl<A> Requests<A> {
@@ -107,45 +110,61 @@ impl<A> Requests<A> {
         bufs: Bufs,
         tag: u64,
     ) -> Result<NewRecv, (Why, Bufs)> {
-        let queue = match self.check_recv(id, &bufs) {
-            Ok(queue) => queue,
-            Err(why) => return Err((why, bufs)),
-        };
+        let (new, flags) =
+            match self.check_bufs(id, &bufs).and_then(|sges| self.take_recv_slot(id, sges)) {
+                Ok(taken) => taken,
+                Err(why) => return Err((why, bufs)),
+            };
         let known = if bufs.only().is_some() { Flags::ONE_BUF } else { Flags::empty() };
-        self.slab.recall();
-        let Some(slot) = self.slab.take(State::Posted) else {
-            return Err((self.why_no_slot(), bufs));
-        };
         // SAFETY: the queue has room, and the slot has just been taken.
-        Ok(unsafe { self.enter_recv(NewRecv { queue, slot }, (id, known), bufs, tag) })
+        Ok(unsafe { self.enter_recv(new, (id, flags | known), bufs, tag) })
     }
 
+    /// The queue, if it takes receives.
     #[inline]
-    fn check_recv(&mut self, id: Id, bufs: &Bufs) -> Result<QueueRef, Why> {
+    pub(super) fn recv_queue(&self, id: Id) -> Result<&WorkQueue, Why> {
+        let queue = self.queue(id).ok_or(Why::UnknownQueue)?;
+        match queue.limits().denied().contains(Needs::RECV) {
+            true => Err(Why::Denied(Needs::RECV)),
+            false => Ok(queue),
+        }
+    }
+
+    /// Returns how many buffers there are.
+    #[inline]
+    fn check_bufs(&self, id: Id, bufs: &Bufs) -> Result<usize, Why> {
+        self.recv_queue(id)?;
+        match bufs.iter().try_fold(0, |count, buf| (buf.keys() == self.keys).then_some(count + 1)) {
+            None => Err(Why::WrongDomain),
+            Some(0) => Err(Why::NoBuffer),
+            Some(count) => Ok(count),
+        }
+    }
+
+    /// Takes a slot for a receive of that many SGEs, if its queue has room, and returns the flags that
+    /// this gives it. [`Self::enter_recv`] must follow.
+    #[inline]
+    pub(super) fn take_recv_slot(&mut self, id: Id, sges: usize) -> Result<(NewRecv, Flags), Why> {
         let at = self.queues.find_for_request(id).ok_or(Why::UnknownQueue)?;
         // SAFETY: the table is borrowed.
-        let (queue, mut count) = (unsafe { at.get() }, 0);
-        if queue.limits().denied().contains(Needs::RECV) {
-            return Err(Why::Denied(Needs::RECV));
+        let queue = unsafe { at.get() };
+        if sges > queue.limits().recv_sge as usize {
+            return Err(Why::TooManySges(sges, queue.limits().recv_sge));
         }
-        for buf in bufs.iter() {
-            if buf.keys() != self.keys {
-                return Err(Why::WrongDomain);
-            }
-            count += 1;
+        if !queue.has_recv_room() {
+            return Err(Why::RecvQueueFull);
         }
-        match (count, queue.limits().recv_sge) {
-            (0, _) => Err(Why::NoBuffer),
-            (count, most) if count > most as usize => Err(Why::TooManySges(count, most)),
-            _ if !queue.has_recv_room() => Err(Why::RecvQueueFull),
-            _ => Ok(at),
-        }
+        // SAFETY: the queue was found. If this frees an entry, there is a slot.
+        let flags = unsafe { self.use_reserved_entry(at) } | self.watch.mark();
+        self.slab.recall();
+        let slot = self.slab.take(State::Posted).ok_or_else(|| self.why_no_slot())?;
+        Ok((NewRecv { queue: at, slot }, flags))
     }
 
     /// # Safety
     /// The queue is `id`'s and has room, the slot has just been taken, and the flags are true of the buffers.
     #[inline(always)]
-    unsafe fn enter_recv(
+    pub(super) unsafe fn enter_recv(
         &mut self,
         new: NewRecv,
         (id, flags): (Id, Flags),
@@ -178,7 +197,7 @@ impl<A> Requests<A> {
         unsafe {
             let slot = new.slot.get_mut();
             if let Some(marker) = marker.map(|marker| marker.bytes(slot.wr_id())) {
-                slot.operands[0] = u64::from_ne_bytes(swap_start(slot.bufs(), marker));
+                slot.operands[0] = u64::from_ne_bytes(slot.swap_start(marker));
                 slot.head.notes |= Notes::MARKED;
             }
             RecvToPost {
@@ -186,6 +205,7 @@ impl<A> Requests<A> {
                 attached: self.queues.attached(new.queue),
                 wr_id: slot.wr_id(),
                 slot_index: slot.index(),
+                scatter: slot.scatter().map(|list| &*list),
                 bufs: slot.bufs(),
             }
         }
@@ -200,7 +220,10 @@ impl<A> Requests<A> {
         unsafe {
             self.finish_recv(new.slot);
             new.slot.get_mut().unmark();
-            ManuallyDrop::into_inner(self.slab.release(new.slot))
+            let bufs = ManuallyDrop::into_inner(self.slab.release(new.slot));
+            self.restore_reserved_entry(new.slot);
+            self.release_scatter(new.slot.get_mut());
+            bufs
         }
     }
 
@@ -262,6 +285,7 @@ impl<A> Requests<A> {
             queue.remove_recv(oldest);
             self.receives -= 1;
             let parked = self.slab.park(oldest);
+            self.restore_reserved_entry(parked);
             self.ever_parked += 1;
             parked.get_mut().sequence = self.ever_parked;
             self.parked.insert(parked.get().wr_id(), parked);

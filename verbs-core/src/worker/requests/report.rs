@@ -13,8 +13,13 @@ use crate::worker::outcome::Flags;
 /// Requests whose reports have more to do than to give back buffers, and those that have more than to
 /// let go of two regions and a peer.
 const UNUSUAL: Flags = RARE.union(REGIONS[0]).union(REGIONS[1]).union(Flags::ADDRESSED);
-const RARE: Flags =
-    Flags::IN_MORE_REGIONS.union(Flags::PAGES).union(Flags::FAILED).union(Flags::PARKED);
+const RARE: Flags = Flags::IN_MORE_REGIONS
+    .union(Flags::PAGES)
+    .union(Flags::FAILED)
+    .union(Flags::PARKED)
+    .union(ASKED_FOR);
+/// What only a program that asks for it has.
+const ASKED_FOR: Flags = Flags::SCATTERED.union(Flags::RESERVED).union(Flags::AWAITED);
 /// The flags of a slot's two places for references to regions.
 pub(super) const REGIONS: [Flags; 2] = [Flags::IN_REGION, Flags::IN_SECOND_REGION];
 
@@ -116,6 +121,11 @@ impl<A> Requests<A> {
             if flags & (Flags::PAGES | Flags::FAILED) == Flags::PAGES {
                 len = slot.operands[0] as usize;
             }
+            if flags.intersects(ASKED_FOR) {
+                table.release_scatter(slot);
+                table.watch.note_report(slot.tag, flags);
+                table.restore_reserved_entry(at);
+            }
             if flags.contains(Flags::PARKED) {
                 table.slab.discard_parked(at);
             }
@@ -130,7 +140,7 @@ struct Unreport<'t, A>(&'t mut Requests<A>, SlotRef);
 
 impl<A> Drop for Unreport<'_, A> {
     fn drop(&mut self) {
-        // SAFETY: `release_uses` changes neither the slab nor the ready list before its last step.
+        // SAFETY: `release_uses` changes neither the slab nor the ready list before its last steps, which run no user code.
         unsafe {
             self.0.slab.restore(self.1);
             self.0.ready.restore_first(self.1);

@@ -79,6 +79,7 @@ pub(super) struct Slot {
     bufs: MaybeUninit<Bufs>,
     /// The one SGE, or else an address in the staging area, the total length, and a list's count.
     pub(super) sge: Sge,
+    /// For a receive, where its scatter list is, if it has one.
     pub(super) remote_address: u64,
     pub(super) rkey: u32,
     /// Its references to regions and to its peer. The slot holds the first two while its flags say so, and
@@ -193,9 +194,23 @@ impl Slot {
     #[inline]
     pub(super) unsafe fn unmark(&mut self) {
         if self.head.notes.contains(Notes::MARKED) {
-            let replaced = self.operands[0].to_ne_bytes();
             // SAFETY: the caller's promise.
-            swap_start(unsafe { self.bufs() }, replaced);
+            unsafe { self.swap_start(self.operands[0].to_ne_bytes()) };
+        }
+    }
+
+    /// Puts `bytes` at the start of a receive's memory, as far as it has room, and returns what was there.
+    ///
+    /// # Safety
+    /// As for [`Self::bufs`].
+    #[inline(never)]
+    pub(super) unsafe fn swap_start(&mut self, bytes: [u8; 8]) -> [u8; 8] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Some(list) = self.scatter() else { return swap_start(self.bufs(), bytes) };
+            let old = list.start();
+            list.write(0, &bytes);
+            old
         }
     }
 }
@@ -317,6 +332,16 @@ impl Slab {
         !self.free.is_null() || self.aside_count > self.reserved
     }
 
+    /// How many more times it would succeed, counted up to `most`. The free list has no count, which would
+    /// cost each request two instructions.
+    pub(super) fn count_free(&self, most: usize) -> usize {
+        let aside = most.min(self.aside_count - self.reserved);
+        // SAFETY: the slab is borrowed, and the free list ends in null.
+        let next = |slot: &SlotRef| SlotRef::with_links(unsafe { slot.get() }.links.next);
+        aside
+            + std::iter::successors(SlotRef::with_links(self.free), next).take(most - aside).count()
+    }
+
     /// Reserves up to `wanted` CQ entries, and returns how many.
     #[inline]
     pub(super) fn reserve(&mut self, wanted: usize) -> usize {
@@ -390,7 +415,7 @@ impl Slab {
     /// # Safety
     /// The slot is this slab's, is a posted receive, and is on no list.
     pub(super) unsafe fn park(&mut self, at: SlotRef) -> SlotRef {
-        // SAFETY: the caller's promise. The copy owns the buffers, and a receive holds nothing else.
+        // SAFETY: the caller's promise. The copy owns the buffers and the scatter list, and a receive holds nothing else.
         unsafe {
             let mut parked = Box::new(at.0.read());
             parked.head.flags |= Flags::PARKED;

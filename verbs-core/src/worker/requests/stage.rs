@@ -129,7 +129,7 @@ impl<A> Requests<A> {
 
         // SAFETY: the slot has just been taken.
         let slot = unsafe { taken.get_mut() };
-        let mut flags = Flags::empty();
+        let mut flags = if FAST { Flags::empty() } else { self.watch.mark() };
         let layout = match shape {
             Shape::One(entry) => {
                 slot.sge = entry.sge(len, lkey);

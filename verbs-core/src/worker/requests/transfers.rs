@@ -118,7 +118,7 @@ impl<A> Requests<A> {
         unsafe {
             let slot = taken.get_mut();
             (slot.tag, slot.owner) = (tag, id);
-            slot.head = Head::new(Awaits::Pages, opcode, Flags::PAGES);
+            slot.head = Head::new(Awaits::Pages, opcode, Flags::PAGES | self.watch.mark());
             slot.progress = Progress { total, step, ..Progress::default() };
             slot.operands[0] = bytes as u64;
             if let Some(count) = count {
@@ -326,6 +326,9 @@ impl<A> Requests<A> {
                 feed.is_hungry = true;
                 self.hungry.push_back(at);
                 self.needs_attention = true;
+            }
+            if slot.head.flags.contains(Flags::AWAITED) {
+                self.watch.note_change(slot.owner);
             }
             self.finish_if_landed(transfer)
         }

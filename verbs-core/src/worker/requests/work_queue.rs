@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::lists::{List, SlotList};
 use super::ring::Ring;
+use super::room::Reservation;
 use super::send_request::PeerAddress;
 use super::slab::{Links, SlotRef, State};
 use super::transfers::Feed;
@@ -54,6 +55,7 @@ pub(in crate::worker) struct WorkQueue {
     transfers: Links,
     /// The last of them, while it has pages left to post.
     feed: Option<Feed>,
+    pub(super) reservation: Reservation,
 }
 
 impl WorkQueue {
@@ -75,6 +77,7 @@ impl WorkQueue {
             ring: ManuallyDrop::new(None),
             transfers: Links::NONE,
             feed: None,
+            reservation: Reservation::default(),
         }
     }
 
@@ -94,7 +97,7 @@ impl WorkQueue {
 
     /// The places that are free, for the feed if there is one.
     #[inline]
-    pub(super) fn send_room(&self) -> usize {
+    pub(in crate::worker) fn send_room(&self) -> usize {
         (self.limit - self.head % FEEDING) as usize
     }
 
@@ -117,6 +120,11 @@ impl WorkQueue {
     #[inline]
     pub(super) fn has_recv_room(&self) -> bool {
         self.recv_room != 0
+    }
+
+    /// How many more receives it can have.
+    pub(in crate::worker) fn recv_places(&self) -> usize {
+        self.recv_room as usize
     }
 
     /// WQEs of sends and pages that are staged or have had no completion.

@@ -57,19 +57,14 @@ impl<A> Requests<A> {
             numbers.find(|number| !by_number.contains_key(number)).ok_or_else(no_number)?;
         // SAFETY: the caller's promise.
         let (ring, reader) = unsafe { Ring::with_reader(memory, layout, (self.id, id, number)) }?;
-        let (depth, mut granted) =
-            (layout.depth as usize, self.slab.reserve(layout.depth as usize));
-        // The unreported requests of closed queues may have the slots that were made for this one.
-        self.slab.grow_to(self.slab.len() + depth - granted);
-        granted += self.slab.reserve(depth - granted);
-        if granted < depth {
-            self.slab.unreserve(granted);
+        let depth = layout.depth as usize;
+        // SAFETY: the queue was found.
+        if let Err(granted) = unsafe { self.reserve_for_ring(at, depth) } {
             let cause =
                 format!("a ring of {depth} needs as many CQ entries, and {granted} are free");
             let remedy = "give the Worker a larger CQ, or the ring a smaller depth";
             return Err(Error::new(ErrorKind::OutOfMemory, cause).with_remedy(remedy));
         }
-        self.receives += depth;
         self.rings.last_number = number;
         self.rings.by_number.insert(number, Some(NonNull::from(&*ring)));
         self.rings.also_announced.reserve(self.rings.by_number.len());

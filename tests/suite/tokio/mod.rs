@@ -1,9 +1,12 @@
 //! Awaiting a worker's and a device's events.
 
+pub mod handle;
+pub mod load;
+
 use crate::fixture::{
     MOMENT, PATIENCE, Pair, connect_across, refused, reliable, worker, worker_on,
 };
-use crate::harness::{Env, Launch, Result, test};
+use crate::harness::{Env, Launch, Process, Result, test};
 use anyhow::Context as _;
 use rdma_verbs::prelude::*;
 use rdma_verbs::{AsyncEvent, Pages, RingOptions};
@@ -151,30 +154,37 @@ fn the_example_serves_a_hundred_clients(env: &Env) {
     assert!(output.ends_with("the server echoed 2000 messages\n"), "{output}");
 }
 
-// The simulator's own thread polls for doorbells, so only a real driver can show this.
-test!(the_idle_example_is_never_scheduled, Rc, Srq, !Sim);
+test!(the_idle_example_is_never_scheduled, Rc, Srq);
 fn the_idle_example_is_never_scheduled(env: &Env) -> Result {
     let server = env.example("async_echo").args(["10", "100"]).start();
     server.wait_for_output("clients got");
+    assert_idle(&server)
+}
+
+/// Waits for a span in which no thread of `server` runs, but for the simulator's, which poll for doorbells.
+pub fn assert_idle(server: &Process) -> Result {
     // Each thread's switches and state. A thread that runs is either switched out or seen running.
     let activity = || -> Result<Vec<String>> {
         let mut lines = Vec::new();
         for task in fs::read_dir(format!("/proc/{}/task", server.id()))? {
-            let status = fs::read_to_string(task?.path().join("status"))?;
+            let status = fs::read_to_string(task?.path().join("status")).unwrap_or_default();
+            if status.starts_with("Name:\tverbs-sim") {
+                continue;
+            }
             let wanted = |line: &&str| line.contains("ctxt_switches") || line.starts_with("State");
             lines.extend(status.lines().filter(wanted).map(str::to_owned));
         }
         Ok(lines)
     };
-    // The last echoes' own completions may still be on their way.
-    for _ in 0..10 {
+    // The last requests' own completions may still be on their way.
+    for _ in 0..40 {
         let before = activity()?;
-        thread::sleep(Duration::from_secs(1));
+        thread::sleep(Duration::from_millis(250));
         if activity()? == before && !before.iter().any(|line| line.contains("running")) {
             return Ok(());
         }
     }
-    anyhow::bail!("the server ran in each of ten idle seconds")
+    anyhow::bail!("the server ran in each quarter of ten idle seconds")
 }
 
 test!(a_task_misses_no_wakeup_that_another_holder_of_its_channel_takes, Reliable);
