@@ -129,12 +129,12 @@ pub fn of(work: Work) -> Run {
 }
 
 #[inline(always)]
-fn page(region: &Region, index: usize) -> Option<RegionSlice<'_>> {
+pub fn page(region: &Region, index: usize) -> Option<RegionSlice<'_>> {
     region.slice(index * PAYLOAD..(index + 1) * PAYLOAD).ok()
 }
 
 #[inline(always)]
-fn far_page(far: RemoteRegion, index: usize) -> Option<RemoteRegion> {
+pub fn far_page(far: RemoteRegion, index: usize) -> Option<RemoteRegion> {
     far.slice(index * PAYLOAD..(index + 1) * PAYLOAD).ok()
 }
 

@@ -5,6 +5,7 @@ mod loops;
 mod peer;
 mod referee;
 mod task;
+mod tasks;
 mod worker;
 
 use std::ffi::CString;
@@ -44,7 +45,7 @@ pub fn open(case: &Case, work: Work) -> Result<Trial> {
         far: far.address(),
     };
     let (offer, here) = match case.path {
-        "worker" | "direct" => worker::open(&device, &task, case.path == "direct", &there, far)?,
+        "worker" | "direct" => worker::open(&device, &task, case, &there, far)?,
         _ => in_c(case, &task, &there)?,
     };
     peer.connect(&here)?;

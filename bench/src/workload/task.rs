@@ -49,7 +49,7 @@ impl Work {
             "page-reads" => Self::PageReads,
             "ring" => Self::Ring,
             "srq-ring" => Self::SrqRing,
-            "region-write" => Self::RegionWrite,
+            "region-write" | super::tasks::NAME => Self::RegionWrite,
             "write-imm" => Self::WriteImm,
             "peer-write" => Self::PeerWrite,
             "two-sge" => Self::TwoSge,

@@ -11,20 +11,23 @@ use verbs_sim::Device;
 
 use super::loops::{self, Rig};
 use super::task::{AREA_PAGES, HEADER, Offer, PAYLOAD, RECV_DEPTH, Task, Work};
+use super::tasks;
+use crate::case::Case;
 use crate::path::new_worker;
 
 pub fn open(
     device: &Device,
     task: &Task,
-    direct: bool,
+    case: &Case,
     there: &Endpoint,
     far: RemoteRegion,
 ) -> Result<(Offer, Endpoint)> {
     let (work, ctx) = (task.work, Context::open(device.name())?);
     let pd = ctx.alloc_pd()?;
     let parent = ParentDomain::builder(&pd).thread_domain(ctx.alloc_td()?).build()?;
-    let cq = CqOptions::new(task.cq_entries).no_channel().single_threaded().parent_domain(&parent);
-    let mut worker = new_worker(&parent, cq, direct)?;
+    let cq = CqOptions::new(task.cq_entries).single_threaded().parent_domain(&parent);
+    let cq = if case.work == tasks::NAME { cq } else { cq.no_channel() };
+    let mut worker = new_worker(&parent, cq, case.path == "direct")?;
 
     let shared = matches!(work, Work::SrqRing | Work::SrqRecv);
     let srq = shared.then(|| worker.create_srq(&SrqOptions::new(RECV_DEPTH))).transpose()?;
@@ -58,10 +61,8 @@ pub fn open(
     let list = || Arc::<[u32]>::from(vec![0; task.batch as usize]);
     let (plain, here) = (vec![[0; PAYLOAD]; AREA_PAGES], worker.endpoint(qp)?);
     let (local, remote) = (list(), list());
-    let rig = Rig { worker, qp, srq, ring, peer, near, headers, plain, far, local, remote };
-    let rig = Box::leak(Box::new(rig));
+    let mut rig = Rig { worker, qp, srq, ring, peer, near, headers, plain, far, local, remote };
     let offer = Offer {
-        run: Some(loops::of(work)),
         near: match work.inline_len() {
             Some(_) => rig.plain.as_mut_ptr().cast(),
             None => start(&rig.near)?.as_ptr(),
@@ -71,9 +72,13 @@ pub fn open(
         remote: Arc::as_ptr(&rig.remote).cast_mut().cast(),
         qp_num: here.qp_num(),
         reports_each: !matches!(work, Work::Pages | Work::PageReads),
-        rig: (&raw mut *rig).cast(),
+        ..Offer::default()
     };
-    Ok((offer, here))
+    let (run, rig) = match case.work {
+        tasks::NAME => tasks::spawn(rig)?,
+        _ => (loops::of(work), Box::into_raw(Box::new(rig)).cast()),
+    };
+    Ok((Offer { run: Some(run), rig, ..offer }, here))
 }
 
 fn spec(task: &Task) -> QpSpec {

@@ -63,6 +63,7 @@ pub const NEIGHBOURS: &[Work] = &[
     work("inline-write", "An inline write of 8 bytes", Rdma),
     work("inline-send", "An inline send of 64 bytes", Sends),
     work("srq-recv", "A receive from an SRQ, with a `Done`", NoSends).mlx5_only(),
+    work("tokio-write", "A write that a task awaits, with its share of tokio", Rdma),
 ];
 
 /// The microbenchmarks, which run alone too, and on many queue pairs.
