@@ -1,4 +1,9 @@
-//! The examples `kv_read` and `reconnect`, which run on any reliable transport.
+//! The examples `kv_read` and `reconnect`, which run on any reliable transport, and the reference programs.
+
+#[cfg(feature = "tokio")]
+mod kv_engine;
+#[cfg(all(feature = "tokio", feature = "cm"))]
+mod rpc_server;
 
 use std::collections::BTreeSet;
 use std::net::TcpStream;
@@ -13,6 +18,16 @@ fn listen(env: &Env, example: &str, role: &str, port: u16, rest: &[&str]) -> Pro
     let server = start(env, example, role, port, rest);
     server.wait_until_listening(port);
     server
+}
+
+/// Waits until a reference program says where it listens, and returns that.
+#[cfg(feature = "tokio")]
+fn listening_on(server: &Process) -> String {
+    let address =
+        || Some(server.stdout().split_once("listening on ")?.1.split_once('\n')?.0.to_owned());
+    server.wait_for_output("listening on ");
+    eventually("the line is whole", || address().is_some());
+    address().unwrap_or_default()
 }
 
 /// The numbers on the whole lines that a receiver has printed.
