@@ -6,6 +6,8 @@
 //! A child keeps its parents alive, so handles can be dropped in any order. Dropping never panics
 //! or hangs, and if a destroy fails, whatever the device can still reach is leaked.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("rdma-verbs supports 64-bit Linux only");
 

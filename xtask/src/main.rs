@@ -5,6 +5,7 @@ mod bindgen;
 mod ci;
 mod demo;
 mod guest;
+mod manual;
 mod matrix;
 mod programs;
 mod published;
@@ -47,6 +48,12 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Make the links of docs/*.md work both on a git host and in rustdoc
+    Manual {
+        /// Change nothing, and fail if a file is out of date
+        #[arg(long)]
+        check: bool,
+    },
     /// Check the public API against each release, or against a commit
     Semver(semver::Args),
     /// Run the checks of CI
@@ -67,6 +74,7 @@ fn run(task: Task) -> Result<ExitCode> {
         Task::Guest(args) => guest::run(&args),
         Task::Setup => setup::everything().map(done),
         Task::Bindgen { check } => bindgen::run(check).map(done),
+        Task::Manual { check } => manual::run(check).map(done),
         Task::Semver(args) => semver::run(&args).map(done),
         Task::Ci(args) => Ok(conclude(ci::run(&args))),
     }

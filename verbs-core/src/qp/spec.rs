@@ -138,13 +138,13 @@ macro_rules! setters {
                         }
                     )*
 
-                        /// As [`QpSpec::wait_for_receives`]($crate::QpSpec::wait_for_receives).
+                        /// As [`QpSpec::wait_for_receives`].
                         pub fn wait_for_receives(mut self) -> Self {
                             self.spec = self.spec.wait_for_receives();
                             self
                         }
 
-                        /// As [`QpSpec::random_qkey`]($crate::QpSpec::random_qkey).
+                        /// As [`QpSpec::random_qkey`].
                         pub fn random_qkey(mut self) -> Self {
                             self.spec = self.spec.random_qkey();
                             self

@@ -31,7 +31,7 @@ enum Step {
     Format,
     /// `cargo check`, then clippy on all targets and features with warnings denied
     Lint,
-    /// rustdoc with warnings denied
+    /// `cargo xtask manual --check`, then rustdoc with warnings denied, with all features and with none
     Docs,
     /// Every dependency has a licence that deny.toml allows
     Licences,
@@ -80,10 +80,7 @@ impl Step {
                 cargo("clippy --quiet --workspace --all-targets --all-features -- -D warnings")
                     .run()
             }
-            Self::Docs => {
-                let mut doc = cargo(&format!("doc --quiet --no-deps {PRODUCT}"));
-                doc.env("RUSTDOCFLAGS", "-D warnings").run()
-            }
+            Self::Docs => docs(),
             Self::Licences => licences(),
             Self::Msrv => msrv::run(),
             Self::Semver => crate::semver::run(&Default::default()),
@@ -143,6 +140,15 @@ impl Summary {
         self.lines += &format!("{name:9} {verdict:7} {:4} s  ({totals})\n", took.as_secs());
         self.totals += totals;
     }
+}
+
+fn docs() -> Result<()> {
+    crate::manual::run(true)?;
+    // All features come last, so that they are what `target/doc` shows afterwards.
+    ["--package rdma-verbs", PRODUCT].iter().try_for_each(|selection| {
+        let mut doc = cargo(&format!("doc --quiet --no-deps {selection}"));
+        doc.env("RUSTDOCFLAGS", "-D warnings").run()
+    })
 }
 
 /// Checks licences only: advisories would need their database, and so the network.
