@@ -109,6 +109,9 @@ impl<T, P> Handle<T, P> {
     }
 
     /// Destroys the object and releases the parents.
+    ///
+    /// # Errors
+    /// The destroy's, or `InvalidState` in a forked child. The parents are leaked then.
     pub fn close(mut self) -> Result<()> {
         self.destroy()
     }
@@ -153,6 +156,9 @@ impl<T, P> fmt::Debug for Handle<T, P> {
 }
 
 /// Takes a shared object out of its last handle, for a `close` method.
+///
+/// # Errors
+/// `Busy` if there is another handle.
 pub fn sole_owner<T>(shared: Arc<T>, what: &str) -> Result<T> {
     Arc::into_inner(shared).ok_or_else(|| {
         let cause = format!("the {what} is still in use; it is destroyed with its last user");

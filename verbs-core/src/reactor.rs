@@ -133,8 +133,26 @@ impl Sleeper {
 impl Worker {
     /// Flushes, and awaits the next event, as [`wait`](Self::wait) does without blocking the thread.
     ///
+    /// **Needs the feature `tokio`.**
+    ///
     /// It is cancel-safe: dropping the future, as `select!` and `timeout` do, loses no event and
     /// leaves all requests as they are. A busy worker yields to other tasks now and then.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, .. } = pair();
+    /// # let inbox = pd.alloc_region(8, Access::REMOTE_WRITE)?;
+    /// # tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+    /// worker.post(a, Op::write_inline(b"ping", inbox.remote()), 0)?;
+    /// if let Event::Done(done) = worker.next_event().await? {
+    ///     done.result()?;
+    /// }
+    /// # Ok::<(), rdma_verbs::Error>(()) })?;
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidState` outside a tokio runtime, and those of [`wait`](Self::wait) but `TimedOut`.
     ///
     /// # Panics
     /// If the runtime's I/O driver is not enabled. Its time driver is needed on a CQ without a channel of
@@ -158,6 +176,11 @@ impl Worker {
 
 impl Context {
     /// Awaits the next asynchronous event. Cancelling the future loses none.
+    ///
+    /// **Needs the feature `tokio`.**
+    ///
+    /// # Errors
+    /// `InvalidState` outside a tokio runtime, and those of [`poll_event`](Self::poll_event).
     pub async fn next_event(&self) -> Result<AsyncEvent> {
         wait_for(self.as_fd(), || self.poll_event()).await
     }
@@ -165,6 +188,11 @@ impl Context {
 
 impl CompChannel {
     /// Awaits the next event. Cancelling the future loses none.
+    ///
+    /// **Needs the feature `tokio`.**
+    ///
+    /// # Errors
+    /// `InvalidState` outside a tokio runtime, and those of [`poll_event`](Self::poll_event).
     pub async fn next_event(&self) -> Result<ObjectId> {
         wait_for(self.as_fd(), || self.poll_event()).await
     }

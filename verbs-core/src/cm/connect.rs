@@ -67,6 +67,8 @@ impl Connector {
 
     /// As [`resolve`](Self::resolve), or with `local` as [`resolve_from`](Self::resolve_from).
     ///
+    /// **Needs the feature `tokio`.**
+    ///
     /// # Errors
     /// Those of [`resolve_from`](Self::resolve_from).
     #[cfg(feature = "tokio")]
@@ -80,6 +82,8 @@ impl Connector {
     }
 
     /// As [`resolve_with`](Self::resolve_with).
+    ///
+    /// **Needs the feature `tokio`.**
     ///
     /// # Errors
     /// Those of [`resolve_with`](Self::resolve_with).
@@ -247,6 +251,8 @@ impl Connecting {
     }
 
     /// Waits until [`is_answered`](Self::is_answered). Cancelling the future loses nothing.
+    ///
+    /// **Needs the feature `tokio`.**
     ///
     /// # Errors
     /// Those of [`is_answered`](Self::is_answered).

@@ -151,6 +151,8 @@ impl Connection {
 
     /// The next event. Cancelling the future loses none.
     ///
+    /// **Needs the feature `tokio`.**
+    ///
     /// # Errors
     /// Those of [`poll_event`](Self::poll_event).
     #[cfg(feature = "tokio")]

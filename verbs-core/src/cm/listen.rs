@@ -99,6 +99,8 @@ impl Listener {
 
     /// The next request. Cancelling the future loses none.
     ///
+    /// **Needs the feature `tokio`.**
+    ///
     /// # Errors
     /// Those of [`poll_request`](Self::poll_request).
     #[cfg(feature = "tokio")]

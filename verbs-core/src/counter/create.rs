@@ -74,6 +74,9 @@ impl Context {
 
 /// Creates a counter with a vendor's function. `memory` is dropped once the counter is destroyed.
 ///
+/// # Errors
+/// Those of [`Context::create_comp_cntr`].
+///
 /// # Safety
 /// `create` returns null or a new counter of `context`, for `ibv_destroy_comp_cntr`. Any memory that
 /// it gives the device lasts as long as `memory`.

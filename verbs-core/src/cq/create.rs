@@ -267,6 +267,9 @@ impl Context {
 
 /// Creates a queue with a vendor's function, which may be called a second time without a channel.
 ///
+/// # Errors
+/// Those of [`Context::create_cq`].
+///
 /// # Safety
 /// `create` returns null or a new queue of `context`, for `ibv_destroy_cq`, with the attributes
 /// that it is given. `vendor` describes that queue truly.

@@ -7,12 +7,18 @@ use crate::device::{Context, Device};
 use crate::error::{Error, ErrorExt, Result};
 
 /// The name of the device that the operator has chosen.
+///
+/// # Errors
+/// `InvalidInput` if the variable is malformed.
 pub fn operators_device() -> Result<Option<String>> {
     Ok(environment::device()?.map(|(name, _)| name))
 }
 
 /// Opens the operator's device if it `suits`, or else the first of the fittest that do. `None` if
 /// none of `devices` suits.
+///
+/// # Errors
+/// Those of [`Context::open_first`], with those of `open` for a device that does not open.
 pub fn choose_device<T: AsRef<Context>>(
     devices: &[Device],
     suits: impl Fn(&Device) -> bool,

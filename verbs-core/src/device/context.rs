@@ -299,6 +299,9 @@ impl Device {
 
 /// Opens `device` with a vendor's function. `vendor` is dropped once the context is closed.
 ///
+/// # Errors
+/// Those of [`Device::open`].
+///
 /// # Safety
 /// `open` returns null or a new context of the device that it is given, for `ibv_close_device`.
 pub unsafe fn open_with(

@@ -236,6 +236,9 @@ impl fmt::Debug for Device {
 }
 
 /// The devices that `library` knows, sorted by name; there may be none.
+///
+/// # Errors
+/// The kind of libibverbs' errno, which is `Unsupported` on a kernel without RDMA.
 pub fn list_devices(library: &'static Library) -> Result<Vec<Device>> {
     let get = library.verbs.ibv_get_device_list.get()?;
     let named = |error: Error| error.with_verb("ibv_get_device_list");

@@ -46,6 +46,9 @@ impl Origin {
     }
 
     /// Refuses `what` in a descendant.
+    ///
+    /// # Errors
+    /// `InvalidState` there.
     pub fn require_here(self, what: &str) -> Result<()> {
         if !self.is_inherited() {
             return Ok(());

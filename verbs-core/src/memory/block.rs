@@ -25,6 +25,9 @@ unsafe impl Sync for Block {}
 
 impl Block {
     /// Maps `len` bytes of fresh, page-aligned memory.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `len` is 0, and `OutOfMemory` if the host has no room for it.
     pub fn pages(len: usize) -> Result<Self> {
         if len == 0 {
             return Err(Error::new(ErrorKind::InvalidInput, "cannot allocate 0 bytes"));

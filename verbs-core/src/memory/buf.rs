@@ -18,6 +18,23 @@ use crate::qp::Sge;
 /// A send, a write or a read uses its length. A receive may fill its whole capacity, and sets the
 /// length to what arrived.
 ///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, b, .. } = pair();
+/// # worker.recv(b, pd.alloc_buf(64)?, 0)?;
+/// use std::io::Write;
+///
+/// let mut buf = pd.alloc_buf(64)?;
+/// buf.clear();
+/// write!(buf, "request {}", 7)?;
+/// assert_eq!((&buf[..], buf.capacity()), (&b"request 7"[..], 64));
+/// worker.post(a, Op::send(buf), 1)?;
+/// # for _ in 0..2 { assert_eq!(next_done(&mut worker).data(), b"request 7"); }
+/// # Ok::<(), std::io::Error>(())
+/// ```
+///
+/// It cannot be touched while it is in a request:
+///
 /// ```compile_fail,E0382
 /// # use verbs_core::prelude::*;
 /// fn touch_after_post(worker: &mut Worker, qp: QpId, buf: Buf) -> u8 {
@@ -41,6 +58,9 @@ impl Buf {
     }
 
     /// Sets the length, up to the capacity. Bytes that come into view are as they were left.
+    ///
+    /// # Errors
+    /// `OutOfBounds` beyond the capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {
@@ -57,6 +77,9 @@ impl Buf {
     }
 
     /// Replaces the contents and the length with those of `bytes`.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if they exceed the capacity. The buffer is unchanged then.
     #[inline]
     pub fn set(&mut self, bytes: &[u8]) -> Result<()> {
         self.set_len(bytes.len()).map(|()| self.copy_from_slice(bytes))

@@ -28,6 +28,9 @@ pub(crate) unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
 impl Region {
     /// Copies bytes out, from `offset` on. Bytes that are being written meanwhile may be old or
     /// new, each by itself.
+    ///
+    /// # Errors
+    /// `OutOfBounds` beyond the region's end, and `Unsupported` if the CPU cannot access it.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let from = self.host_range(offset, into.len(), false)?;
         barrier::acquire();
@@ -37,7 +40,10 @@ impl Region {
         Ok(())
     }
 
-    /// Copies a range out into a new vector. That is `OutOfMemory` if the host has no room for it.
+    /// Copies a range out into a new vector.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the host has no room for it, and those of [`read`](Self::read).
     pub fn to_vec(&self, range: impl std::ops::RangeBounds<usize>) -> Result<Vec<u8>> {
         let (offset, len) = resolve(range, self.len())?;
         let from = self.host_range(offset, len, false)?;
@@ -58,6 +64,9 @@ impl Region {
     }
 
     /// Copies bytes in, from `offset` on.
+    ///
+    /// # Errors
+    /// `PermissionDenied` if the region lacks `LOCAL_WRITE`, and those of [`read`](Self::read).
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         let to = self.host_range(offset, from.len(), true)?;
         barrier::release();
@@ -68,6 +77,9 @@ impl Region {
     }
 
     /// Loads the aligned word at `offset`, with acquire ordering.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the word's address is no multiple of 8, and those of [`read`](Self::read).
     pub fn load_u64(&self, offset: usize) -> Result<u64> {
         // Only a relaxed load is allowed on memory that is mapped read-only.
         let value = self.word(offset, false)?.load(Ordering::Relaxed);
@@ -76,6 +88,9 @@ impl Region {
     }
 
     /// Stores the aligned word at `offset`, with release ordering.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the word's address is no multiple of 8, and those of [`write`](Self::write).
     pub fn store_u64(&self, offset: usize, value: u64) -> Result<()> {
         let word = self.word(offset, true)?;
         barrier::release();
@@ -85,12 +100,18 @@ impl Region {
 
     /// Adds to the aligned word at `offset` and returns what it held. This is atomic against
     /// peers' atomics only on a device with [`AtomicCap::GLOBAL`](crate::AtomicCap::GLOBAL).
+    ///
+    /// # Errors
+    /// Those of [`store_u64`](Self::store_u64).
     pub fn fetch_add_u64(&self, offset: usize, amount: u64) -> Result<u64> {
         self.update(offset, |word| word.fetch_add(amount, Ordering::AcqRel))
     }
 
     /// Stores `swap` in the aligned word at `offset` if it holds `compare`, and returns what it
     /// held. It is as atomic as [`fetch_add_u64`](Self::fetch_add_u64).
+    ///
+    /// # Errors
+    /// Those of [`store_u64`](Self::store_u64).
     pub fn compare_swap_u64(&self, offset: usize, compare: u64, swap: u64) -> Result<u64> {
         self.update(offset, |word| {
             let (Ok(old) | Err(old)) =

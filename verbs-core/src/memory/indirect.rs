@@ -30,6 +30,9 @@ pub struct KeyParts {
 
 impl KeyParts {
     /// Starts a key of `pd` that is to give `access`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if `access` has more than rights.
     pub fn new(pd: &Pd, access: Access) -> Result<Self> {
         let (pd, others) = (Arc::clone(pd.core()), access - RIGHTS);
         if !others.is_empty() {
@@ -53,6 +56,10 @@ impl KeyParts {
     }
 
     /// Checks and keeps the region of the key's `index`-th part. Returns the part's address and lkey.
+    ///
+    /// # Errors
+    /// `WrongDomain`, `PermissionDenied` if the region lacks one of the key's rights, and `Unsupported`
+    /// if it is paged on demand or has too many levels.
     pub fn add(&mut self, index: usize, part: RegionSlice<'_>) -> Result<(u64, u32)> {
         let refuse = |kind, why: &str| self.pd.context().error(kind, format!("part {index} {why}"));
         let region = part.region;

@@ -17,6 +17,20 @@ pub(super) const ALIGN: usize = 64;
 /// long as any of its buffers. Taking and returning a buffer never allocates.
 ///
 /// [`ProtectionDomain::alloc_pool`] makes one of fresh host memory.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, b, .. } = pair();
+/// let pool = pd.alloc_pool(16, 4096)?;
+/// while let Some(buf) = pool.get() {
+///     worker.recv(b, buf, 0)?;
+/// }
+/// # worker.post(a, Op::send_inline(b"hello"), 1)?;
+/// # let done = std::iter::repeat_with(|| next_done(&mut worker)).find(|done| done.tag() == 0).unwrap();
+/// // Once a message has been handled, its buffer is posted again. Dropping it would return it to the pool.
+/// worker.recv(b, done.into_buf().unwrap(), 0)?;
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct BufPool(Arc<Pool>);
 
@@ -53,6 +67,10 @@ impl Pool {
 impl BufPool {
     /// Zeroes a block, such as one of huge pages, and cuts it into as many buffers of `size` bytes
     /// as fit. Each starts at a multiple of 64 bytes.
+    ///
+    /// # Errors
+    /// `InvalidInput` if no buffer fits, and `MessageTooLong` for a `size` of 4 GiB or more.
+    /// `MemoryLimit` beyond the locked-memory limit.
     pub fn from_block(
         pd: &(impl ProtectionDomain + ?Sized),
         block: Block,
@@ -128,8 +146,10 @@ impl BufPool {
         lock(&self.0.free).len()
     }
 
-    /// Deregisters now and reports a failure, which dropping does not. It is `Busy` while a clone
-    /// or a buffer is out; the last of them then deregisters it.
+    /// Deregisters now and reports a failure, which dropping does not.
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a buffer is out; the last of them then deregisters it.
     pub fn close(self) -> Result<()> {
         sole_owner(self.0, "pool")?.mr.close()
     }

@@ -25,6 +25,21 @@ use crate::qp::Sge;
 /// last of them is reported.
 ///
 /// [`ProtectionDomain::alloc_region`] makes one of fresh host memory.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, .. } = pair();
+/// // The owner fills a region, and tells a peer how to reach it.
+/// let table = pd.alloc_region(4096, Access::REMOTE_READ)?;
+/// table.write(64, b"value")?;
+/// let remote = table.remote();
+///
+/// // The peer reads it, with no help from the owner's CPU.
+/// worker.post(a, Op::read(pd.alloc_buf(5)?, remote.slice(64..)?), 0)?;
+/// let done = worker.wait(Duration::from_secs(5))?.into_done().unwrap();
+/// assert_eq!(done.data(), b"value");
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[doc(alias = "ibv_mr", alias = "MemoryRegion")]
 #[derive(Clone)]
 pub struct Region(Shared<Core>);
@@ -92,6 +107,10 @@ impl<'fd> DmaBuf<'fd> {
 
 impl Region {
     /// Zeroes and registers a block, such as one of huge pages. `LOCAL_WRITE` is implied.
+    ///
+    /// # Errors
+    /// `MemoryLimit` beyond the locked-memory limit, and `OutOfMemory` if the device has no room for it.
+    /// `Unsupported` or `InvalidInput` for an `access` that the device lacks.
     pub fn from_block(
         pd: &(impl ProtectionDomain + ?Sized),
         mut block: Block,
@@ -106,6 +125,10 @@ impl Region {
 
     /// Registers host memory that something else owns. `owner` is dropped once the memory is
     /// deregistered [everywhere](Self::register_on), which is never if that fails, and never in a forked child.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the range is empty or cannot be pinned, as when it is not mapped, and those of
+    /// [`from_block`](Self::from_block).
     ///
     /// # Safety
     /// Until `owner` is dropped, the `len` bytes at `start` stay mapped and initialised, and are
@@ -127,6 +150,10 @@ impl Region {
     /// Registers memory by an address that the CPU cannot use, such as a GPU's under a peer-memory
     /// driver. The region's copies and atomics give `Unsupported`.
     ///
+    /// # Errors
+    /// Those of [`from_raw`](Self::from_raw). Without a peer-memory driver, a GPU's memory cannot be
+    /// pinned.
+    ///
     /// # Safety
     /// As for [`from_raw`](Self::from_raw).
     pub unsafe fn from_device_address(
@@ -143,6 +170,26 @@ impl Region {
 
     /// Registers part of a dma-buf, whose descriptor may be closed afterwards. The region's copies
     /// and atomics give `Unsupported`.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Rig { pd, .. } = rig("mlx5");
+    /// # // On the simulator, a file stands in for the GPU's dma-buf.
+    /// # let gpu_memory = tempfile::tempfile()?;
+    /// # gpu_memory.set_len(1 << 20)?;
+    /// use rdma_verbs::DmaBuf;
+    /// use std::os::fd::AsFd;
+    ///
+    /// // The descriptor is from the GPU's driver, such as CUDA's cuMemGetHandleForAddressRange.
+    /// let cache = Region::from_dma_buf(&pd, DmaBuf::new(gpu_memory.as_fd(), 0, 1 << 20), Access::REMOTE_WRITE)?;
+    /// assert_eq!(cache.to_vec(..8).unwrap_err().kind(), ErrorKind::Unsupported);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `Unsupported` if the provider or the kernel takes no dma-bufs. `InvalidInput` if the range is
+    /// empty, the kernel refuses the descriptor, or the offset and the iova lie differently in a page.
+    /// `OutOfBounds` if either overflows.
     #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn from_dma_buf(
         pd: &(impl ProtectionDomain + ?Sized),
@@ -288,6 +335,9 @@ impl Region {
     }
 
     /// A range of the region, for a request.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if it is not within the region.
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<RegionSlice<'_>> {
         RegionSlice::from(self).slice(range)
@@ -314,9 +364,12 @@ impl Region {
         }
     }
 
-    /// Deregisters now and reports a failure, which dropping does not. After `Ok`, no peer can
-    /// reach the memory with its key. It is `Busy` while a clone or a request uses the region; the last
-    /// of them then deregisters it. [`try_close`](Self::try_close) hands it back instead.
+    /// Deregisters now and reports a failure, which dropping does not. After `Ok`, no peer can reach the
+    /// memory with its key.
+    ///
+    /// # Errors
+    /// `Busy` while a clone or a request uses the region; the last of them then deregisters it.
+    /// [`try_close`](Self::try_close) hands it back instead.
     #[doc(alias = "ibv_dereg_mr")]
     pub fn close(self) -> Result<()> {
         self.deregister().map(drop)
@@ -419,6 +472,9 @@ impl RegionSlice<'_> {
     }
 
     /// A range of this range.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if it is not within this one.
     #[inline]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (start, len) = resolve(range, self.len)?;
@@ -430,7 +486,10 @@ impl RegionSlice<'_> {
         RemoteRegion::of_region(self.address, self.len, RemoteKey::from_raw(self.region.0.rkey))
     }
 
-    /// The range as the raw tier takes it. That is `MessageTooLong` from 4 GiB on.
+    /// The range as the raw tier takes it.
+    ///
+    /// # Errors
+    /// `MessageTooLong` from 4 GiB on.
     #[inline]
     pub fn sge(&self) -> Result<Sge> {
         let too_long = |_| Error::new(ErrorKind::MessageTooLong, "one SGE must be under 4 GiB");

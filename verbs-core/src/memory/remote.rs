@@ -36,6 +36,19 @@ impl fmt::Debug for RemoteKey {
 ///
 /// The owner gets it from [`Region::remote`](crate::Region::remote) and sends it over. A wrong one
 /// is no danger on this side; the peer's device fails the request.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, .. } = pair();
+/// let inbox = pd.alloc_region(8192, Access::REMOTE_WRITE)?;
+/// let bytes = inbox.remote().to_bytes(); // which travel to the peer
+///
+/// let remote = RemoteRegion::from_bytes(&bytes)?;
+/// worker.post(a, Op::write(pd.buf_from(b"second page")?, remote.slice(4096..)?), 0)?;
+/// # next_done(&mut worker).result()?;
+/// # assert_eq!(inbox.to_vec(4096..4102)?, b"second");
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RemoteRegion {
     address: u64,
@@ -45,6 +58,9 @@ pub struct RemoteRegion {
 
 impl RemoteRegion {
     /// Describes memory that a peer announced in its own format.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if the range passes the end of the address space.
     pub fn new(address: u64, len: usize, key: RemoteKey) -> Result<Self> {
         match address.checked_add(len as u64) {
             Some(_) => Ok(Self { address, len, key }),
@@ -83,6 +99,9 @@ impl RemoteRegion {
     }
 
     /// A range of this range.
+    ///
+    /// # Errors
+    /// `OutOfBounds` if it is not within this one.
     #[inline]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (start, len) = resolve(range, self.len)?;

@@ -70,6 +70,9 @@ pub struct Abilities {
 /// the queue pair. The safe data path relies on all of that.
 pub unsafe trait QpVendor: fmt::Debug + Send + Sync {
     /// Checks the spec against the device, and corrects `abilities`.
+    ///
+    /// # Errors
+    /// `Unsupported` for what the device lacks, and `InvalidInput` for what is beyond its limits.
     fn describe(
         &self,
         context: &Context,
@@ -79,6 +82,9 @@ pub unsafe trait QpVendor: fmt::Debug + Send + Sync {
 
     /// Returns a new queue pair of `context`, for `ibv_destroy_qp`, and leaves what was granted in
     /// `attr.cap`.
+    ///
+    /// # Errors
+    /// The provider's.
     ///
     /// # Safety
     /// `attr` points to live objects of `context`.

@@ -66,6 +66,28 @@ pub enum OpKind {
 /// A failed request has no length, immediate value, sender or stamps. Its buffers keep their
 /// lengths, and those that it was to fill hold unspecified bytes. If its queue could not be
 /// destroyed they are leaked instead, since the device may still use them.
+///
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, b, .. } = pair();
+/// # worker.recv(b, pd.alloc_buf(64)?, 1)?;
+/// # worker.post(a, Op::send_inline(b"hello").with_imm(7), 2)?;
+/// # for _ in 0..2 {
+/// if let Event::Done(mut done) = worker.wait(Duration::from_secs(5))? {
+///     match (done.kind(), done.result()) {
+///         (OpKind::Recv, Ok(())) => {
+///             assert_eq!((done.data(), done.imm()), (&b"hello"[..], Some(7)));
+///             worker.recv(b, done.take_buf().unwrap(), done.tag())?; // the same buffer again
+///         }
+///         (_, Ok(())) => {}
+///         (_, Err(failure)) if failure.is_flushed() => {} // another request has the cause
+///         (_, Err(failure)) => return Err(failure.into()),
+///     }
+/// }
+/// # }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
+#[doc(alias = "ibv_wc")]
 pub struct Done {
     pub(super) tag: u64,
     pub(super) qp: Id,
@@ -79,6 +101,7 @@ pub struct Done {
 
 impl Done {
     /// The tag that the request was posted with.
+    #[doc(alias = "wr_id")]
     #[inline]
     pub fn tag(&self) -> u64 {
         self.tag
@@ -112,6 +135,9 @@ impl Done {
     }
 
     /// How the request ended.
+    ///
+    /// # Errors
+    /// The [`Failure`], with the work completion's status. As an [`Error`] its kind is `RequestFailed`.
     #[inline]
     pub fn result(&self) -> Result<(), Failure> {
         self.outcome.result(self.failed)
@@ -225,6 +251,9 @@ impl Unsolicited {
     }
 
     /// Whether the write arrived well.
+    ///
+    /// # Errors
+    /// As for [`Done::result`].
     pub fn result(&self) -> Result<(), Failure> {
         self.outcome.result(!self.outcome.status.is_success())
     }

@@ -78,8 +78,11 @@ impl<'ring> Message<'ring> {
         !self.notes.contains(Notes::FAILED)
     }
 
-    /// How the receive ended. A message that is longer than the buffers fails it, and on an SRQ so
-    /// does the failure of the queue pair that had taken it.
+    /// How the receive ended.
+    ///
+    /// # Errors
+    /// A [`Failure`] for a message that is longer than the buffers, and on an SRQ if the queue pair that
+    /// had taken the receive has failed.
     #[inline]
     pub fn result(&self) -> Result<(), Failure> {
         self.outcome.result(!self.is_ok())

@@ -142,6 +142,10 @@ impl Worker {
     /// The CQ's capacity bounds the requests that are outstanding on all queues together, so it
     /// cannot overrun. A [`ParentDomain`](crate::ParentDomain) with a thread domain and a
     /// [single-threaded](crate::CqOptions::single_threaded) CQ remove the provider's locks.
+    ///
+    /// # Errors
+    /// `Busy` if the CQ has had a queue pair, or another worker has the thread domain. `WrongDomain` if
+    /// the two are of different contexts. `Unsupported` if the library cannot poll the CQ, as on Gaudi.
     pub fn new(pd: &(impl ProtectionDomain + ?Sized), cq: impl CompletionQueue) -> Result<Self> {
         let (pd, cq) = (pd.as_pd().clone(), Box::new(cq).into_cq());
         let completions = Completions::new(cq.vendor.unsolicited);
@@ -167,7 +171,25 @@ impl Worker {
 
     /// The next event, or `None` if nothing has happened. It never blocks.
     ///
-    /// A failed request is an event. An error means that the completion queue could not be read.
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, .. } = pair();
+    /// # let inbox = pd.alloc_region(8, Access::REMOTE_WRITE)?;
+    /// worker.post(a, Op::write_inline(b"ping", inbox.remote()), 0)?;
+    /// let done = loop {
+    ///     // A poll that finds nothing also flushes.
+    ///     if let Some(Event::Done(done)) = worker.poll()? {
+    ///         break done;
+    ///     }
+    /// };
+    /// done.result()?;
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `Other`, or the kind of the provider's errno, if the completion queue could not be read. A failed
+    /// request is an event, and no error.
+    #[doc(alias = "ibv_poll_cq")]
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Event>> {
         match self.engine.poll() {
@@ -196,6 +218,10 @@ impl Worker {
 
     /// Destroys everything now and reports the first failure, which dropping does not. Outstanding
     /// requests are not reported, and their buffers return to their pools.
+    ///
+    /// # Errors
+    /// Those [of any verb](crate::Error#errors-of-any-verb). What the device may still use is leaked
+    /// then.
     pub fn close(self) -> Result<()> {
         let mut engine = self.engine.take_for("closing a Worker")?;
         let earlier = engine.handler_mut().late_failure.take();

@@ -233,15 +233,20 @@ source!([A: Registered, B: Registered, C: Registered] (A, B, C) {
 /// A [`Buf`] moves into the request and comes back with its [`Done`](crate::Done). A [`Region`] is
 /// borrowed only for the post, and stays registered until the request is reported.
 ///
-/// ```no_run
-/// # use verbs_core::prelude::*;
-/// # fn example(worker: &mut Worker, qp: QpId, header: Buf, pages: &Region, far: RemoteRegion)
-/// # -> verbs_core::Result<()> {
-/// worker.post(qp, Op::write(pages.slice(..4096)?, far.slice(8192..)?), 1)?;
-/// worker.post(qp, Op::send((header, pages.slice(4096..5000)?)), 2)?; // gathered
-/// worker.post(qp, Op::send_inline(b"done").with_imm(7), 3)?;
-/// # Ok(()) }
 /// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, b, .. } = pair();
+/// # let (header, pages) = (pd.buf_from(b"head")?, pd.alloc_region(8192, Access::empty())?);
+/// # let theirs = pd.alloc_region(16384, Access::REMOTE_WRITE)?;
+/// # let far = theirs.remote();
+/// # for _ in 0..2 { worker.recv(b, pd.alloc_buf(4096)?, 0)?; }
+/// worker.post(a, Op::write(pages.slice(..4096)?, far.slice(8192..)?), 1)?;
+/// worker.post(a, Op::send((header, pages.slice(4096..5000)?)), 2)?; // gathered
+/// worker.post(a, Op::send_inline(b"done").with_imm(7), 3)?;
+/// # for _ in 0..5 { next_done(&mut worker).result()?; }
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
+#[doc(alias = "ibv_send_wr")]
 #[derive(Debug)]
 #[must_use = "an operation does nothing until it is posted"]
 pub struct Op<L> {
@@ -349,6 +354,7 @@ impl<L> Op<L> {
 
     /// Adds an immediate value to a send or a write, which the peer gets with a receive. So such a
     /// write uses up a receive, though not its buffer. A read or an atomic with one is refused.
+    #[doc(alias = "IBV_WR_SEND_WITH_IMM", alias = "IBV_WR_RDMA_WRITE_WITH_IMM")]
     #[inline(always)]
     pub fn with_imm(mut self, imm: u32) -> Self {
         self.request.opcode = self.request.opcode.with_imm().unwrap_or(self.request.opcode);
@@ -365,6 +371,7 @@ impl<L> Op<L> {
     }
 
     /// Starts it only when the queue pair's earlier reads and atomics have finished. RC and DC only.
+    #[doc(alias = "IBV_SEND_FENCE")]
     #[inline(always)]
     pub fn fenced(mut self) -> Self {
         self.request.fence = true;
@@ -386,12 +393,14 @@ impl<L> Op<L> {
 
 impl<L: Source> Op<L> {
     /// Sends `from` to the peer's next receive.
+    #[doc(alias = "IBV_WR_SEND")]
     #[inline(always)]
     pub fn send(from: L) -> Self {
         Self::new(Opcode::Send, from, None, None)
     }
 
     /// Writes `from` to the start of `to`, which must be at least as long.
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
     #[inline(always)]
     pub fn write(from: L, to: RemoteRegion) -> Self {
         Self::new(Opcode::Write, from, Some(to), None)
@@ -401,6 +410,7 @@ impl<L: Source> Op<L> {
 impl<'a> Op<Inline<'a>> {
     /// Sends a copy of `bytes`, up to the queue pair's [`max_inline`](crate::QpCaps::max_inline).
     /// No bytes at all work on any queue pair.
+    #[doc(alias = "IBV_SEND_INLINE")]
     #[inline(always)]
     pub fn send_inline(bytes: &'a [u8]) -> Self {
         Self::send(Inline(bytes))
@@ -417,6 +427,7 @@ impl<L: Sink> Op<L> {
     /// Fills `into` from the start of `from`, which must be at least as long.
     ///
     /// On an iWARP NIC `into` must be in regions with `REMOTE_WRITE`, so it cannot be a `Buf`.
+    #[doc(alias = "IBV_WR_RDMA_READ")]
     #[inline(always)]
     pub fn read(into: L, from: RemoteRegion) -> Self {
         Self::new(Opcode::Read, into, Some(from), None)
@@ -424,6 +435,7 @@ impl<L: Sink> Op<L> {
 
     /// Stores `swap` in the aligned word at the start of `word` if that holds `compare`. `old` is
     /// one SGE of 8 bytes, and gets what the word held.
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     #[inline(always)]
     pub fn compare_swap(old: L, word: RemoteRegion, compare: u64, swap: u64) -> Self {
         Self::new(Opcode::CompareSwap, old, Some(word), Some([compare, swap]))
@@ -431,6 +443,19 @@ impl<L: Sink> Op<L> {
 
     /// Adds `amount` to the aligned word at the start of `word`. `old` is one SGE of 8 bytes, and
     /// gets what the word held.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, .. } = pair();
+    /// let counter = pd.alloc_region(8, Access::REMOTE_ATOMIC)?;
+    /// counter.store_u64(0, 40)?;
+    /// worker.post(a, Op::fetch_add(pd.alloc_buf(8)?, counter.remote(), 2), 0)?;
+    ///
+    /// let done = worker.wait(Duration::from_secs(5))?.into_done().unwrap();
+    /// assert_eq!((done.data(), counter.load_u64(0)?), (&40u64.to_ne_bytes()[..], 42));
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     #[inline(always)]
     pub fn fetch_add(old: L, word: RemoteRegion, amount: u64) -> Self {
         Self::new(Opcode::FetchAdd, old, Some(word), Some([amount, 0]))

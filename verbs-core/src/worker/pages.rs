@@ -14,16 +14,22 @@ use crate::memory::{RegionSlice, RemoteRegion};
 /// The n-th page of the local list is paired with the n-th of the remote one. Pages may land in any
 /// order, so it is unspecified which stays if two have the same destination.
 ///
-/// ```no_run
-/// # use verbs_core::{PageList, Pages, prelude::*};
-/// # fn example(worker: &mut Worker, qp: QpId, cache: &Region, far: RemoteRegion)
-/// # -> verbs_core::Result<()> {
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, b, .. } = pair();
+/// # let cache = pd.alloc_region(100 * 4096, Access::LOCAL_WRITE)?;
+/// # let theirs = pd.alloc_region(100 * 4096, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+/// # let far = theirs.remote();
+/// # worker.recv(b, pd.alloc_buf(8)?, 0)?;
+/// use rdma_verbs::{PageList, Pages};
+///
 /// // Pages 7, 2 and 9 of the cache become the peer's pages 0, 1 and 2. Then it gets the value 5.
-/// worker.post_pages(qp, Pages::write(cache, far, 4096, vec![7, 2, 9], 0..3).with_imm(5), 1)?;
+/// worker.post_pages(a, Pages::write(&cache, far, 4096, vec![7, 2, 9], 0..3).with_imm(5), 1)?;
 /// // The first 256 bytes of each of the peer's first 100 pages, side by side.
 /// let heads = PageList::from(0..100).stride(4096);
-/// worker.post_pages(qp, Pages::read(cache, far, 256, 0..100, heads), 2)?;
-/// # Ok(()) }
+/// worker.post_pages(a, Pages::read(&cache, far, 256, 0..100, heads), 2)?;
+/// # for _ in 0..3 { next_done(&mut worker).result()?; }
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 #[derive(Debug)]
 #[must_use = "a request does nothing until it is posted"]

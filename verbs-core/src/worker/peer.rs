@@ -13,20 +13,43 @@ impl Worker {
     /// Adds a peer that requests can name with [`Op::to`](crate::Op::to). The path to it follows
     /// the spec of `qp`; the worker's other queue pairs of that transport and port can use it too.
     ///
-    /// A peer keeps its path, as a connection does. Add it again after its LID has changed, or the
-    /// local address has left its slot.
+    /// A peer keeps its path, as a connection does. Add it again after its LID has changed, or the local
+    /// address has left its slot. [`Ud`](crate::Ud) has an example.
+    ///
+    /// # Errors
+    /// `InvalidInput` on RC and UC, and for an endpoint of another transport. `Unreachable` if there is
+    /// no way to it, and `UnknownId`.
+    #[doc(alias = "ibv_create_ah")]
     pub fn add_peer(&mut self, qp: QpId, endpoint: &Endpoint) -> Result<PeerId> {
         let (id, origin, _) = self.new_peer(qp, endpoint)?;
         self.peers.insert(id, origin);
         Ok(id)
     }
 
-    /// The peer that a datagram came from, which is added if it is not known. An added peer is
-    /// taken to have the Q_Key of the queue pair that received the datagram. If that has a
-    /// [random one](crate::QpSpec::random_qkey), a peer that is not known is `NoDestination`.
+    /// The peer that a datagram came from, which is added if it is not known. An added peer is taken to
+    /// have the Q_Key of the queue pair that received the datagram.
     ///
     /// A known peer is added anew, under another id, if it has a new LID or the local GID has moved.
     /// The earlier id stays until it is removed.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, b, .. } = pair_on("mlx5", Ud::new());
+    /// # worker.recv(b, pd.alloc_buf(64)?, 1)?;
+    /// # worker.post(a, Op::send_inline(b"ping"), 2)?;
+    /// # let received = std::iter::repeat_with(|| next_done(&mut worker)).find(|done| done.tag() == 1).unwrap();
+    /// if let Some(sender) = received.sender() {
+    ///     let client = worker.reply_to(&sender)?;
+    ///     worker.post(b, Op::send_inline(b"pong").to(client), 0)?;
+    /// }
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `NoDestination` for a peer that is not known, if the queue pair has a
+    /// [random Q_Key](crate::QpSpec::random_qkey), or on EFA if the CQ gives no source GIDs. Otherwise
+    /// those of [`add_peer`](Self::add_peer).
+    #[doc(alias = "ibv_create_ah_from_wc")]
     pub fn reply_to(&mut self, sender: &Sender) -> Result<PeerId> {
         let gid = match sender.gid {
             None if self.context().quirks().names_senders_by_ah => {
@@ -54,6 +77,10 @@ impl Worker {
     }
 
     /// Removes a peer. Its outstanding requests go on, and its address handle lasts as long.
+    ///
+    /// # Errors
+    /// `UnknownId` if it has been removed already, or is another worker's.
+    #[doc(alias = "ibv_destroy_ah")]
     pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
         if !self.peers.remove(peer) {
             return Err(unknown("peer"));

@@ -16,6 +16,29 @@ impl Worker {
     /// capacity, and their lengths are set to what arrived. On UD that is the payload alone.
     ///
     /// A queue pair takes receives from its creation on. Post them before the peer sends.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, b, .. } = pair();
+    /// worker.recv(b, pd.alloc_buf(4096)?, 1)?;
+    /// # worker.post(a, Op::send_inline(b"hello"), 2)?;
+    /// loop {
+    ///     if let Event::Done(done) = worker.wait(Duration::from_secs(5))? && done.tag() == 1 {
+    ///         assert_eq!(done.data(), b"hello");
+    ///         break;
+    ///     }
+    /// }
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A refused receive has had no effect, and its buffers are in the error.
+    /// - `QueueFull` if the receive queue or the CQ has no room. It is `OutOfMemory` if receives hold
+    ///   all of the CQ.
+    /// - `QpFailed`, `UnknownId`, and `InvalidState` if the queue has a ring.
+    /// - `InvalidInput` without a buffer, and if the queue pair has no receive queue of its own.
+    /// - `TooManySges`, and `WrongDomain` for another domain's buffers.
+    #[doc(alias = "ibv_post_recv", alias = "ibv_post_srq_recv")]
     #[inline(always)]
     pub fn recv(
         &mut self,

@@ -16,18 +16,23 @@ use crate::error::{Error, ErrorKind, Result};
 /// [`Event::Messages`](crate::Event::Messages). A message borrows the ring and not the worker, so it
 /// can be answered from where it is read:
 ///
-/// ```no_run
-/// # use verbs_core::{RingOptions, prelude::*};
-/// # fn echo(worker: &mut Worker, qp: QpId) -> verbs_core::Result<()> {
-/// let mut ring = worker.create_ring(qp, RingOptions::new(64))?;
+/// ```
+/// # use verbs_doctest::*;
+/// # let Pair { pd, mut worker, a, b, .. } = pair();
+/// use rdma_verbs::RingOptions;
+///
+/// let mut ring = worker.create_ring(b, RingOptions::new(64))?;
+/// # worker.recv(a, pd.alloc_buf(64)?, 1)?;
+/// # worker.post(a, Op::send_inline(b"hello"), 2)?;
 /// loop {
-///     worker.wait(std::time::Duration::from_secs(1))?;
-///     while worker.has_room(qp) && let Some(message) = ring.next(worker)? {
+///     let event = worker.wait(Duration::from_secs(5))?;
+/// #   if let Event::Done(echo) = event && echo.tag() == 1 { assert_eq!(echo.data(), b"hello"); break; }
+///     while worker.has_room(b) && let Some(message) = ring.next(&mut worker)? {
 ///         message.result()?;
-///         worker.post(qp, Op::send_inline(message.data()), 0)?;
+///         worker.post(b, Op::send_inline(message.data()), 0)?;
 ///     }
 /// }
-/// # }
+/// # Ok::<(), rdma_verbs::Error>(())
 /// ```
 ///
 /// A message that is not read holds its receive. So a slow reader makes an RC or SRD sender wait, and
@@ -50,7 +55,13 @@ impl Worker {
     /// takes no others from then on.
     ///
     /// The ring holds one entry of the CQ for each receive until the queue is closed, so no other
-    /// request can take its room. It is `OutOfMemory` if the CQ has too few free.
+    /// request can take its room.
+    ///
+    /// # Errors
+    /// `OutOfMemory` if the CQ has too few free entries, and `MemoryLimit` if the buffers cannot be
+    /// registered. `Busy` if the queue has receives, and `InvalidState` if it has a ring. `InvalidInput`
+    /// for a depth beyond the queue's, buffers of over 1 GiB, or a queue pair without a receive queue of
+    /// its own. `QpFailed` and `UnknownId`.
     pub fn create_ring(&mut self, queue: impl RecvQueue, options: RingOptions) -> Result<RecvRing> {
         let made = self.engine.create_ring(queue.id(), &options);
         made.map(RecvRing).map_err(|fault| self.explain_ring(queue.id(), fault))
@@ -85,8 +96,9 @@ impl RecvRing {
     /// The receives of earlier messages are posted again, many with one doorbell: whenever half of the
     /// ring has been read, and by the call that returns `None`. So read until then.
     ///
-    /// Once the queue has failed or is closed, the messages that had arrived are still given, and
-    /// after them the error `QpFailed`.
+    /// # Errors
+    /// `QpFailed` once the queue has failed or is closed, and the messages that had arrived have been
+    /// given. `UnknownId` for another worker.
     #[inline(always)]
     pub fn next(&mut self, worker: &mut Worker) -> Result<Option<Message<'_>>> {
         if self.0.is_exhausted() {

@@ -11,8 +11,36 @@ impl Worker {
     /// [`flush`](Self::flush) at the latest, and is reported by exactly one [`Done`](crate::Done) that
     /// carries `tag`.
     ///
-    /// A refused request has had no effect, and its buffers are in the error. Only
-    /// [`QueueFull`](crate::ErrorKind::QueueFull) is worth retrying, after a poll.
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, .. } = pair();
+    /// # let inbox = pd.alloc_region(4096, Access::REMOTE_WRITE)?;
+    /// for tag in 0..1000 {
+    ///     while !worker.has_room(a) {
+    ///         if let Event::Done(done) = worker.wait(Duration::from_secs(5))? {
+    ///             done.result()?;
+    ///         }
+    ///     }
+    ///     worker.post(a, Op::write(pd.buf_from(b"data")?, inbox.remote()), tag)?;
+    /// }
+    /// worker.flush();
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A refused request has had no effect, and its buffers are in the error. Only the first kind is
+    /// worth retrying, after a poll.
+    /// - `QueueFull` if the send queue or the CQ has no room. It is `OutOfMemory` if receives hold all
+    ///   of the CQ.
+    /// - `QpFailed`, `InvalidState` before the queue pair is connected, `NoDestination` if it needs a
+    ///   peer, and `UnknownId` for a queue pair or a peer that is closed or another worker's.
+    /// - `TooManySges`, `InlineTooLong` or `MessageTooLong` beyond
+    ///   [the queue pair's limits](Self::qp_caps), and `OutOfBounds` if the remote range is too short.
+    /// - `WrongDomain` for another domain's memory, and `PermissionDenied` for a read into memory that
+    ///   the device may not write.
+    /// - `Unsupported` for an operation or an option that the queue pair lacks, and `InvalidInput` for
+    ///   one that makes no sense, such as an atomic that is not 8 aligned bytes.
+    #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post<L: Source>(&mut self, qp: QpId, op: Op<L>, tag: u64) -> Result<(), Refused> {
         match self.engine.stage::<true, L>(qp.0, op, tag) {
@@ -55,7 +83,12 @@ impl Worker {
     /// rest as room comes, and until they have, `qp` has no [room](Self::has_room) for other requests.
     /// Other queue pairs go on meanwhile.
     ///
-    /// A refused request has moved no page.
+    /// [`Pages`] has an example.
+    ///
+    /// # Errors
+    /// A refused request has moved no page. `OutOfBounds` if a page is not within its range, and
+    /// `InvalidInput` if the lists differ in length or a page has no bytes. Otherwise those of
+    /// [`post`](Self::post).
     pub fn post_pages(&mut self, qp: QpId, pages: Pages<'_>, tag: u64) -> Result<(), Refused> {
         if let Some(empty) = pages.as_empty() {
             return self.post_any(qp, empty, tag).inspect(|()| self.flush());
@@ -68,6 +101,7 @@ impl Worker {
     /// does this too whenever it has run out of events.
     ///
     /// If the provider fails, so does that queue pair, and its requests are reported as failed.
+    #[doc(alias = "ibv_wr_complete")]
     #[inline]
     pub fn flush(&mut self) {
         self.engine.flush();

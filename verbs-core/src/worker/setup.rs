@@ -17,6 +17,14 @@ impl Worker {
     /// Creates a queue pair from [`Rc`](crate::Rc), [`Uc`](crate::Uc), [`Ud`](crate::Ud) or a
     /// provider's spec. It takes receives at once. RC and UC send once they are
     /// [connected](Self::connect); the others can send to any [peer](Self::add_peer).
+    ///
+    /// # Errors
+    /// `UnknownId` if the spec's SRQ is not this worker's. `InvalidInput` unless that SRQ is
+    /// [for UD](SrqOptions::for_ud) exactly if the spec is. Otherwise those of
+    /// [`QpBuilder::build_unchecked`](crate::QpBuilder::build_unchecked) and [`Qp::start`]: above all
+    /// `Unsupported` for a transport that the device lacks, and `InvalidInput` for a value beyond its
+    /// limits.
+    #[doc(alias = "ibv_create_qp", alias = "ibv_create_qp_ex")]
     pub fn create_qp(&mut self, spec: impl Into<QpSpec>) -> Result<QpId> {
         let id = self.engine.create_qp(spec.into())?;
         let qp = self.qp(QpId(id))?;
@@ -31,7 +39,13 @@ impl Worker {
         Ok(QpId(id))
     }
 
-    /// Creates a shared receive queue, for specs to name with their `srq`.
+    /// Creates a shared receive queue, for specs to name with their `srq`. [`SrqOptions`] has an
+    /// example.
+    ///
+    /// # Errors
+    /// `Unsupported` if the device has no SRQs, as on EFA. `InvalidInput` if the depth or the SGE count
+    /// is 0 or beyond the device's limit.
+    #[doc(alias = "ibv_create_srq")]
     pub fn create_srq(&mut self, options: &SrqOptions) -> Result<SrqId> {
         let id = self.engine.create_srq(options)?;
         let state = QueueState::new(self.srq(SrqId(id))?.id(), None, self.context().name());
@@ -45,6 +59,22 @@ impl Worker {
     /// It blocks while the device flushes, on an SRQ until the last-WQE event, and gives up on that
     /// after 100 ms without progress. If the destroy fails, the id is closed and the requests are
     /// reported all the same, but their buffers and regions are leaked.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, b, .. } = pair();
+    /// worker.recv(b, pd.alloc_buf(64)?, 7)?;
+    /// worker.close_qp(b)?;
+    ///
+    /// let done = worker.wait(Duration::from_secs(5))?.into_done().unwrap();
+    /// assert!(done.tag() == 7 && done.result().is_err_and(|failure| failure.is_flushed()));
+    /// assert!(done.into_buf().is_some()); // the buffer is yours again
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `UnknownId` if it is closed already, or is another worker's. Any other error is the destroy's.
+    #[doc(alias = "ibv_destroy_qp")]
     pub fn close_qp(&mut self, qp: QpId) -> Result<()> {
         self.engine.origin().require_here("closing a QP")?;
         self.queue(qp.0, "QP")?;
@@ -78,8 +108,13 @@ impl Worker {
         Ok(())
     }
 
-    /// Closes `srq`, which is `Busy` while a queue pair uses it. It waits for those that are
-    /// [stopped](Self::stop_qp). Its receives are reported by the next polls, as flushed.
+    /// Closes `srq`. It waits for those that are [stopped](Self::stop_qp). Its receives are reported by
+    /// the next polls, as flushed.
+    ///
+    /// # Errors
+    /// `Busy` while a queue pair uses it, and `UnknownId` if it is closed already or is another
+    /// worker's.
+    #[doc(alias = "ibv_destroy_srq")]
     pub fn close_srq(&mut self, srq: SrqId) -> Result<()> {
         self.engine.origin().require_here("closing an SRQ")?;
         self.queue(srq.0, "SRQ")?;
@@ -87,14 +122,23 @@ impl Worker {
     }
 
     /// What a peer needs to reach `qp`.
+    ///
+    /// # Errors
+    /// `UnknownId`, `QpFailed` if a failure has destroyed the queue pair, and those of [`Qp::endpoint`].
     pub fn endpoint(&self, qp: QpId) -> Result<Endpoint> {
         self.qp(qp)?.endpoint()
     }
 
     /// Connects `qp` to `peer`, who does the same with this side's [`endpoint`](Self::endpoint).
     ///
-    /// On UD, SRD and DC this only sets where requests go that name no peer, so that one program
-    /// can serve every transport. A queue pair is connected once; to start over, create another.
+    /// On UD, SRD and DC this only sets where requests go that name no peer, so that one program can
+    /// serve every transport. A queue pair is connected once; to start over, create another.
+    /// [`Endpoint`] has an example.
+    ///
+    /// # Errors
+    /// `InvalidState` if it has been connected before, and `UnknownId`. `InvalidInput` for an endpoint
+    /// of another transport, `Unreachable` if there is no way to it, and the others of [`Qp::connect`].
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect(&mut self, qp: QpId, peer: &Endpoint) -> Result<()> {
         let queue = self.qp(qp)?;
         if !queue.caps().transport.is_connected() {
@@ -123,11 +167,18 @@ impl Worker {
     }
 
     /// What `qp` can do, and its limits.
+    ///
+    /// # Errors
+    /// `UnknownId` if it is closed, or is another worker's.
     pub fn qp_caps(&self, qp: QpId) -> Result<QpCaps> {
         self.queue(qp.0, "QP")?.limits().caps.ok_or_else(|| unknown("QP"))
     }
 
     /// The attributes of `qp`, as the device has them now.
+    ///
+    /// # Errors
+    /// `UnknownId`, and `QpFailed` if a failure has destroyed the queue pair.
+    #[doc(alias = "ibv_query_qp")]
     pub fn query_qp(&self, qp: QpId) -> Result<QpAttr> {
         self.qp(qp)?.query()
     }
@@ -156,6 +207,19 @@ impl Worker {
     /// The error names the device, the queue pair and its peer's address.
     ///
     /// A failed queue pair refuses requests. [Close](Self::close_qp) it and create another.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { pd, mut worker, a, .. } = pair();
+    /// let read_only = pd.alloc_region(64, Access::REMOTE_READ)?;
+    /// worker.post(a, Op::write_inline(b"refused", read_only.remote()), 0)?;
+    /// assert!(worker.wait(Duration::from_secs(5))?.into_done().unwrap().result().is_err());
+    ///
+    /// println!("{}", worker.qp_error(a).unwrap());
+    /// assert_eq!(worker.post(a, Op::send_inline(b"more"), 1).unwrap_err().kind(), ErrorKind::QpFailed);
+    /// worker.close_qp(a)?;
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
     pub fn qp_error(&self, qp: QpId) -> Option<&Error> {
         self.queue_error(qp.0)
     }
@@ -183,6 +247,10 @@ impl Worker {
     }
 
     /// As [`Srq::arm_limit`](crate::Srq::arm_limit).
+    ///
+    /// # Errors
+    /// `UnknownId`, and `InvalidInput` if the limit exceeds the queue's depth.
+    #[doc(alias = "ibv_modify_srq")]
     pub fn arm_srq_limit(&self, srq: SrqId, limit: u32) -> Result<()> {
         self.srq(srq)?.arm_limit(limit)
     }
@@ -203,12 +271,18 @@ impl Worker {
 
     /// The `struct ibv_qp *`, valid until the queue pair fails or is closed. Posting to it or
     /// resetting it would break the worker's accounts.
+    ///
+    /// # Errors
+    /// `UnknownId`, and `QpFailed` if a failure has destroyed the queue pair.
     pub fn qp_as_raw(&self, qp: QpId) -> Result<*mut c_void> {
         self.qp(qp).map(Qp::as_raw)
     }
 
     /// The `struct ibv_srq *`, valid until the SRQ is closed. Posting to it would break the
     /// worker's accounts.
+    ///
+    /// # Errors
+    /// `UnknownId`, and `QpFailed` if a failure has destroyed the SRQ.
     pub fn srq_as_raw(&self, srq: SrqId) -> Result<*mut c_void> {
         self.srq(srq).map(|srq| srq.as_raw())
     }

@@ -13,11 +13,27 @@ use crate::sys::bell::Bell;
 use crate::sys::fd::{self, Deadline, Naps};
 
 impl Worker {
-    /// Flushes, and sleeps until the next event. After `timeout` it fails with
-    /// [`TimedOut`](crate::ErrorKind::TimedOut), which leaves all requests as they are.
+    /// Flushes, and sleeps until the next event.
     ///
     /// It sleeps on the CQ's channel. If the CQ has none, or shares it with other CQs, it polls
     /// between naps of up to a millisecond.
+    ///
+    /// ```
+    /// # use verbs_doctest::*;
+    /// # let Pair { mut worker, .. } = pair();
+    /// match worker.wait(Duration::from_millis(10)) {
+    ///     Ok(Event::Done(done)) => println!("request {} has ended: {:?}", done.tag(), done.result()),
+    ///     Ok(other) => println!("{other:?}"),
+    ///     Err(error) if error.kind() == ErrorKind::TimedOut => println!("nothing yet"),
+    ///     Err(error) => return Err(error),
+    /// }
+    /// # Ok::<(), rdma_verbs::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `TimedOut` after `timeout`, which leaves all requests as they are. `DeviceGone` if the device has
+    /// been removed and the CQ has a channel to say so. Those of [`poll`](Self::poll).
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn wait(&mut self, timeout: Duration) -> Result<Event> {
         self.flush();
         if let Some(event) = self.poll_or_wake()? {
@@ -71,6 +87,10 @@ impl Worker {
     /// [stopped](Self::stop_qp) queue pair is still being flushed: poll.
     ///
     /// It takes the channel's old events, unless other CQs share the channel; then that is up to you.
+    ///
+    /// # Errors
+    /// `InvalidState` if the CQ has no channel, and `DeviceGone` if the device has been removed.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self) -> Result<bool> {
         self.flush();
         self.await_failed_posts();

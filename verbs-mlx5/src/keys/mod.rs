@@ -157,6 +157,9 @@ impl KeyMaker {
     }
 
     /// Destroys the maker's queues now and reports a failure, which dropping does not. Its keys live on.
+    ///
+    /// # Errors
+    /// Those [of any verb](verbs_core::Error#errors-of-any-verb).
     pub fn close(self) -> Result<()> {
         let queue = self.queue.into_inner().unwrap_or_else(PoisonError::into_inner);
         queue.map_or(Ok(()), Queue::close)

@@ -38,9 +38,15 @@ pub unsafe trait DataPath: Send + 'static {
     fn completes_in_order(&self) -> bool;
 
     /// Takes over a queue pair of this CQ that has had no request, and is on `srq`, if any.
+    ///
+    /// # Errors
+    /// `Unsupported` if the path cannot drive it.
     unsafe fn attach_qp(&mut self, qp: &Qp, srq: Option<QueueHandle>) -> Result<QueueHandle>;
 
     /// Takes over an SRQ that has had no request.
+    ///
+    /// # Errors
+    /// `Unsupported` if the path cannot drive it.
     unsafe fn attach_srq(&mut self, srq: &Srq) -> Result<QueueHandle>;
 
     /// Forgets a queue that is destroyed, and that no attached queue pair is on.
@@ -52,6 +58,9 @@ pub unsafe trait DataPath: Send + 'static {
     }
 
     /// What requests to a new peer will need. Its address handle is a live one of this device.
+    ///
+    /// # Errors
+    /// If the provider cannot describe the address handle.
     unsafe fn address(&self, peer: &Destination) -> Result<PeerWords>;
 
     /// Posts a receive, for whose SGEs the queue has room.

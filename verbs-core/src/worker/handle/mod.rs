@@ -31,6 +31,8 @@ use state::Shared;
 /// A [`Worker`] that any number of tokio tasks post to, each awaiting its own [`Done`]. Clones share the
 /// one worker, which [`Worker::spawn`] has given a task of its own.
 ///
+/// **Needs the feature `tokio`.**
+///
 /// ```
 /// # use verbs_doctest::*;
 /// # let Pair { pd, worker, a, b, .. } = pair();
@@ -75,6 +77,8 @@ impl Drop for Owner {
 impl Worker {
     /// Hands the worker to a new task of the current tokio runtime, which sleeps while there is nothing to
     /// do. Requests that are outstanding are reported by [`WorkerHandle::next_event`].
+    ///
+    /// **Needs the feature `tokio`.**
     ///
     /// # Panics
     /// Outside a runtime. That needs its I/O and time drivers too, or the task ends at its first sleep.
