@@ -11,9 +11,11 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use verbs_core::provider::{self, ContextExt, ErrorExt, Handle, KeyParts, Origin, lock};
-use verbs_core::{Access, Context, ErrorKind, Pd, ProtectionDomain, Region, RegionSlice, Result};
+use verbs_core::{
+    Access, Context, Error, ErrorKind, Pd, ProtectionDomain, Region, RegionSlice, Result,
+};
 
-use crate::sys;
+use crate::{devx, sys};
 use layout::Layout;
 pub use layout::Strided;
 use queue::Queue;
@@ -227,21 +229,21 @@ impl KeyMaker {
 /// Keys are DEVX objects. libmlx5 does not say whether it was granted DEVX, but without that the kernel
 /// refuses even the command that does nothing.
 fn require_devx(context: &Context) -> Result<()> {
-    const NOP: u32 = 0x80d;
-    let send = sys::functions_for(context.device())?.mlx5dv_devx_general_cmd.get()?;
-    let (input, mut output) = ([(NOP << 16).to_be(), 0, 0, 0], [0_u32; 4]);
-    // SAFETY: the context is a live mlx5 one, and both locals have 16 bytes.
-    let answer = context.status("mlx5dv_devx_general_cmd", || unsafe {
-        send(context.as_raw().cast(), input.as_ptr().cast(), 16, output.as_mut_ptr().cast(), 16)
-    });
-    answer.or_else(|error| match (error.errno(), error.kind()) {
+    const NOP: u16 = 0x80d;
+    sys::functions_for(context.device())?;
+    let input = (u128::from(NOP) << 112).to_be_bytes();
+    // SAFETY: the command names no object and no memory.
+    let Err(failure) = (unsafe { devx::general_command(context, &input, &mut [0; 16]) }) else {
+        return Ok(());
+    };
+    match (failure.status(), failure.kind()) {
         // The firmware has answered.
-        (Some(libc::EREMOTEIO), _) => Ok(()),
-        (_, ErrorKind::InvalidInput | ErrorKind::Unsupported) => Err(error
+        (Some(_), _) => Ok(()),
+        (None, ErrorKind::InvalidInput | ErrorKind::Unsupported) => Err(Error::from(failure)
             .with_kind(ErrorKind::Unsupported)
             .because("indirect keys need DEVX, which this context was not granted")),
-        _ => Err(error),
-    })
+        (None, _) => Err(failure.into()),
+    }
 }
 
 impl fmt::Debug for KeyMaker {

@@ -57,6 +57,20 @@ fn a_key_has_no_registration_and_holds_those_below_it(env: &Env) -> Result {
     Ok(())
 }
 
+test!(on_demand_paging_and_keys_do_not_mix, Mlx5, OnDemandPaging);
+fn on_demand_paging_and_keys_do_not_mix(env: &Env) -> Result {
+    let pd = env.open()?.alloc_pd()?;
+    let (maker, paged) = (KeyMaker::new(&pd)?, pd.alloc_region(8, Access::ON_DEMAND)?);
+    refused(maker.list([&paged], Access::empty()), ErrorKind::Unsupported, &["paged on demand"]);
+    let key = maker.list(&regions(&pd, [8])?, READ_WRITE)?;
+    refused(
+        key.prefetch(.., rdma_verbs::Prefetch::Read),
+        ErrorKind::Unsupported,
+        &["indirect key"],
+    );
+    Ok(())
+}
+
 test!(a_key_stays_within_one_domain, Mlx5);
 fn a_key_stays_within_one_domain(env: &Env) -> Result {
     let (Pair { mut worker, pd, a, .. }, maker) = pair_and_maker(env)?;

@@ -4,7 +4,7 @@ use super::{GIB, gpu, joined, pair_and_maker, regions};
 use crate::fixture::*;
 use crate::harness::{Env, Link, Result, peer, test};
 use crate::worker::pages::{moved, shuffled};
-use rdma_verbs::mlx5::{KeyMaker, Strided};
+use rdma_verbs::mlx5::{KeyMaker, Mlx5QpSpec, QpFlags, Strided};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Pages, WcStatus};
 use std::os::unix::fs::FileExt;
@@ -80,6 +80,27 @@ fn small_reads_and_atomics_land_in_a_key_without_the_cpu(env: &Env) -> Result {
     worker.post(a, Op::fetch_add(key.slice(..8)?, far.remote().slice(8..16)?, 1).signaled(), 1)?;
     worker.successes::<1>()?;
     assert_eq!(joined(&parts)?[..8], pattern(7, 32)[8..16]);
+    Ok(())
+}
+
+test!(a_key_takes_receives_only_where_the_device_places_every_message, Mlx5);
+fn a_key_takes_receives_only_where_the_device_places_every_message(env: &Env) -> Result {
+    let (Pair { mut worker, pd, b: usual, .. }, maker) = pair_and_maker(env)?;
+    let parts = regions(&pd, [3, 40, 500])?;
+    let key = maker.list(&parts, Access::LOCAL_WRITE)?;
+    refused(worker.recv_into(usual, &key, 0), ErrorKind::Unsupported, &["DISABLE_SCATTER_TO_CQE"]);
+
+    let placing = on_port(env, Mlx5QpSpec::rc().flags(QpFlags::DISABLE_SCATTER_TO_CQE));
+    let (a, b) = connect(&mut worker, reliable(env), placing)?;
+    // The first fits in a CQE, and so does its receive.
+    for (len, room) in [(8, 8), (32, 543), (543, 543)] {
+        let mut expected = joined(&parts)?;
+        expected[..len].copy_from_slice(&pattern(len as u64, len));
+        worker.recv_into(b, key.slice(..room)?, 0)?;
+        worker.post(a, Op::send(pd.buf_from(&expected[..len])?), 1)?;
+        assert_eq!(worker.successes::<2>()?[0].len(), len);
+        assert_same(&joined(&parts)?, &expected);
+    }
     Ok(())
 }
 
