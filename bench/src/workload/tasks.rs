@@ -5,10 +5,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use std::time::Duration;
+
 use rdma_verbs::WorkerHandle;
 use rdma_verbs::prelude::*;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::loops::{self, far_page, page};
 use crate::rounds::{FAILED, Pause, Run};
@@ -43,6 +46,8 @@ pub fn spawn(rig: loops::Rig) -> std::io::Result<(Run, *mut c_void)> {
         (local.iter().map(|_| Notify::new()).collect(), Default::default());
     let round = Arc::new(Round { worker, qp, near, far, local, remote, starts, left, sum, end });
     (0..round.starts.len()).for_each(|index| drop(runtime.spawn(task(Arc::clone(&round), index))));
+    // Tasks from outside the runtime start in turns with the worker's, which would split the first batch.
+    runtime.block_on(tokio::task::yield_now());
     Ok((run, Box::into_raw(Box::new(Rig { runtime, round })).cast()))
 }
 
@@ -66,16 +71,18 @@ async fn write(round: &Round, index: usize) -> Option<u64> {
 unsafe extern "C" fn run(rig: *mut c_void, _: usize, count: usize, pause: Pause) {
     // SAFETY: the driver passes the rig that was offered with this loop.
     let Rig { runtime, round } = unsafe { &*rig.cast::<Rig>() };
-    runtime.block_on(async {
+    let rounds = async {
         for _ in 0..count {
             round.left.store(round.starts.len(), Relaxed);
             round.starts.iter().for_each(Notify::notify_one);
             // The tasks post, and the worker's own task flushes.
             tokio::task::yield_now().await;
             pause(0);
-            let ended =
-                tokio::time::timeout(std::time::Duration::from_secs(60), round.end.notified());
-            pause(ended.await.map_or(FAILED, |()| round.sum.swap(0, Relaxed)));
+            round.end.notified().await;
+            pause(round.sum.swap(0, Relaxed));
         }
-    });
+    };
+    if runtime.block_on(async { timeout(Duration::from_secs(60), rounds).await }).is_err() {
+        pause(FAILED);
+    }
 }
