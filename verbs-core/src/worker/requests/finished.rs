@@ -76,13 +76,17 @@ impl Finished<'_> {
         }
     }
 
-    /// [`Receipt::fill_with`] for a receive with a scatter list.
+    /// [`Receipt::fill_with`] for the same.
     #[cold]
     #[inline(never)]
-    fn scatter(at: SlotRef, payload: &[u8]) -> bool {
+    fn fill_list_with(at: SlotRef, payload: &[u8]) -> bool {
         // SAFETY: as in `fill_list_to`.
-        let fits = unsafe { at.get().scatter().is_some_and(|list| list.write(0, payload)) };
-        fits && Self::fill_list_to(at, payload.len() as u32)
+        unsafe {
+            let Some(list) = at.get().scatter() else {
+                return at.get_mut().bufs().fill_with(payload);
+            };
+            list.write(0, payload) && Self::fill_list_to(at, payload.len() as u32)
+        }
     }
 
     /// The queue that its report names.
@@ -180,10 +184,12 @@ impl Receipt for Finished<'_> {
 
     #[inline]
     fn fill_with(&mut self, payload: &[u8]) -> bool {
-        if self.slot().head.flags.contains(Flags::SCATTERED) {
-            return Self::scatter(self.0, payload);
+        if !self.slot().head.flags.contains(Flags::ONE_BUF) {
+            return Self::fill_list_with(self.0, payload);
         }
-        self.bufs().fill_with(payload)
+        // SAFETY: the flag says that there is a buffer.
+        let buf = unsafe { self.bufs().first_mut().unwrap_unchecked() };
+        buf.try_fill_to(payload.len() as u32).then(|| buf.copy_from_slice(payload)).is_some()
     }
 
     fn shows_write(&mut self, marker: RecvMarker, wr_id: u64, len: u32) -> bool {
