@@ -126,7 +126,12 @@ async fn send(args: Args) -> Result<()> {
     let listener = TcpListener::bind(args.address).await?;
     println!("listening on {}", listener.local_addr()?);
     loop {
-        let (socket, peer) = listener.accept().await?;
+        let accepted = listener.accept().await.inspect_err(|error| eprintln!("{error}"));
+        let Ok((socket, peer)) = accepted else {
+            // Descriptors may have run out, which is no reason to end the other sessions.
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+            continue;
+        };
         let session = Arc::clone(&engine).serve(socket);
         tokio::spawn(async move {
             session.await.inspect_err(|end| eprintln!("{peer}: {:?}", end.to_string()))

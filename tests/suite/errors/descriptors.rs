@@ -12,11 +12,18 @@ const LIMIT: usize = 128;
 
 /// Does `work` while the process can open only `spare` more descriptors.
 pub fn with_descriptors<T>(spare: usize, work: impl FnOnce() -> T) -> T {
+    let _taken = take_descriptors(spare);
+    work()
+}
+
+/// Takes all but `spare` of the descriptors that the process can still open.
+pub fn take_descriptors(spare: usize) -> Vec<File> {
     set_limit(libc::RLIMIT_NOFILE as _, LIMIT as u64);
     let first = File::open("/dev/null").expect("a descriptor");
     let mut taken: Vec<_> = (0..LIMIT).map_while(|_| first.try_clone().ok()).collect();
     taken.truncate(taken.len() - spare);
-    work()
+    taken.push(first);
+    taken
 }
 
 /// Asserts that the error blames the descriptors, and nothing else.

@@ -177,3 +177,41 @@ fn many_peers_and_cancelled_transfers_leave_nothing_behind(env: &Env) -> Result 
         Ok(())
     })
 }
+
+test!(a_fetch_outlasts_a_sender_that_dies_as_a_session_starts, Sim, Rdma);
+fn a_fetch_outlasts_a_sender_that_dies_as_a_session_starts(env: &Env) -> Result {
+    run(async {
+        let bytes = pattern(1, PAGE);
+        let ((_near, sender, _), (_far, receiver, cache)) =
+            (host(env, &bytes)?, host(env, &[0; PAGE])?);
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let source = Source::new(&receiver, listener.local_addr()?);
+        tokio::spawn(async move {
+            drop(listener.accept().await?);
+            sender.serve(listener.accept().await?.0).await
+        });
+        source.fetch(&[0], &[0]).await?.released().await;
+        assert_same(&cache.to_vec(..)?, &bytes);
+        Ok(())
+    })
+}
+
+test!(a_sender_outlasts_a_lack_of_descriptors, Sim, Rdma, !Memcheck);
+fn a_sender_outlasts_a_lack_of_descriptors(env: &Env) -> Result {
+    let port = free_port();
+    let sender = start_sender(env, port, "");
+    let (pid, mut usual) = (sender.id() as i32, libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+    let set_limit = |new: *const libc::rlimit, old: *mut libc::rlimit| {
+        // SAFETY: the process is this test's child, and each pointer is null or to a live local.
+        assert_eq!(unsafe { libc::prlimit(pid, libc::RLIMIT_NOFILE, new, old) }, 0);
+    };
+    set_limit(std::ptr::null(), &mut usual);
+    set_limit(&libc::rlimit { rlim_cur: 16, ..usual }, std::ptr::null_mut());
+    let flood: Vec<_> =
+        (0..16).map(|_| std::net::TcpStream::connect(("127.0.0.1", port))).collect();
+    sender.wait_for_output("Too many open files");
+    drop(flood);
+    set_limit(&usual, std::ptr::null_mut());
+    assert!(start(env, "fetch", port, "", &["--rounds", "1"]).succeed().contains("verified"));
+    Ok(())
+}

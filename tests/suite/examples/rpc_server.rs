@@ -16,6 +16,7 @@ use super::listening_on;
 use crate::fixture::{MOMENT, PATIENCE, READ_WRITE, pattern, worker};
 use crate::harness::{Env, Launch, Process, Result, test};
 use crate::tokio::{assert_idle, run};
+use crate::worker::stop::live_qps;
 use rpc::client::Client;
 use rpc::{Request, Verb};
 
@@ -149,6 +150,95 @@ fn a_call_that_times_out_takes_its_memory_back_for_good(env: &Env) -> Result {
         drop(client);
         rig.stop().await?;
         assert_eq!(into, [1; 8]);
+        Ok(())
+    })
+}
+
+test!(
+    a_client_that_is_connected_outlasts_a_lack_of_descriptors,
+    IpAddress,
+    Srq,
+    Rc,
+    Sim,
+    !Memcheck
+);
+fn a_client_that_is_connected_outlasts_a_lack_of_descriptors(env: &Env) -> Result {
+    run(async {
+        let rig = Rig::new(env, PATIENCE)?;
+        let (clients, pd) = (&rig.clients, rig.clients.pd());
+        let lent = pd.alloc_region(8, READ_WRITE)?;
+        let request = Request { verb: Verb::Put, key: 1, lent: lent.remote() }.to_bytes();
+        let (qp, connection) = rig.send_raw(&request).await?;
+        // The call waits for the reply's receive.
+        tokio::time::sleep(MOMENT).await;
+        let taken = crate::errors::descriptors::take_descriptors(0);
+        for _ in 0..2 {
+            clients.recv(qp, pd.alloc_buf(64)?).await?.result()?;
+            tokio::time::sleep(MOMENT / 5).await;
+            clients.post(qp, Op::send(pd.buf_from(&request)?)).await?.result()?;
+        }
+        clients.recv(qp, pd.alloc_buf(64)?).await?.result()?;
+        drop((taken, connection));
+        rig.stop().await
+    })
+}
+
+test!(
+    a_client_that_is_cancelled_keeps_its_vector_and_leaves_no_queue_pair,
+    IpAddress,
+    Srq,
+    Rc,
+    Sim
+);
+fn a_client_that_is_cancelled_keeps_its_vector_and_leaves_no_queue_pair(env: &Env) -> Result {
+    run(async {
+        let (rig, mut value) = (Rig::new(env, PATIENCE)?, pattern(1, 100));
+        let mut client = Client::connect(&rig.clients, rig.address, PATIENCE).await?;
+        crate::tokio::handle::start(std::pin::pin!(client.put(1, &mut value)));
+        assert_eq!(value, pattern(1, 100));
+        assert!(client.put(1, &mut value).await.is_err());
+        drop(client);
+        let clients = rig.clients.clone();
+        rig.stop().await?;
+        await_qps(env, 0).await;
+
+        let silent = Listener::bind((env.addresses()[0], 0).into())?;
+        tokio::select! {
+            _ = Client::connect(&clients, silent.local_addr(), PATIENCE) => panic!("nobody accepts"),
+            () = await_qps(env, 1) => {}
+        }
+        assert_eq!(live_qps(env.sim()), 0);
+        Ok(())
+    })
+}
+
+async fn await_qps(env: &Env, count: usize) {
+    while live_qps(env.sim()) != count {
+        tokio::time::sleep(MOMENT / 10).await;
+    }
+}
+
+test!(a_client_believes_no_length_beyond_what_it_lent, IpAddress, Rc, Sim);
+fn a_client_believes_no_length_beyond_what_it_lent(env: &Env) -> Result {
+    run(async {
+        let (worker, mut listener) =
+            (worker(env)?.spawn(), Listener::bind((env.addresses()[0], 0).into())?);
+        let address = listener.local_addr();
+        let liar = async {
+            let request = listener.next_request().await?;
+            let qp = worker.with(|it| it.create_qp(Rc::new().wait_for_receives()))?;
+            let connection = worker.with(|it| request.accept((it, qp), &[]))?;
+            worker.recv(qp, worker.pd().alloc_buf(64)?).await?;
+            worker.post(qp, Op::send_inline(&[0, 0, 0, 0, 0, 0, 0, 0, 9])).await?;
+            anyhow::Ok(connection)
+        };
+        let call = async {
+            anyhow::Ok(
+                Client::connect(&worker, address, PATIENCE).await?.get(1, &mut vec![0; 8]).await,
+            )
+        };
+        let error = tokio::try_join!(liar, call)?.1.unwrap_err();
+        assert!(error.to_string().contains("9 of 8 bytes"), "{error}");
         Ok(())
     })
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
-use std::{collections::HashMap, net::SocketAddr, time::Duration};
+use std::{collections::HashMap, io, net::SocketAddr, time::Duration};
 
 use anyhow::{Result, bail};
 use tokio::net::TcpStream;
@@ -89,13 +89,13 @@ impl Source {
         if let Some(open) = session.clone().filter(|requests| !requests.is_closed()) {
             return Ok(open);
         }
-        let socket = loop {
-            match TcpStream::connect(self.1).await {
-                Ok(socket) => break socket,
-                Err(_) => sleep(Duration::from_millis(50)).await,
+        let (mut control, paths) = loop {
+            // A sender that is dying may still take the connection.
+            match async { Control::open(&self.0, TcpStream::connect(self.1).await?).await }.await {
+                Err(error) if error.is::<io::Error>() => sleep(Duration::from_millis(50)).await,
+                opened => break opened?,
             }
         };
-        let (mut control, paths) = Control::open(&self.0, socket).await?;
         let (transfers, (sender, mut requests)) =
             (Arc::clone(&self.0.transfers), mpsc::channel(64));
         tokio::spawn(async move {
@@ -111,7 +111,7 @@ impl Source {
                     },
                 }
             }
-            // First, so that the old sender can write nothing once its transfers count as released.
+            // First, since its transfers now count as released. On RC that locks the sender out.
             drop(paths);
         });
         Ok(session.insert(sender).clone())

@@ -72,7 +72,8 @@ impl Control {
     /// Cancelling it loses nothing.
     pub async fn recv<T: DeserializeOwned>(&mut self) -> Result<T> {
         (&mut self.0).take((16 << 20) - self.1.len() as u64).read_until(b'\n', &mut self.1).await?;
-        ensure!(self.1.ends_with(b"\n"), "the peer has left, or has sent a line of over 16 MiB");
+        let cause = "the peer has left, or has sent a line of over 16 MiB";
+        ensure!(self.1.ends_with(b"\n"), std::io::Error::other(cause));
         Ok(serde_json::from_slice(&std::mem::take(&mut self.1))?)
     }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use rdma_verbs::WorkerHandle;
 use rdma_verbs::cm::{Connection, Connector};
 use rdma_verbs::prelude::*;
@@ -14,10 +14,53 @@ use super::{LONGEST_MESSAGE, Reply, Request, Verb};
 
 /// One connection, with one call at a time. Any number of them can share a worker.
 pub struct Client {
-    worker: WorkerHandle,
-    qp: QpId,
+    queue: Queue,
     connection: Connection,
     patience: Duration,
+}
+
+/// A queue pair that is stopped when it is dropped.
+struct Queue {
+    worker: WorkerHandle,
+    qp: QpId,
+}
+
+impl Queue {
+    fn stop(&self) {
+        let _closed_already = self.worker.with(|worker| worker.stop_qp(self.qp));
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// A vector that the server can reach. Dropping it before its [end](Self::end) ends the connection too.
+struct Loan<'a> {
+    region: Option<Region>,
+    home: &'a mut Vec<u8>,
+    queue: &'a Queue,
+}
+
+impl Loan<'_> {
+    /// From here on the server cannot reach the bytes, even if it has yet to try.
+    fn end(&mut self) -> Result<()> {
+        if let Some(region) = self.region.take() {
+            *self.home = region.into_vec()?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        if self.region.is_some() {
+            self.queue.stop();
+            let _leaked = self.end();
+        }
+    }
 }
 
 impl Client {
@@ -30,15 +73,11 @@ impl Client {
         let connector = Connector::resolve_async(None, server, patience).await?;
         let spec = Rc::new().send_depth(1).recv_depth(1).wait_for_receives();
         let qp = worker.with(|worker| worker.create_qp(spec))?;
-        let connection = async {
-            let mut connecting = worker.with(|worker| connector.start((worker, qp), &[]))?;
-            timeout(patience, connecting.answered())
-                .await
-                .context("the server has not answered")??;
-            anyhow::Ok(worker.with(|worker| Ok(connecting.finish((worker, qp), Duration::ZERO)))??)
-        };
-        let connection = connection.await.inspect_err(|_| stop(worker, qp))?;
-        Ok(Self { worker: worker.clone(), qp, connection, patience })
+        let queue = Queue { worker: worker.clone(), qp };
+        let mut connecting = worker.with(|worker| connector.start((worker, qp), &[]))?;
+        timeout(patience, connecting.answered()).await.context("the server has not answered")??;
+        let connection = worker.with(|it| Ok(connecting.finish((it, qp), Duration::ZERO)))??;
+        Ok(Self { queue, connection, patience })
     }
 
     /// Has the server store `value`.
@@ -58,47 +97,39 @@ impl Client {
         bytes: &mut Vec<u8>,
         access: Access,
     ) -> Result<usize> {
-        let lent = Region::from_vec(self.worker.pd(), std::mem::take(bytes), access).map_err(
-            |refused| {
-                let error = refused.error().clone();
-                *bytes = refused.into_vec();
-                error
-            },
-        )?;
-        let request = Request { verb, key, lent: lent.remote() };
-        let reply = timeout(self.patience, self.exchange(request)).await;
-        // From here on the server cannot reach the bytes, even if it has yet to try.
-        *bytes = lent.into_vec()?;
-        let reply = reply.unwrap_or_else(|_| Err(anyhow!("the call timed out")));
-        Reply::read(reply.inspect_err(|_| stop(&self.worker, self.qp))?.data())
-    }
-
-    async fn exchange(&mut self, request: Request) -> Result<Done> {
-        let (worker, pd) = (&self.worker, self.worker.pd());
-        let (reply, request) = (pd.alloc_buf(LONGEST_MESSAGE)?, pd.buf_from(&request.to_bytes())?);
-        let mut both = pin!(async {
-            tokio::join!(biased; worker.recv(self.qp, reply), worker.post(self.qp, Op::send(request)))
-        });
-        let (reply, _) = tokio::select! {
-            both = &mut both => both,
-            // The server has disconnected. A reply that came before that is still reported.
-            _ = self.connection.next_event() => {
-                stop(worker, self.qp);
-                both.await
-            }
-        };
-        let reply = reply.context("the connection has ended")?;
-        reply.result().context("the connection has ended")?;
-        Ok(reply)
+        let Self { queue, connection, patience } = self;
+        let lent = Region::from_vec(queue.worker.pd(), std::mem::take(bytes), access);
+        let lent = lent.map_err(|refused| {
+            let error = refused.error().clone();
+            *bytes = refused.into_vec();
+            error
+        })?;
+        let (request, room) = (Request { verb, key, lent: lent.remote() }, lent.len());
+        let mut loan = Loan { region: Some(lent), home: bytes, queue };
+        let reply = timeout(*patience, exchange(queue, connection, request)).await;
+        let reply = reply.unwrap_or_else(|_| Err(anyhow!("the call timed out")))?;
+        loan.end()?;
+        let len = Reply::read(reply.data())?;
+        ensure!(len <= room, "the server claims to have moved {len} of {room} bytes");
+        Ok(len)
     }
 }
 
-impl Drop for Client {
-    fn drop(&mut self) {
-        stop(&self.worker, self.qp);
-    }
-}
-
-fn stop(worker: &WorkerHandle, qp: QpId) {
-    let _closed_already = worker.with(|worker| worker.stop_qp(qp));
+async fn exchange(queue: &Queue, connection: &mut Connection, request: Request) -> Result<Done> {
+    let (worker, pd) = (&queue.worker, queue.worker.pd());
+    let (reply, request) = (pd.alloc_buf(LONGEST_MESSAGE)?, pd.buf_from(&request.to_bytes())?);
+    let mut both = pin!(async {
+        tokio::join!(biased; worker.recv(queue.qp, reply), worker.post(queue.qp, Op::send(request)))
+    });
+    let (reply, _) = tokio::select! {
+        both = &mut both => both,
+        // The server has disconnected. A reply that came before that is still reported.
+        _ = connection.next_event() => {
+            queue.stop();
+            both.await
+        }
+    };
+    let reply = reply.context("the connection has ended")?;
+    reply.result().context("the connection has ended")?;
+    Ok(reply)
 }

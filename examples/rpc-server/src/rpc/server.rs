@@ -19,6 +19,7 @@ const MOST_CLIENTS: u32 = 1000;
 const RING_DEPTH: u32 = 256;
 const LONGEST_VALUE: usize = 1 << 20;
 const MOST_VALUES: usize = 4096;
+const RETRY_AFTER: Duration = Duration::from_millis(10);
 
 /// Serves until `shutdown`. Then it finishes the calls that have arrived, and disconnects. A client whose
 /// call takes longer than `call_timeout` is cut off.
@@ -32,14 +33,7 @@ pub async fn serve(
     loop {
         tokio::select! {
             () = &mut shutdown => break,
-            request = listener.next_request() => match request {
-                Ok(request) => server.accept(request).unwrap_or_else(|error| eprintln!("{error}")),
-                // The request goes on waiting, and a client may leave meanwhile.
-                Err(error) if error.kind() == ErrorKind::DescriptorLimit => {
-                    sleep(Duration::from_millis(10)).await
-                }
-                Err(error) => return Err(error.into()),
-            },
+            new = next_client(&mut listener) => server.accept(new?).unwrap_or_else(|it| eprintln!("{it}")),
             event = server.store.worker.next_event() => event.and_then(|_| server.dispatch())?,
             Some(gone) = server.tasks.join_next() => drop(server.clients.remove(&gone?)),
         }
@@ -50,6 +44,16 @@ pub async fn serve(
     server.clients.clear();
     server.tasks.join_all().await;
     Ok(server.store.worker.close()?)
+}
+
+/// If descriptors have run out the request goes on waiting, since a client may leave meanwhile.
+async fn next_client(listener: &mut Listener) -> rdma_verbs::Result<cm::Request> {
+    loop {
+        match listener.next_request().await {
+            Err(it) if it.kind() == ErrorKind::DescriptorLimit => sleep(RETRY_AFTER).await,
+            request => return request,
+        }
+    }
 }
 
 struct Server {
@@ -123,16 +127,14 @@ impl Store {
         mut connection: Connection,
         mut requests: mpsc::Receiver<Request>,
     ) -> Result<()> {
-        loop {
-            let request = tokio::select! {
-                request = requests.recv() => request,
-                end = disconnected(&mut connection) => return end,
-            };
-            let Some(request) = request else { break };
-            timeout(self.call_timeout, self.call(qp, request))
-                .await
-                .context("a call timed out")??;
+        // One future for all calls keeps its descriptor, which a new client could otherwise take.
+        let mut end = Box::pin(disconnected(&mut connection));
+        while let Some(it) =
+            tokio::select! { it = requests.recv() => it, end = &mut end => return end }
+        {
+            timeout(self.call_timeout, self.call(qp, it)).await.context("a call timed out")??;
         }
+        drop(end);
         // On iWARP the last reply may still be in a socket, which stopping the queue pair would reset.
         connection.disconnect()?;
         timeout(Duration::from_secs(1), disconnected(&mut connection)).await.unwrap_or(Ok(()))
