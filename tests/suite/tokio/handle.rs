@@ -324,3 +324,93 @@ fn a_shared_worker_needs_no_channel(env: &Env) -> Result {
         Ok(())
     })
 }
+
+test!(a_shared_worker_outlives_a_lack_of_descriptors, Sim, Reliable, !Memcheck);
+fn a_shared_worker_outlives_a_lack_of_descriptors(env: &Env) -> Result {
+    let Pair { worker, pd, a, b } = Pair::new(env)?;
+    run(async {
+        let (buf, _taken) = (pd.alloc_buf(8)?, crate::errors::descriptors::take_descriptors(0));
+        let worker = worker.spawn();
+        tokio::time::sleep(MOMENT / 5).await;
+        let (received, _) =
+            tokio::try_join!(worker.recv(b, buf), worker.post(a, Op::send_inline(b"alive")))?;
+        assert_eq!(received.data(), b"alive");
+        Ok(())
+    })
+}
+
+test!(receives_wait_for_room_in_an_srq_that_may_have_lost_some, Rc, Srq);
+fn receives_wait_for_room_in_an_srq_that_may_have_lost_some(env: &Env) -> Result {
+    let mut worker = worker(env)?;
+    let srq = worker.create_srq(&SrqOptions::new(3).sge(2))?;
+    let [(a, _), (_, closed)] =
+        [(); 2].map(|()| connect(&mut worker, patient(env), patient(env).srq(srq)).unwrap());
+    let region = worker.pd().alloc_region(8, Access::LOCAL_WRITE)?;
+    run(async {
+        let (worker, mut tasks) = (worker.spawn(), JoinSet::new());
+        for number in 0..8 {
+            let into = (worker.pd().alloc_buf(1)?, region.owned_slice(number..=number)?);
+            let worker = worker.clone();
+            tasks.spawn(async move {
+                anyhow::Ok(worker.recv(srq, into).await?.data() == [number as u8])
+            });
+        }
+        tokio::time::sleep(MOMENT / 5).await;
+        // On rxe the SRQ then accepts more receives than the provider has room for.
+        worker.with(|it| it.close_qp(closed))?;
+        tokio::time::sleep(MOMENT / 5).await;
+        let early = tasks.try_join_next();
+        assert!(early.is_none(), "{early:?}");
+        for number in 0..8 {
+            worker.post(a, Op::send_inline(&[number, 10 + number])).await?.result()?;
+        }
+        assert_eq!(tasks.join_all().await.into_iter().collect::<Result<Vec<_>>>()?, [true; 8]);
+        assert_eq!(region.to_vec(..)?, Vec::from_iter(10..18));
+        Ok(())
+    })
+}
+
+/// Fills what is free of the CQ with sends that find no receive.
+pub fn clog_cq(env: &Env, worker: &mut Worker) -> Result {
+    let depth = worker.cq_room() as u32;
+    let (stuck, _) = connect(worker, patient(env).send_depth(depth), patient(env))?;
+    Ok((0..depth).try_for_each(|_| worker.post(stuck, Op::send_inline(&[]), 0))?)
+}
+
+test!(a_waiting_request_gets_the_room_that_a_closure_makes, Sim, Reliable);
+fn a_waiting_request_gets_the_room_that_a_closure_makes(env: &Env) -> Result {
+    let mut worker = worker_on(env, &env.open()?.alloc_pd()?, 8)?;
+    let (a, b) = connect(&mut worker, patient(env), patient(env))?;
+    worker.reserve_receives(a, 1)?;
+    clog_cq(env, &mut worker)?;
+    run(async {
+        let worker = worker.spawn();
+        let receive = async {
+            drop(worker.recv(b, worker.pd().alloc_buf(8)?).await);
+            anyhow::bail!("nothing was sent")
+        };
+        let reserve = async {
+            tokio::time::sleep(MOMENT / 5).await;
+            worker.with(|it| it.reserve_receives(a, 0).and_then(|()| it.reserve_receives(b, 1)))?;
+            while worker.with(|it| Ok(it.recvs_outstanding(b)))? == 0 {
+                tokio::time::sleep(MOMENT / 10).await;
+            }
+            Ok(())
+        };
+        tokio::select! { biased; ended = receive => ended, posted = reserve => posted }
+    })
+}
+
+test!(a_closure_that_takes_a_report_leaves_no_request_waiting_for_its_room, Rdma);
+fn a_closure_that_takes_a_report_leaves_no_request_waiting_for_its_room(env: &Env) -> Result {
+    let Pair { worker, pd, a, .. } = Pair::of(env, reliable(env).send_depth(1))?;
+    let region = pd.alloc_region(8, READ_WRITE)?;
+    run(async {
+        let worker = worker.spawn();
+        let write = || worker.post(a, Op::write(&region, region.remote()));
+        let steal = async { worker.with(|it| it.wait(PATIENCE)) };
+        let (_, second, stolen) = tokio::join!(biased; write(), write(), steal);
+        assert!(stolen?.into_done().is_some() && second?.is_ok());
+        Ok(())
+    })
+}

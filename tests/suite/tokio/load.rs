@@ -1,6 +1,6 @@
 //! A shared worker at ten times the size, and over a long time.
 
-use super::handle::start;
+use super::handle::{clog_cq, start};
 use super::{run, runtime};
 use crate::fixture::*;
 use crate::harness::{Env, Link, Result, count_instructions, counted, heap_bytes, peer, test};
@@ -99,6 +99,33 @@ fn cancelled_futures_leak_no_memory_buffer_or_descriptor(env: &Env) -> Result {
         }
         // That is under a byte for each future.
         assert!(marks[1].0 < marks[0].0 + 4096 && marks[1].1 == marks[0].1, "{marks:?}");
+        Ok(())
+    })
+}
+
+test!(requests_that_wait_at_a_clogged_cq_leave_nothing_behind, Sim, Reliable, !Memcheck);
+fn requests_that_wait_at_a_clogged_cq_leave_nothing_behind(env: &Env) -> Result {
+    let (mut server, mut client) = (worker_on(env, &env.open()?.alloc_pd()?, 8)?, worker(env)?);
+    let (near, far) = connect_across(&mut server, &mut client, patient(env))?;
+    server.reserve_receives(near, 1)?;
+    clog_cq(env, &mut server)?;
+    let (pool, mut marks) = (server.pd().alloc_pool(2, 8)?, Vec::with_capacity(2));
+    run(async {
+        let (server, client) = (server.spawn(), client.spawn());
+        let recv = || server.recv(near, pool.get().unwrap());
+        let send = || client.post(far, Op::send_inline(b"x"));
+        for round in 1..=300 {
+            // The second receive waits for the CQ, and then gets the first one's entry.
+            let (mut first, mut second) = (pin!(recv()), pin!(recv()));
+            start(first.as_mut());
+            start(second.as_mut());
+            tokio::try_join!(biased; first, send())?;
+            tokio::try_join!(biased; second, send())?;
+            if round == 20 || round == 300 {
+                marks.push(heap_bytes());
+            }
+        }
+        assert!(marks[1] < marks[0] + 2048, "{marks:?}");
         Ok(())
     })
 }

@@ -148,3 +148,18 @@ fn a_removed_nic_is_reported_and_the_others_go_on(env: &Env) -> Result {
     refused(set.wait(&mut [&mut worker], MOMENT / 5), ErrorKind::TimedOut, &[]);
     Ok(())
 }
+
+test!(a_set_waits_for_as_many_workers_as_the_process_has_descriptors_for, Sim, !Memcheck);
+fn a_set_waits_for_as_many_workers_as_the_process_has_descriptors_for(env: &Env) -> Result {
+    let (pd, mut set) = (env.open()?.alloc_pd()?, WaitSet::new());
+    let mut workers = (0..40)
+        .map(|_| worker_on(env, &pd, CqOptions::new(8).no_channel()))
+        .collect::<Result<Vec<_>, _>>()?;
+    let waker = set.waker()?;
+    crate::errors::descriptors::with_descriptors(0, || {
+        refused(set.wait(&mut workers, MOMENT / 5), ErrorKind::TimedOut, &[]);
+        waker.wake();
+        assert!(matches!(set.wait(&mut workers, PATIENCE)?, Wakeup::Woken));
+        Ok(())
+    })
+}

@@ -228,6 +228,47 @@ source!([A: Registered, B: Registered, C: Registered] (A, B, C) {
     }
 });
 
+/// The entries of a [`Sink`] without its buffers, for which `None` stands. With the buffers that a
+/// refusal gives back, it can be posted again.
+#[cfg(feature = "tokio")]
+pub(super) struct Outline(Vec<Option<OwnedSlice>>);
+
+#[cfg(feature = "tokio")]
+impl Outline {
+    pub(super) fn of(sink: impl Sink) -> (Self, Bufs) {
+        let mut entries = Vec::new();
+        _ = sink.each(|entry| match entry {
+            Entry::Buf(_) => entries.push(None),
+            Entry::Slice(slice) => entries.push(Some(slice.into())),
+        });
+        (Self(entries), sink.into_bufs().unwrap_or_default())
+    }
+
+    /// The sink again. `bufs` are those that came out of it.
+    pub(super) fn with(&self, bufs: Bufs) -> impl Sink {
+        Filled(self, bufs)
+    }
+}
+
+#[cfg(feature = "tokio")]
+struct Filled<'a>(&'a Outline, Bufs);
+
+#[cfg(feature = "tokio")]
+sink!([] Filled<'_> {
+    fn each<F: FnMut(Entry<'_>)>(&self, mut visit: F) -> F {
+        let mut bufs = self.1.iter().map(Entry::Buf);
+        for entry in &self.0.0 {
+            let slice = entry.as_ref().map(|slice| Entry::Slice(slice.as_slice()));
+            slice.or_else(|| bufs.next()).into_iter().for_each(&mut visit);
+        }
+        visit
+    }
+
+    fn into_parts(self) -> (Option<Bufs>, impl Sized) {
+        (Some(self.1), ())
+    }
+});
+
 /// A work request for [`Worker::post`](crate::Worker::post), on the local memory `L`.
 ///
 /// A [`Buf`] moves into the request and comes back with its [`Done`](crate::Done). A [`Region`] is

@@ -30,7 +30,8 @@ impl Worker {
     }
 
     /// As [`send_room`](Self::send_room), for receives. It counts the entries that are
-    /// [reserved](Self::reserve_receives) for `queue`.
+    /// [reserved](Self::reserve_receives) for `queue`. On rxe and bnxt_re it can be too high for an SRQ
+    /// that has had a queue pair closed, since only a post shows whether that took a receive with it.
     pub fn recv_room(&self, queue: impl RecvQueue) -> usize {
         self.engine.recv_room(queue.id(), usize::MAX)
     }

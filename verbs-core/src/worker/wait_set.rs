@@ -51,6 +51,8 @@ pub struct WaitSet {
     until_device_check: u32,
     /// What each worker watches, then each device, then the waker.
     entries: Vec<libc::pollfd>,
+    /// Those that have a descriptor, once each and in the order of their numbers.
+    distinct: Vec<libc::pollfd>,
 }
 
 /// What ends a wait of a [`WaitSet`]. A number is the worker's index in the slice.
@@ -179,7 +181,7 @@ impl WaitSet {
         }
         self.entries.push(fd::entry(self.alarm.as_ref().map(Alarm::fd)));
 
-        let in_time = fd::sleep_on(&mut self.entries, in_naps.then_some(naps), deadline)?;
+        let in_time = self.sleep_on_entries(in_naps.then_some(naps), deadline)?;
         let is_rung = self.entries.last().is_some_and(|alarm| alarm.revents != 0);
         self.alarm.iter().filter(|_| is_rung).for_each(Alarm::silence);
         let found: &[Watched] = self.entries.as_chunks().0;
@@ -189,6 +191,21 @@ impl WaitSet {
             }
         }
         Ok(if in_time { Slept::InTime } else { Slept::TimedOut })
+    }
+
+    /// The kernel refuses more entries than the process may have descriptors, unused and repeated ones too.
+    fn sleep_on_entries(&mut self, naps: Option<&mut Naps>, deadline: Deadline) -> Result<bool> {
+        let Self { entries, distinct, .. } = self;
+        distinct.clear();
+        distinct.extend(entries.iter().filter(|entry| entry.fd >= 0));
+        distinct.sort_unstable_by_key(|entry| entry.fd);
+        distinct.dedup_by_key(|entry| entry.fd);
+        let in_time = fd::sleep_on(distinct, naps, deadline)?;
+        for entry in entries {
+            let at = distinct.binary_search_by_key(&entry.fd, |it| it.fd);
+            entry.revents = at.map_or(0, |at| distinct[at].revents);
+        }
+        Ok(in_time)
     }
 }
 

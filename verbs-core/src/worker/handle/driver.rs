@@ -58,7 +58,11 @@ impl Driver {
             Some(worker) if was_armed => Rest::on_channel(worker),
             Some(worker) => {
                 let rest = surviving(|| Rest::prepare(worker)).unwrap_or(Ok(Rest::None))?;
-                self.sleeper.register(worker, rest).map(|()| rest)?
+                match self.sleeper.register(worker, rest) {
+                    // The next pass tries again.
+                    Err(error) if error.kind() == ErrorKind::DescriptorLimit => Rest::Nap,
+                    registered => registered.map(|()| rest)?,
+                }
             }
             None => Rest::None,
         };

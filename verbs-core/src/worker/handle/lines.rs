@@ -3,7 +3,7 @@
 //! A line waits either for its own queue, and is looked at when that changes, or for the CQ, in turn
 //! with the other lines that do. So the cost of a request does not depend on how many others wait.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, Notify, OwnedMutexGuard};
@@ -119,9 +119,38 @@ pub(super) struct Lines {
     offered: Vec<Key>,
     /// The SRQs that have lines. A report does not name its SRQ, so they are looked at every time.
     srqs: Vec<Id>,
+    /// The receive queues that the provider has found full, although the worker had room in them.
+    overfull: Vec<Id>,
 }
 
 impl Lines {
+    fn room(&self, worker: &Worker, key: Key) -> Room {
+        match room(worker, key) {
+            Room::Never => Room::Never,
+            _ if key.1 == Side::Recv && self.overfull.contains(&key.0) => Room::NoneInQueue,
+            room => room,
+        }
+    }
+
+    /// Has the receives of `queue` wait until [`Self::doubt_fullness`].
+    pub(super) fn note_full(&mut self, queue: Id) {
+        self.overfull.push(queue);
+    }
+
+    /// Lets receives try the provider again, since one has been reported or a queue has stopped.
+    pub(super) fn doubt_fullness(&mut self) {
+        self.overfull.clear();
+    }
+
+    /// Forgets the lines that have gone on. While the CQ stays full, nothing else does.
+    fn prune_starved(&mut self) {
+        if self.starved.len() > 2 * self.all.len() {
+            let (all, mut seen) = (&self.all, HashSet::new());
+            let is_starved = |key: &Key| all.get(key).is_some_and(|it| it.claim == Claim::Starved);
+            self.starved.retain(|key| is_starved(key) && seen.insert(*key));
+        }
+    }
+
     /// Decides on a request, which has the `turn` if it is first in its line.
     pub(super) fn admit(
         &mut self,
@@ -129,7 +158,7 @@ impl Lines {
         key: Key,
         turn: Option<&Turn<'_>>,
     ) -> Admission {
-        let (room, mut entry) = (room(worker, key), self.all.get_mut(&key));
+        let (room, mut entry) = (self.room(worker, key), self.all.get_mut(&key));
         let waiting = entry.as_deref().map_or(0, Entry::len);
         let offer = entry.as_mut().filter(|entry| turn.is_some() && entry.claim == Claim::Offered);
         let has_offer = offer.map(|entry| entry.claim = Claim::None).is_some();
@@ -165,7 +194,7 @@ impl Lines {
     /// Wakes the first request of a line whose queue may have changed.
     pub(super) fn review(&mut self, worker: &Worker, key: Key) {
         let Some(entry) = self.all.get(&key) else { return };
-        let has_news = match room(worker, key) {
+        let has_news = match self.room(worker, key) {
             Room::Never => true,
             Room::NoneInQueue => false,
             // A receive may have room of its own. Otherwise a line that waits for the CQ is woken in its turn.
@@ -187,6 +216,7 @@ impl Lines {
         srqs.iter().for_each(|&srq| self.review(worker, (srq, Side::Recv)));
         srqs.retain(|&srq| self.all.contains_key(&(srq, Side::Recv)));
         self.srqs = srqs;
+        self.prune_starved();
 
         let Self { all, starved, offered, .. } = self;
         // Whether a line has that claim and a request. One without any is forgotten.

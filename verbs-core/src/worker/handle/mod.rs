@@ -11,18 +11,16 @@ use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
-
 use super::Worker;
 use super::destination::Destination;
 use super::event::{Done, Event};
 use super::id::{Id, RecvQueue};
-use super::op::{Op, Sink, Source};
+use super::op::{Op, Outline, Sink, Source};
 use super::opcode::Opcode;
 use super::outcome::{Awaits, Flags, Head};
 use super::pages::Pages;
 use super::refusal::Refused;
-use crate::domain::Pd;
+use crate::domain::{Pd, ProtectionDomain};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Bufs;
 use lines::{Admission, Side, Turn};
@@ -109,7 +107,7 @@ impl WorkerHandle {
         let op = to.peer().into_iter().fold(op, Op::to);
         let head = Head::new(Awaits::Nothing, op.parts().1.opcode(), Flags::empty());
         let into_bufs = |op: Op<L>| op.into_local().into_bufs();
-        self.run(to.qp().0, head, op, into_bufs, |worker, op, tag| {
+        self.run(to.qp().0, head, op, into_bufs, Err, |worker, op, tag| {
             worker.post_any(to.qp(), op, tag)
         })
         .await
@@ -131,6 +129,7 @@ impl WorkerHandle {
             head,
             pages,
             |_| None,
+            Err,
             |worker, pages, tag| worker.post_pages_to(to, pages, tag),
         )
         .await
@@ -143,8 +142,18 @@ impl WorkerHandle {
     /// As for [`Worker::recv_into`], but never `QueueFull`. Once the worker has ended, the cause of that.
     pub async fn recv<L: Sink>(&self, queue: impl RecvQueue, into: L) -> Result<Done, Refused> {
         let (id, head) = (queue.id(), Head::new(Awaits::Nothing, Opcode::Write, Flags::RECV));
-        self.run(id, head, into, L::into_bufs, |worker, into, tag| worker.recv_sink(id, into, tag))
-            .await
+        if !self.pd().context().quirks().loses_partial_receives {
+            let post = |worker: &mut Worker, into, tag| worker.recv_sink(id, into, tag);
+            return self.run(id, head, into, L::into_bufs, Err, post).await;
+        }
+        // Only the provider knows whether an SRQ that may have lost receives has room.
+        let (outline, bufs) = Outline::of(into);
+        let again = |refused: Refused| {
+            let is_full = refused.kind() == ErrorKind::QueueFull;
+            if is_full { Ok(refused.into_bufs()) } else { Err(refused) }
+        };
+        let post = |worker: &mut Worker, bufs, tag| worker.recv_sink(id, outline.with(bufs), tag);
+        self.run(id, head, bufs, Some, again, post).await
     }
 
     /// Awaits an event that belongs to no future: [messages](Event::Messages) in a ring, an unsolicited
@@ -189,24 +198,29 @@ impl WorkerHandle {
     }
 
     /// Posts `request` to `queue` when its turn has come, and awaits its report. `head` says what it is.
+    /// `again` gets the request back from a refusal, if that means that a receive queue is full after all.
     async fn run<R>(
         &self,
         queue: Id,
         head: Head,
-        request: R,
+        mut request: R,
         into_bufs: impl FnOnce(R) -> Option<Bufs>,
-        post: impl FnOnce(&mut Worker, R, u64) -> Result<(), Refused>,
+        again: impl Fn(Refused) -> Result<R, Refused>,
+        post: impl Fn(&mut Worker, R, u64) -> Result<(), Refused>,
     ) -> Result<Done, Refused> {
         let side = if head.flags.contains(Flags::RECV) { Side::Recv } else { Side::Send };
         let (shared, mut turn) = (&*self.0.shared, None::<Turn<'_>>);
-        let (sender, report) = oneshot::channel();
-        loop {
+        let report = 'posted: loop {
             let line = match shared.lock_running() {
-                Ok(mut state) => match state.admit((queue, side), turn.as_ref()) {
-                    Admission::Now => {
-                        break state.post(sender, |worker, tag| post(worker, request, tag))?;
+                Ok(mut state) => loop {
+                    if let Admission::Wait(line) = state.admit((queue, side), turn.as_ref()) {
+                        break line;
                     }
-                    Admission::Wait(line) => line,
+                    match state.post(|worker, tag| post(worker, request, tag)) {
+                        Ok(report) => break 'posted report,
+                        Err(refused) => request = again(refused)?,
+                    }
+                    state.note_full(queue);
                 },
                 Err(error) => {
                     return Err(Refused { error, bufs: into_bufs(request).unwrap_or_default() });
@@ -216,7 +230,7 @@ impl WorkerHandle {
                 Some(turn) => turn.await_room().await,
                 None => turn = Some(Turn::take(line, &shared.has_work).await),
             }
-        }
+        };
         drop(turn);
         shared.has_work.notify_one();
         Ok(report.await.unwrap_or_else(|_| Done::lost(queue, head)))

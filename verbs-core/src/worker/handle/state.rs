@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::fork::{LeakInChild, Origin};
 use crate::handle::lock;
 use crate::worker::event::{Done, Event};
-use crate::worker::id::IdMap;
+use crate::worker::id::{Id, IdMap};
 use crate::worker::outcome::Flags;
 use crate::worker::refusal::Refused;
 use crate::worker::{Worker, closing};
@@ -156,17 +156,22 @@ impl Locked<'_> {
         worker.as_ref().map_or(Admission::Now, |worker| lines.admit(worker, key, turn))
     }
 
-    /// Has `post` post a request with a new tag, whose report is to go to `report`.
+    /// As [`Lines::note_full`].
+    pub(super) fn note_full(&mut self, queue: Id) {
+        self.lines.note_full(queue);
+    }
+
+    /// Has `post` post a request with a new tag, and returns where its report will come.
     pub(super) fn post(
         &mut self,
-        report: oneshot::Sender<Done>,
         post: impl FnOnce(&mut Worker, u64) -> Result<(), Refused>,
-    ) -> Result<(), Refused> {
+    ) -> Result<oneshot::Receiver<Done>, Refused> {
         let State { worker, awaited, next_tag, .. } = &mut *self.state;
         *next_tag = next_tag.wrapping_add(1);
         post(worker.as_mut().expect("a worker ends before it is closed"), *next_tag)?;
-        awaited.insert(*next_tag, report);
-        Ok(())
+        let (sender, report) = oneshot::channel();
+        awaited.insert(*next_tag, sender);
+        Ok(report)
     }
 
     /// Polls up to `most` events, and passes each on. Returns whether there may be more.
@@ -181,6 +186,9 @@ impl Locked<'_> {
                 Some(Event::Done(mut done)) => {
                     let flags = done.head.flags;
                     let side = if flags.contains(Flags::RECV) { Side::Recv } else { Side::Send };
+                    if side == Side::Recv {
+                        lines.doubt_fullness();
+                    }
                     lines.review(worker, (done.qp, side));
                     if flags.contains(Flags::AWAITED) {
                         let report = awaited.remove(&std::mem::take(&mut done.tag));
@@ -202,6 +210,7 @@ impl Locked<'_> {
     pub(super) fn offer_room(&mut self) {
         let State { worker: Some(worker), lines, .. } = &mut *self.state else { return };
         while let Some(queue) = worker.engine.watch().changed.pop() {
+            lines.doubt_fullness();
             [Side::Send, Side::Recv]
                 .into_iter()
                 .for_each(|side| lines.review(worker, (queue, side)));

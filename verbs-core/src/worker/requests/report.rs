@@ -123,7 +123,7 @@ impl<A> Requests<A> {
             }
             if flags.intersects(ASKED_FOR) {
                 table.release_scatter(slot);
-                table.watch.note_report(slot.tag, flags);
+                table.watch.note_report(slot.owner, slot.tag, flags);
                 table.restore_reserved_entry(at);
             }
             if flags.contains(Flags::PARKED) {

@@ -72,6 +72,7 @@ impl<A> Requests<A> {
             queue.reservation = Reservation { total: count, unused };
             queue.limits.simple_recvs_from(u32::MAX);
         }
+        self.watch.note_change(id);
         Ok(())
     }
 

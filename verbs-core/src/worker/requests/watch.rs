@@ -11,7 +11,7 @@ use crate::worker::outcome::Flags;
 pub(in crate::worker) struct Watch {
     is_on: bool,
     is_marking: bool,
-    /// Queues that have stopped, or have made room without a report.
+    /// Queues that have stopped, or have made room without a report to the owner.
     pub(in crate::worker) changed: Vec<Id>,
     /// The tags of awaited requests that were reported while it was not marking, and so to someone else.
     pub(in crate::worker) stolen: Vec<u64>,
@@ -36,9 +36,10 @@ impl Watch {
         }
     }
 
-    pub(super) fn note_report(&mut self, tag: u64, flags: Flags) {
+    pub(super) fn note_report(&mut self, queue: Id, tag: u64, flags: Flags) {
         if flags.contains(Flags::AWAITED) && !self.is_marking {
             self.stolen.push(tag);
+            self.note_change(queue);
         }
     }
 }
