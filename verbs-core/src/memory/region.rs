@@ -239,6 +239,7 @@ impl Region {
     /// # Errors
     /// - `PermissionDenied` for a right that the memory's owner did not give.
     /// - `InvalidState` for a dma-buf without [`DmaBuf::keep_descriptor`], or in a forked child.
+    /// - `Unsupported` for an indirect key.
     /// - `MemoryLimit`, or another failure to register. This region is unchanged.
     #[doc(alias = "ibv_reg_mr")]
     pub fn register_on(

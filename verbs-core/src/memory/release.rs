@@ -168,7 +168,8 @@ impl Region {
     /// thread, since they revoke, and leave only the owner's `Drop` to the queue.
     ///
     /// # Errors
-    /// `InvalidState` if the memory is tied to another queue, or in a forked child.
+    /// `InvalidState` if the memory is tied to another queue, or in a forked child. `Unsupported` for an
+    /// indirect key: tie the regions below it.
     pub fn release_on(&self, queue: &ReleaseQueue) -> Result<()> {
         const WHAT: &str = "tying a region to a release queue";
         let (backing, inbox) = (self.registration(WHAT)?.backing(), queue.inbox(WHAT)?);

@@ -74,6 +74,10 @@ impl Worker {
     /// puts in place. EFA's are. On mlx5, create the queue pair with `DISABLE_SCATTER_TO_CQE`, and on an SRQ
     /// every one of them.
     ///
+    /// Leave the ranges to the receive until it is reported. With libefa before rdma-core 46 and libirdma
+    /// before 52, its first 8 bytes hold a marker meanwhile, and their old contents can be put back over
+    /// whatever a peer's write has left there.
+    ///
     /// # Errors
     /// As for `recv`, and:
     /// - `PermissionDenied` for a region without `LOCAL_WRITE`.
