@@ -4,6 +4,7 @@ use crate::fixture::*;
 use crate::harness::{Env, Result, eventually, test};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Block, OdpOps, Prefetch, WcStatus};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const PAGED: Access = READ_WRITE.union(Access::REMOTE_ATOMIC).union(Access::ON_DEMAND);
 
@@ -208,5 +209,37 @@ fn a_device_without_on_demand_paging_has_no_implicit_region(env: &Env) -> Result
     // SAFETY: no request names it, and peers get no right.
     let implicit = unsafe { Region::implicit(&env.open()?.alloc_pd()?, Access::empty()) };
     refused(implicit, ErrorKind::Unsupported, &["implicit on-demand paging"]);
+    Ok(())
+}
+
+// The case that `Region::implicit` warns of. Any other region would have kept its memory.
+test!(only_a_close_proves_that_a_failed_request_has_left_an_implicit_region, Sim, OnDemandPaging; leaks());
+fn only_a_close_proves_that_a_failed_request_has_left_an_implicit_region(env: &Env) -> Result {
+    static LANDING: AtomicU64 = AtomicU64::new(0);
+    let at = LANDING.as_ptr().expose_provenance();
+    for is_reported in [true, false] {
+        let pd = env.open()?.alloc_pd()?;
+        let (mut worker, mut peer) = (worker_on(env, &pd, 8)?, worker_on(env, &pd, 8)?);
+        let far = region_of(&pd, &[0xff; 8], READ_WRITE)?;
+        let (a, _) = connect_across(&mut worker, &mut peer, reliable(env))?;
+        // SAFETY: peers get no right, and the only request writes an atomic that lives for ever.
+        let everything = unsafe { Region::implicit(&pd, Access::LOCAL_WRITE) }?;
+        env.sim().pause();
+        worker.post(a, Op::read(everything.slice(at..at + 8)?, far.remote()), 0)?;
+        worker.flush();
+        env.sim().hold_completions();
+        env.sim().fail_next("destroy_qp", libc::EIO);
+        if is_reported {
+            refused(worker.close_qp(a), ErrorKind::DeviceGone, &["leaked"]);
+            assert!(worker.report()?.result().unwrap_err().is_flushed());
+        }
+        assert!(worker.close().is_err());
+        refused(everything.try_close(), ErrorKind::InvalidState, &["leaked"]);
+        assert_eq!(LANDING.load(SeqCst), 0);
+        env.sim().release_completions();
+        env.sim().resume();
+        // The first close has at least stopped the queue pair.
+        eventually("the read lands", || is_reported || LANDING.load(SeqCst) == u64::MAX);
+    }
     Ok(())
 }

@@ -49,8 +49,13 @@ impl Region {
     /// # Safety
     /// The key follows addresses, so it reaches whatever is mapped at one when the device gets there.
     /// For this region and all that are made from it:
-    /// - Each range that a request names stays allocated until the request is reported. Meanwhile no Rust
-    ///   reference to it exists if the request writes it, and no `&mut` if it reads it.
+    /// - Each range that a request names stays allocated until the device is done with the request.
+    ///   Meanwhile no Rust reference to it exists if the request writes it, and no `&mut` if it reads it.
+    /// - A report of success proves that the device is done, and one of failure does not: a worker that
+    ///   cannot destroy a queue reports its requests as flushed, and leaks their memory, which this region
+    ///   does not own. So after a failure, or with no report, keep the range until closing that queue,
+    ///   the worker or the region has succeeded.
+    /// - What the device writes may be any bytes, so the range holds nothing for which some are invalid.
     /// - With a remote right, the same holds for whatever any peer of the domain accesses. Nothing limits
     ///   that: a peer can reach every stack and all of the heap.
     ///
@@ -79,7 +84,7 @@ impl Region {
     /// # Errors
     /// - `OutOfBounds`; `PermissionDenied` for `Write` without `LOCAL_WRITE`.
     /// - `InvalidInput` without `ON_DEMAND`, for more than 4 TiB, or if part of the range is not mapped.
-    /// - `Unsupported` if the provider or the kernel cannot prefetch.
+    /// - `Unsupported` if the provider or the kernel cannot prefetch, and for an indirect key.
     #[doc(alias = "ibv_advise_mr")]
     pub fn prefetch(&self, range: impl RangeBounds<usize>, advice: Prefetch) -> Result<()> {
         self.advise(range, advice, FLUSH)

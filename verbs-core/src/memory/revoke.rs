@@ -61,8 +61,9 @@ impl Region {
     /// ```
     ///
     /// # Errors
-    /// - `Busy` while there is a clone, an [owned slice](Self::owned_slice), or a request that is not
-    ///   reported. Other registrations of the memory do not count.
+    /// - `Busy` while there is a clone, an [owned slice](Self::owned_slice), an indirect key over it, or a
+    ///   request that is not reported. Other registrations of the memory do not count. A key that is leaked
+    ///   holds it for ever, so bound the retries.
     /// - `InvalidState` if it can never be closed: a queue that could not be destroyed has a request in
     ///   it, or this is a forked child.
     /// - The failure of `ibv_dereg_mr`, which alone does not hand the region back.

@@ -92,8 +92,11 @@ pub fn query_qp(qp: &Qp, input: &[u8], output: &mut [u8]) -> Result<(), CommandE
 /// the kernel learns of the change, so make later changes of state this way too.
 ///
 /// # Safety
-/// The command keeps true what libmlx5 knows of the queue pair: it neither moves its rings, nor resets
-/// it once it has had a request. Whatever else it names outlives the queue pair.
+/// The command keeps true what libmlx5 and this library know of the queue pair:
+/// - It keeps the rings, the doorbell record, the domain, the CQs, the SRQ, the user index and the
+///   settings for scatter to CQE. `RST2INIT_QP` has fields for those, so copy them from `QUERY_QP`.
+/// - It does not reset the queue pair once that has had a request, or taken one from its SRQ.
+/// - Whatever else it names outlives the queue pair.
 ///
 /// # Errors
 /// See [`CommandError`]. Another vendor's device is `Unsupported`.
