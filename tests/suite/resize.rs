@@ -67,6 +67,36 @@ fn resizes_without_a_poll_between_them_cost_no_room(env: &Env) -> Result {
     rig.successes::<7>(Way::Classic).map(drop)
 }
 
+#[cfg(feature = "mlx5")]
+test!(a_resize_under_traffic_keeps_the_messages_that_are_in_the_entries, Mlx5);
+#[cfg(feature = "mlx5")]
+fn a_resize_under_traffic_keeps_the_messages_that_are_in_the_entries(env: &Env) -> Result {
+    use rdma_verbs::mlx5::{Mlx5Cq, Mlx5CqOptions};
+    let pd = env.open()?.alloc_pd()?;
+    for (size, way) in [(64, Way::BOTH[0]), (128, Way::BOTH[0]), (128, Way::BOTH[1])] {
+        let cq =
+            Box::new(Mlx5Cq::new(pd.context(), Mlx5CqOptions::new(7).cqe_size(size))?).into_cq();
+        let qp = || rdma_verbs::Qp::builder(&pd, on_port(env, Rc::new()), &cq).build();
+        let (a, b, len) = (qp()?, qp()?, size as usize / 2);
+        let mut rig = Rig::join(&pd, cq, a, b)?;
+        for (round, entries) in [63, 7].repeat(5).into_iter().enumerate() {
+            for id in 0..3 {
+                let at = (3 * round + id as usize) * len;
+                rig.receive(id, &[rig.to(at, len)])?;
+                let from = [rig.from(at, len)];
+                rig.post(
+                    Way::Classic,
+                    &mut [SendWr::send(3 + id, &from).flags(SendFlags::SIGNALED)],
+                )?;
+            }
+            rig.cq.resize(entries)?;
+            assert_eq!(rig.successes::<6>(way)?.map(|seen| seen.id), [0, 1, 2, 3, 4, 5]);
+        }
+        assert_same(&rig.target.to_vec(..30 * len)?, &rig.source.to_vec(..30 * len)?);
+    }
+    Ok(())
+}
+
 test!(a_worker_takes_a_lock_free_queue_that_was_resized, Mlx5);
 fn a_worker_takes_a_lock_free_queue_that_was_resized(env: &Env) -> Result {
     let pd = env.open()?.alloc_pd()?;

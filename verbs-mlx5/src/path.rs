@@ -190,14 +190,9 @@ impl<'a> QpPath<'a> {
     /// A field of the queue pair's context in the firmware.
     fn read(&self, field: Field) -> Result<u64> {
         let mut output = [0; WITH_CONTEXT];
-        match devx::query_qp(self.qp, &self.command::<16>(QUERY_QP), &mut output) {
-            Ok(()) => Ok(field.get(&output)),
-            // The command is right, so the kernel's refusal is that of a context without DEVX.
-            Err(error) if error.kind() == ErrorKind::InvalidInput && error.status().is_none() => {
-                Err(Error::from(error).with_kind(ErrorKind::Unsupported))
-            }
-            Err(error) => Err(error.into()),
-        }
+        let answer = devx::query_qp(self.qp, &self.command::<16>(QUERY_QP), &mut output);
+        answer.map_err(|error| error.of_valid_command("a QP's path needs"))?;
+        Ok(field.get(&output))
     }
 
     fn configured_lag_port(&self) -> Result<u8> {

@@ -19,6 +19,15 @@ use rdma_verbs::raw::Wc;
 use rdma_verbs::{Qp, QpSpec};
 use std::time::Instant;
 
+/// Calls a function of libmlx5, or of the libibverbs that it has loaded.
+macro_rules! c {
+    ($name:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
+        let function = rdma_verbs::mlx5::symbol(stringify!($name), None).unwrap().as_ptr();
+        std::mem::transmute::<*mut std::ffi::c_void, unsafe extern "C" fn($($type),*) -> $result>(function)($($argument),*)
+    }};
+}
+use c;
+
 /// Options for a worker's CQ, on the row's data path.
 fn row_options(env: &Env, common: impl Into<CqOptions>) -> Mlx5CqOptions {
     let options = Mlx5CqOptions::new(common);

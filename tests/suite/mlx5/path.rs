@@ -1,11 +1,12 @@
 //! A queue pair's UDP source port, and its port of a bond.
 
-use super::raw_pair;
+use super::{c, raw_pair};
 use crate::fixture::{Pair, ping, refused, worker_on};
 use crate::harness::{Env, Result, test};
 use rdma_verbs::mlx5::*;
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Qp, QpAttr, QpSpec, QpState};
+use std::ffi::{c_int, c_void};
 use verbs_sim::{Builder, Device, Link};
 
 /// A RoCE device, with a domain on it.
@@ -142,5 +143,45 @@ fn what_a_device_lacks_is_named(env: &Env) -> Result {
         refused(path.lag_port(), kind, &["no bond"]);
         refused(path.set_lag_port(1), kind, &["no bond"]);
     }
+    Ok(())
+}
+
+test!(a_context_that_was_refused_devx_cannot_read_a_path, Sim, Mlx5);
+fn a_context_that_was_refused_devx_cannot_read_a_path(env: &Env) -> Result {
+    let (nic, _) = roce(env, |nic| nic)?;
+    nic.fail_next("get_context", libc::EPERM);
+    let qp = in_rts(&Context::open(nic.name())?.alloc_pd()?)?;
+    let port = QpPath::of(&qp)?.udp_source_port();
+    let error = refused(port, ErrorKind::Unsupported, &["not granted", "OpenFlags::DEVX"]);
+    assert!(!error.to_string().contains("takes this opcode"), "{error}");
+    Ok(())
+}
+
+// Why `QpPath` checks the state and the range itself.
+test!(libmlx5_gives_one_errno_for_every_refusal_and_cuts_a_lag_port, Sim, Mlx5);
+fn libmlx5_gives_one_errno_for_every_refusal_and_cuts_a_lag_port(env: &Env) -> Result {
+    // The errnos of a query of the LAG port, a change of it, and a change of the UDP source port.
+    let errnos = |qp: &Qp, lag_port: u8| {
+        let (qp, mut configured, mut active) = (qp.as_raw(), 0, 0);
+        // SAFETY: these are their types, the queue pair is live, and the results are locals.
+        unsafe {
+            [
+                c!(mlx5dv_query_qp_lag_port(qp => *mut c_void, &raw mut configured => *mut u8, &raw mut active => *mut u8) -> c_int),
+                c!(mlx5dv_modify_qp_lag_port(qp => *mut c_void, lag_port => u8) -> c_int),
+                c!(mlx5dv_modify_qp_udp_sport(qp => *mut c_void, 50_000 => u16) -> c_int),
+            ]
+        }
+    };
+    let ((_bond, pd), no) = (roce(env, |nic| nic.lag(2))?, libc::EOPNOTSUPP);
+    let qp = new_qp(&pd, Rc::new())?;
+    assert_eq!(errnos(&qp, 2), [no; 3]);
+    qp.start()?;
+    assert_eq!(errnos(&qp, 2), [0, no, no]);
+    qp.connect(&qp.endpoint()?)?;
+    for (asked, given) in [(2, 2), (17, 1)] {
+        assert_eq!((errnos(&qp, asked), QpPath::of(&qp)?.lag_port()?.configured), ([0; 3], given));
+    }
+    let (_old, pd) = roce(env, |nic| nic.profile("connectx-4"))?;
+    assert_eq!(errnos(&in_rts(&pd)?, 1), [no; 3]);
     Ok(())
 }

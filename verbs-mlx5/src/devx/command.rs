@@ -26,6 +26,7 @@ open_enum! {
         BAD_SYSTEM_STATE = 0x04 => "bad system state",
         BAD_RESOURCE = 0x05 => "bad resource",
         RESOURCE_BUSY = 0x06 => "resource busy",
+        NOT_READY = 0x07 => "not ready",
         LIMIT_EXCEEDED = 0x08 => "limit exceeded",
         BAD_RESOURCE_STATE = 0x09 => "bad resource state",
         BAD_INDEX = 0x0a => "bad index",
@@ -52,7 +53,7 @@ impl Status {
             Self::BAD_SYSTEM_STATE | Self::BAD_RESOURCE_STATE | Self::BAD_QP_STATE => {
                 ErrorKind::InvalidState
             }
-            Self::RESOURCE_BUSY => ErrorKind::Busy,
+            Self::RESOURCE_BUSY | Self::NOT_READY => ErrorKind::Busy,
             Self::LIMIT_EXCEEDED | Self::NO_RESOURCES => ErrorKind::OutOfMemory,
             _ => ErrorKind::Other,
         }
@@ -90,6 +91,19 @@ impl CommandError {
     /// The number of the check that failed in the firmware, which NVIDIA can look up.
     pub fn syndrome(&self) -> Option<u32> {
         self.refusal.map(|(_, syndrome)| syndrome)
+    }
+
+    /// The error of a command of this crate's own, which the kernel refuses only without DEVX.
+    /// `who_needs` starts the sentence that says so.
+    pub(crate) fn of_valid_command(self, who_needs: &str) -> Error {
+        match (self.refusal, self.kind()) {
+            (None, ErrorKind::InvalidInput | ErrorKind::Unsupported) => self
+                .error
+                .with_kind(ErrorKind::Unsupported)
+                .because(format_args!("{who_needs} DEVX, which this context was not granted"))
+                .with_remedy("open with `OpenFlags::DEVX`, which fails with the kernel's reason"),
+            _ => self.error,
+        }
     }
 }
 

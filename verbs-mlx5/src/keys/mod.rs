@@ -11,11 +11,10 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use verbs_core::provider::{self, ContextExt, ErrorExt, Handle, KeyParts, Origin, lock};
-use verbs_core::{
-    Access, Context, Error, ErrorKind, Pd, ProtectionDomain, Region, RegionSlice, Result,
-};
+use verbs_core::{Access, Context, Pd, ProtectionDomain, Region, RegionSlice, Result};
 
-use crate::{devx, sys};
+use crate::devx::{self, Field};
+use crate::sys;
 use layout::Layout;
 pub use layout::Strided;
 use queue::Queue;
@@ -229,20 +228,15 @@ impl KeyMaker {
 /// Keys are DEVX objects. libmlx5 does not say whether it was granted DEVX, but without that the kernel
 /// refuses even the command that does nothing.
 fn require_devx(context: &Context) -> Result<()> {
-    const NOP: u16 = 0x80d;
+    const NOP: u64 = 0x80d;
     sys::functions_for(context.device())?;
-    let input = (u128::from(NOP) << 112).to_be_bytes();
-    // SAFETY: the command names no object and no memory.
-    let Err(failure) = (unsafe { devx::general_command(context, &input, &mut [0; 16]) }) else {
-        return Ok(());
-    };
-    match (failure.status(), failure.kind()) {
-        // The firmware has answered.
-        (Some(_), _) => Ok(()),
-        (None, ErrorKind::InvalidInput | ErrorKind::Unsupported) => Err(Error::from(failure)
-            .with_kind(ErrorKind::Unsupported)
-            .because("indirect keys need DEVX, which this context was not granted")),
-        (None, _) => Err(failure.into()),
+    let mut input = [0; 16];
+    Field::OPCODE.set(&mut input, NOP);
+    // SAFETY: the command does nothing.
+    match unsafe { devx::general_command(context, &input, &mut [0; 16]) } {
+        // With a status, the firmware has answered.
+        Err(error) if error.status().is_none() => Err(error.of_valid_command("indirect keys need")),
+        _ => Ok(()),
     }
 }
 

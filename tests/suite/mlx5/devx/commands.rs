@@ -1,5 +1,6 @@
 //! What is refused, by whom, and in which words.
 
+use super::super::c;
 use super::queues::{LOG_SQ_SIZE, PD, Queues, qpc};
 use super::{NUMBER, command};
 use crate::fixture::{on_port, page_size, refused};
@@ -8,6 +9,7 @@ use rdma_verbs::mlx5::QpPath;
 use rdma_verbs::mlx5::devx::{self, CommandError, Field, Object, Status, Uar, UarKind, Umem, Uses};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Block, Qp, QpState};
+use std::ffi::c_void;
 
 const QUERY_HCA_CAP: u64 = 0x100;
 const RTS2RTS_QP: u64 = 0x505;
@@ -45,6 +47,24 @@ fn the_firmware_reports_the_capabilities_that_verbs_does(env: &Env) -> Result {
     let over_it = ParentDomain::builder(&pd).build()?;
     assert_eq!(devx::pd_number(&pd)?, devx::pd_number(&over_it)?);
     assert_ne!(devx::pd_number(&pd)?, devx::pd_number(&other)?);
+    Ok(())
+}
+
+// Outside programs rely on both: pyverbs to skip what the device lacks, and UCX to keep to verbs.
+test!(other_capability_pages_are_zeroes_and_there_is_no_event_channel, Sim, Mlx5);
+fn other_capability_pages_are_zeroes_and_there_is_no_event_channel(env: &Env) -> Result {
+    let ctx = env.open()?;
+    for room in [2064, 4112] {
+        let page =
+            |op_mod| general(&ctx, &command(QUERY_HCA_CAP, &[(Field::OP_MOD, op_mod)]), room);
+        assert_ne!(page(1)?, vec![0; room]);
+        assert_eq!(page(3 << 1 | 1)?, vec![0; room]);
+    }
+    // SAFETY: this is its type, and the context is live.
+    let channel = unsafe {
+        c!(mlx5dv_devx_create_event_channel(ctx.as_raw() => *mut c_void, 0 => u32) -> *mut c_void)
+    };
+    assert!(channel.is_null());
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Only a simulated device may be given these: they name memory by bare numbers.
 
+use super::super::c;
 use crate::fixture::*;
 use crate::harness::{Env, Result, eventually};
 use rdma_verbs::prelude::*;
@@ -10,17 +11,10 @@ use rdma_verbs::sys::*;
 use rdma_verbs::{Cq, Qp, RemoteKey};
 use std::ffi::{c_int, c_void};
 
-/// Calls a function of libmlx5 or libibverbs.
-macro_rules! c {
-    ($name:ident($($argument:expr => $type:ty),*) -> $result:ty) => {{
-        let library = libc::dlopen(c"libmlx5.so.1".as_ptr(), libc::RTLD_NOW);
-        let function = libc::dlsym(library, concat!(stringify!($name), "\0").as_ptr().cast());
-        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($type),*) -> $result>(function)($($argument),*)
-    }};
-}
-
 /// `MLX5DV_MKEY_INIT_ATTR_FLAGS_UPDATE_TAG`.
 pub const UPDATE_TAG: u32 = 8;
+/// `MLX5DV_MKEY_INIT_ATTR_FLAGS_REMOTE_INVALIDATE`.
+pub const REMOTE_INVALIDATE: u32 = 16;
 
 /// `mlx5dv_mr_interleaved`: address, count, skip and lkey.
 #[repr(C)]
@@ -58,11 +52,17 @@ pub struct RawKey {
 
 impl RawKey {
     pub fn new(pd: &Pd, flags: u32, slots: u16) -> Self {
+        Self::try_new(pd, flags, slots).expect("libmlx5 makes the key")
+    }
+
+    pub fn try_new(pd: &Pd, flags: u32, slots: u16) -> std::io::Result<Self> {
         let mut init = KeyInit(pd.as_raw(), 1 | flags, slots);
         // SAFETY: the domain is live, and `init` is a local.
         let raw = unsafe { c!(mlx5dv_create_mkey(&raw mut init => *mut KeyInit) -> *mut u32) };
-        assert!(!raw.is_null(), "{}", std::io::Error::last_os_error());
-        Self { raw, slots: init.2, _pd: pd.clone() }
+        if raw.is_null() {
+            return Err(std::io::Error::last_os_error());
+        }
+        Ok(Self { raw, slots: init.2, _pd: pd.clone() })
     }
 
     pub fn number(&self) -> u32 {

@@ -160,3 +160,13 @@ fn another_vendors_device_has_no_keys(env: &Env) -> Result {
     refused(KeyMaker::new(&env.open()?.alloc_pd()?), ErrorKind::Unsupported, &["not an mlx5"]);
     Ok(())
 }
+
+test!(a_context_that_was_refused_devx_is_told_so, Mlx5, Sim);
+fn a_context_that_was_refused_devx_is_told_so(env: &Env) -> Result {
+    // libmlx5 then opens it without.
+    env.sim().fail_next("get_context", libc::EPERM);
+    let maker = KeyMaker::new(&env.open()?.alloc_pd()?);
+    let error = refused(maker, ErrorKind::Unsupported, &["not granted", "OpenFlags::DEVX"]);
+    assert!(!error.to_string().contains("takes this opcode"), "{error}");
+    Ok(())
+}

@@ -2,7 +2,7 @@
 //! cases through a `KeyMaker`, unless they are here.
 
 use super::super::{completions, raw_pair};
-use super::by_hand::{Interleaved, RawKey, RawQp, UPDATE_TAG, Wr};
+use super::by_hand::{Interleaved, REMOTE_INVALIDATE, RawKey, RawQp, UPDATE_TAG, Wr};
 use super::{GIB, gpu, joined, pair_and_maker, regions};
 use crate::fixture::*;
 use crate::harness::{Env, Link, Result, peer, test};
@@ -71,6 +71,14 @@ fn a_raw_key_is_free_until_its_umr_and_usable_in_the_same_batch(env: &Env) -> Re
     assert_eq!(opcodes, [IBV_WC_DRIVER1, IBV_WC_RDMA_WRITE, IBV_WC_LOCAL_INV]);
     assert_eq!(far.to_vec(..)?, joined([&x, &y])?);
     assert_eq!(pair.peek(key.range(0, 1))?, None);
+    Ok(())
+}
+
+// The simulated firmware answers that flag with the status for a bad parameter.
+test!(libmlx5_turns_the_firmwares_status_into_an_errno, Mlx5, Sim);
+fn libmlx5_turns_the_firmwares_status_into_an_errno(env: &Env) -> Result {
+    let refusal = RawKey::try_new(&env.open()?.alloc_pd()?, REMOTE_INVALIDATE, 4).err();
+    assert_eq!(refusal.and_then(|error| error.raw_os_error()), Some(libc::EINVAL));
     Ok(())
 }
 
