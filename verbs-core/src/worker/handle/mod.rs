@@ -178,8 +178,11 @@ impl WorkerHandle {
     /// [ring](crate::RecvRing), or to post with a tag.
     ///
     /// Everything else on the worker waits meanwhile, so do not block in there: prefer
-    /// [`stop_qp`](Worker::stop_qp) to `close_qp`. Do not poll the worker or replace it. A future whose
-    /// report that takes away sees its request as flushed.
+    /// [`stop_qp`](Worker::stop_qp) to `close_qp`. Do not poll the worker or replace it: a future whose
+    /// report that takes sees its request as flushed, and one that waits for room can miss its turn.
+    ///
+    /// The closure runs under the handle's lock. So two handles whose closures call each other on two
+    /// threads can deadlock, as two mutexes can.
     ///
     /// # Errors
     /// Those of `work`. `InvalidState` after a [`close`](Self::close), and for a call from within another
