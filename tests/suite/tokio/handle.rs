@@ -414,3 +414,25 @@ fn a_closure_that_takes_a_report_leaves_no_request_waiting_for_its_room(env: &En
         Ok(())
     })
 }
+
+test!(room_that_was_offered_to_a_cancelled_request_goes_to_another, Sim, Rdma);
+fn room_that_was_offered_to_a_cancelled_request_goes_to_another(env: &Env) -> Result {
+    let mut worker = worker_on(env, &env.open()?.alloc_pd()?, 8)?;
+    let (a, b) = connect(&mut worker, patient(env), patient(env))?;
+    worker.reserve_receives(a, 1)?;
+    clog_cq(env, &mut worker)?;
+    let region = worker.pd().alloc_region(8, READ_WRITE)?;
+    run(async {
+        let worker = worker.spawn();
+        let [mut first, mut second, mut other] =
+            [a, a, b].map(|qp| Box::pin(worker.post(qp, Op::write(&region, region.remote()))));
+        [&mut first, &mut second, &mut other].into_iter().for_each(|it| start(it.as_mut()));
+        // The one entry is offered to `a`, whose second request never gets to the head of the line.
+        worker.with(|it| it.reserve_receives(a, 0))?;
+        for cancelled in [first, second] {
+            tokio::time::sleep(MOMENT / 5).await;
+            drop(cancelled);
+        }
+        Ok(other.await?.result()?)
+    })
+}

@@ -29,29 +29,39 @@ pub(super) struct Line {
     has_room: Notify,
 }
 
+/// A request's place in a line.
+struct Place<'a> {
+    line: Arc<Line>,
+    /// Last, so that the driver no longer counts the request when it looks at the line.
+    driver: WakeOnDrop<'a>,
+}
+
+/// A line may have been offered room in the CQ. When its last request leaves without using that, even one
+/// that never got to the head, the driver must offer it to another line.
+struct WakeOnDrop<'a>(&'a Notify);
+
+impl Drop for WakeOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.notify_one();
+    }
+}
+
 /// The first place in a line.
 pub(super) struct Turn<'a> {
-    line: Arc<Line>,
     _head: OwnedMutexGuard<()>,
-    driver: &'a Notify,
+    place: Place<'a>,
 }
 
 impl<'a> Turn<'a> {
     pub(super) async fn take(line: Arc<Line>, driver: &'a Notify) -> Self {
-        let _head = Arc::clone(&line.head).lock_owned().await;
-        Self { line, _head, driver }
+        let place = Place { line, driver: WakeOnDrop(driver) };
+        let _head = Arc::clone(&place.line.head).lock_owned().await;
+        Self { _head, place }
     }
 
     pub(super) async fn await_room(&self) {
-        self.driver.notify_one();
-        self.line.has_room.notified().await;
-    }
-}
-
-impl Drop for Turn<'_> {
-    /// If it was woken for room in the CQ and has not used that, the driver must offer it to another line.
-    fn drop(&mut self) {
-        self.driver.notify_one();
+        self.place.driver.0.notify_one();
+        self.place.line.has_room.notified().await;
     }
 }
 
@@ -177,7 +187,7 @@ impl Lines {
             return Admission::Now;
         }
         let entry = self.all.entry(key).or_insert_with(|| Entry {
-            line: turn.map(|turn| Arc::clone(&turn.line)).unwrap_or_default(),
+            line: turn.map(|turn| Arc::clone(&turn.place.line)).unwrap_or_default(),
             claim: Claim::None,
         });
         if turn.is_some() && room != Room::NoneInQueue && entry.claim == Claim::None {
