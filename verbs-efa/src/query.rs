@@ -134,8 +134,9 @@ impl EfaContext {
     pub fn interconnects(&self, region: &Region) -> Result<Interconnects> {
         let query = self.efadv.efadv_query_mr.get()?;
         let (mr, mut raw) = (region.as_raw().cast::<ibv_mr>(), sys::efadv_mr_attr::default());
+        // An indirect key has no registration, and is always another vendor's.
         // SAFETY: the registration is live, and the field never changes.
-        if unsafe { (*mr).context }.cast::<c_void>() != self.as_raw() {
+        if mr.is_null() || unsafe { (*mr).context }.cast::<c_void>() != self.as_raw() {
             return Err(self.error(ErrorKind::WrongDomain, "the region belongs to another context"));
         }
         let inlen = sys::inlen(&raw);

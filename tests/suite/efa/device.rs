@@ -124,6 +124,18 @@ fn regions_and_queues_are_described(env: &Env) -> Result {
     Ok(())
 }
 
+#[cfg(feature = "mlx5")]
+test!(another_devices_indirect_key_has_no_interconnects, Efa, RdmaCore65, Sim);
+#[cfg(feature = "mlx5")]
+fn another_devices_indirect_key_has_no_interconnects(env: &Env) -> Result {
+    let nic = "mlx5:devx=on".parse::<verbs_sim::Builder>()?.build()?;
+    let pd = rdma_verbs::Context::open(nic.name())?.alloc_pd()?;
+    let part = pd.alloc_region(8, READ_WRITE)?;
+    let key = rdma_verbs::mlx5::KeyMaker::new(&pd)?.list([&part], READ_WRITE)?;
+    refused(open(env)?.interconnects(&key), ErrorKind::WrongDomain, &["region"]);
+    Ok(())
+}
+
 test!(an_efa_cq_prints_its_fields_and_closes, Efa);
 fn an_efa_cq_prints_its_fields_and_closes(env: &Env) -> Result {
     let efa = open(env)?;
