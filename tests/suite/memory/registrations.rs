@@ -6,6 +6,8 @@ use crate::fork::in_child;
 use crate::harness::{Env, Result, test};
 use rdma_verbs::prelude::*;
 use rdma_verbs::{Block, ForkStatus, Library, ReleaseQueue};
+use std::ffi::{c_int, c_void};
+use std::mem::transmute;
 use std::time::Duration;
 
 test!(foreign_memory_gains_no_right_and_the_librarys_own_gains_any, Rdma);
@@ -179,17 +181,32 @@ test!(under_fork_protection_a_child_keeps_the_heap_around_a_lent_vector, Rdma, !
 fn under_fork_protection_a_child_keeps_the_heap_around_a_lent_vector(env: &Env) -> Result {
     let library = Library::system()?;
     library.fork_init()?;
+    lend_part_of_the_heap_and_fork(env, library.fork_status()? == ForkStatus::UNNEEDED)
+}
+
+test!(needless_fork_protection_takes_no_heap_from_a_child_either, Rdma, Guest);
+fn needless_fork_protection_takes_no_heap_from_a_child_either(env: &Env) -> Result {
+    let library = Library::system()?;
+    assert_eq!(library.fork_status()?, ForkStatus::UNNEEDED);
+    let init = library.symbol("ibv_fork_init", None)?.as_ptr();
+    // SAFETY: this is its type, and no device is open.
+    let status = unsafe { transmute::<*mut c_void, unsafe extern "C" fn() -> c_int>(init)() };
+    assert_eq!(status, 0);
+    // Later releases ignore the call.
+    lend_part_of_the_heap_and_fork(env, library.release() >= Some(51))
+}
+
+fn lend_part_of_the_heap_and_fork(env: &Env, expect_in_place: bool) -> Result {
     let Pair { mut worker, pd, a, .. } = Pair::new(env)?;
     let mut heap: Vec<_> = (0..64).map(|seed| pattern(seed, 24)).collect();
     let bytes = std::mem::take(&mut heap[32]);
     let start = bytes.as_ptr();
     let region = Region::from_vec(&pd, bytes, READ_WRITE)?;
-    let is_in_place = region.remote().address() == start.addr() as u64;
-    assert_eq!(is_in_place, library.fork_status()? == ForkStatus::UNNEEDED);
     in_child((), |()| {
         assert!(heap.iter().flatten().all(|&byte| byte != 0));
         Ok(())
     });
+    assert_eq!(region.remote().address() == start.addr() as u64, expect_in_place);
 
     worker.post(a, Op::write(pd.buf_from(b"new")?, region.remote()), 0)?;
     worker.successes::<1>()?;

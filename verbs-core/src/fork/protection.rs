@@ -17,7 +17,8 @@ crate::__open_enum! {
         DISABLED = sys::IBV_FORK_DISABLED => "disabled",
         /// libibverbs keeps such pages from children.
         ENABLED = sys::IBV_FORK_ENABLED => "enabled",
-        /// The kernel gives a child its own copies at once, as Linux does from 5.12 on.
+        /// The kernel gives a child its own copies at once, as Linux does from 5.12 on. Before rdma-core
+        /// 51, libibverbs still keeps the pages from children if `RDMAV_FORK_SAFE` or another library asks.
         UNNEEDED = sys::IBV_FORK_UNNEEDED => "not needed",
     }
 }
@@ -72,6 +73,30 @@ impl Library {
             Some(libc::EINVAL) => too_late("another library has registered memory"),
             _ => error,
         })
+    }
+
+    /// Whether libibverbs may keep registered pages from children. Ask only before a registration.
+    pub(crate) fn hides_registered_pages(&self) -> bool {
+        let _turn = lock(TURN.get());
+        match self.fork_status_in_turn() {
+            // Before release 51 protection can be on although it is not needed, and the status hides that.
+            Ok(ForkStatus::UNNEEDED) if self.release() < Some(51) => {
+                self.is_protection_on().unwrap_or(true)
+            }
+            Ok(status) => status == ForkStatus::ENABLED,
+            Err(_) => true,
+        }
+    }
+
+    /// Makes it too late for protection, as any registration does. `ibv_fork_init` then succeeds only if
+    /// that is on already.
+    fn is_protection_on(&self) -> Result<bool> {
+        let (protect, init) = (self.dontfork_range.get()?, self.verbs.ibv_fork_init.get()?);
+        // SAFETY: an empty range changes no page, and after it `ibv_fork_init` builds no tree.
+        unsafe {
+            protect(std::ptr::null_mut(), 0);
+            Ok(init() == 0)
+        }
     }
 
     fn fork_status_in_turn(&self) -> Result<ForkStatus> {

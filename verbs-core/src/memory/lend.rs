@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use super::backing::Backing;
 use super::{Access, Block, CloseError, Region, WhenFull};
+use crate::barrier;
 use crate::domain::{PdCore, ProtectionDomain};
 use crate::error::{Error, ErrorExt, ErrorKind, Result};
-use crate::{barrier, sys};
 
 /// Why [`Region::from_vec`] failed, with the vector. It converts to [`Error`], which drops that.
 #[derive(thiserror::Error)]
@@ -131,6 +131,8 @@ impl Region {
 
 /// A copy of `bytes` in pages of its own, if a child would otherwise lack pages of the heap.
 fn stand_in(pd: &PdCore, bytes: &[u8]) -> Result<Option<Block>> {
+    // This keeps libhbl's own verbs from giving the answer that is remembered for libibverbs.
+    pd.context().require_data_path("registering memory")?;
     if bytes.is_empty() || !hides_registered_pages(pd) {
         return Ok(None);
     }
@@ -140,14 +142,12 @@ fn stand_in(pd: &PdCore, bytes: &[u8]) -> Result<Option<Block>> {
     Ok(Some(block))
 }
 
-/// Whether libibverbs may keep registered pages from children. Before release 35 it cannot say.
+/// Whether libibverbs may keep registered pages from children.
 fn hides_registered_pages(pd: &PdCore) -> bool {
     // Each query asks the kernel, and the answer is fixed once a device is open. 0 is "not asked yet".
     static ANSWER: AtomicU8 = AtomicU8::new(0);
     if ANSWER.load(Relaxed) == 0 {
-        let query = pd.context().verbs().ibv_is_fork_initialized.get();
-        // SAFETY: the function has no preconditions.
-        let hides = query.map_or(true, |query| unsafe { query() } == sys::IBV_FORK_ENABLED);
+        let hides = pd.context().device().library().hides_registered_pages();
         ANSWER.store(1 + u8::from(hides), Relaxed);
     }
     ANSWER.load(Relaxed) == 2

@@ -1,6 +1,6 @@
 //! libibverbs: finding it, and its function table.
 
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -81,6 +81,8 @@ pub struct Library {
     object: Option<SharedObject>,
     /// It is exported, but no installed header declares it.
     sysfs_path: Symbol<unsafe extern "C" fn() -> *const c_char>,
+    /// `ibv_dontfork_range`, of which the same is true.
+    pub(crate) dontfork_range: Symbol<unsafe extern "C" fn(*mut c_void, usize) -> c_int>,
     /// `verbs_allow_disassociate_destroy`, which makes a destroy take the kernel's `EIO` for success.
     /// It is exported for providers, and `RDMAV_ALLOW_DISASSOC_DESTROY` sets it for a whole process.
     pub(crate) allow_disassociate_destroy: Option<&'static AtomicBool>,
@@ -208,12 +210,15 @@ pub unsafe fn library_from(find: impl Fn(&str, &str) -> Option<NonNull<c_void>>)
     // SAFETY: the caller's promise.
     unsafe {
         let sysfs_path = Symbol::new(find(name, "IBVERBS_1.0"), name, 0);
+        let name = "ibv_dontfork_range";
+        let dontfork_range = Symbol::new(find(name, "IBVERBS_1.1"), name, 0);
         let (allow_disassociate_destroy, has_listed) = Default::default();
         Library {
             verbs: Verbs::load(find),
             path,
             object: None,
             sysfs_path,
+            dontfork_range,
             allow_disassociate_destroy,
             has_listed,
         }
