@@ -21,9 +21,11 @@ mod sys;
 mod transport;
 mod uverbs;
 
-pub use control::builder::{Builder, Fabric, Link, Model};
+pub use control::builder::Builder;
 pub use control::device::Device;
 pub use control::error::Error;
+pub use control::fabric::Fabric;
+pub use control::model::{Link, Model};
 pub use control::pci::{PciBuilder, PciDevice};
 pub use control::process::{Devices, check_device_list, start, start_from_env, start_on_first_use};
 pub use control::values::{FailedCommand, Gid, GidKind, LiveObject, ObjectKind, Status, Trace};
