@@ -313,6 +313,21 @@ fn a_closure_that_takes_a_report_or_the_worker_leaves_no_future_waiting(env: &En
     })
 }
 
+test!(a_receive_of_an_srq_whose_report_was_taken_names_no_queue_pair, Srq);
+fn a_receive_of_an_srq_whose_report_was_taken_names_no_queue_pair(env: &Env) -> Result {
+    let (mut first, second) = (worker(env)?, worker(env)?);
+    let srq = first.create_srq(&SrqOptions::new(1))?;
+    run(async {
+        let worker = first.spawn();
+        let mut recv = pin!(worker.recv(srq, worker.pd().alloc_buf(8)?));
+        start(recv.as_mut());
+        let _first = worker.with(|it| Ok(std::mem::replace(it, second)))?;
+        let done = recv.await?;
+        assert!(is_flushed(&done) && done.qp().is_none());
+        Ok(())
+    })
+}
+
 test!(a_shared_worker_needs_no_channel, Reliable);
 fn a_shared_worker_needs_no_channel(env: &Env) -> Result {
     let worker = worker_on(env, &env.open()?.alloc_pd()?, CqOptions::new(16).no_channel())?;

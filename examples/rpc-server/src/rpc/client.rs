@@ -123,8 +123,9 @@ async fn exchange(queue: &Queue, connection: &mut Connection, request: Request) 
     });
     let (reply, _) = tokio::select! {
         both = &mut both => both,
-        // The server has disconnected. A reply that came before that is still reported.
-        _ = connection.next_event() => {
+        // The server has disconnected. A reply that came before that is still reported. If the event
+        // cannot be awaited, as for lack of descriptors, the call's timeout does instead.
+        Ok(_) = connection.next_event() => {
             queue.stop();
             both.await
         }

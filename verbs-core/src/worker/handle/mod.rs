@@ -213,14 +213,16 @@ impl WorkerHandle {
     ) -> Result<Done, Refused> {
         let side = if head.flags.contains(Flags::RECV) { Side::Recv } else { Side::Send };
         let (shared, mut turn) = (&*self.0.shared, None::<Turn<'_>>);
-        let report = 'posted: loop {
+        let (report, is_srq) = 'posted: loop {
             let line = match shared.lock_running() {
                 Ok(mut state) => loop {
                     if let Admission::Wait(line) = state.admit((queue, side), turn.as_ref()) {
                         break line;
                     }
                     match state.post(|worker, tag| post(worker, request, tag)) {
-                        Ok(report) => break 'posted report,
+                        Ok(report) => {
+                            break 'posted (report, side == Side::Recv && state.is_srq(queue));
+                        }
                         Err(refused) => request = again(refused)?,
                     }
                     state.note_full(queue);
@@ -236,7 +238,7 @@ impl WorkerHandle {
         };
         drop(turn);
         shared.has_work.notify_one();
-        Ok(report.await.unwrap_or_else(|_| Done::lost(queue, head)))
+        Ok(report.await.unwrap_or_else(|_| Done::lost(if is_srq { Id::NONE } else { queue }, head)))
     }
 }
 

@@ -156,6 +156,10 @@ impl Locked<'_> {
         worker.as_ref().map_or(Admission::Now, |worker| lines.admit(worker, key, turn))
     }
 
+    pub(super) fn is_srq(&self, queue: Id) -> bool {
+        self.worker.as_ref().is_some_and(|worker| worker.engine.srq_view(queue).is_some())
+    }
+
     /// As [`Lines::note_full`].
     pub(super) fn note_full(&mut self, queue: Id) {
         self.lines.note_full(queue);
