@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use its own layer too.
 const LAYERS: [&str; 5] = [
-    "event form id limits message op opcode outcome page_list pages queue recv_marker refusal \
+    "event form id limits message op opcode outcome page_list pages queue recv_marker refusal source \
      work_completion",
     "requests",
     "backend",

@@ -92,7 +92,7 @@ impl Region {
     /// # Errors
     /// Those of [`try_close`](Self::try_close), and these, which hand the region back too:
     /// - `Busy` while the memory has [another registration](Self::register_on), and `InvalidState` if
-    ///   one could not be deregistered.
+    ///   one could not be deregistered. One that a leaked queue holds stays for ever, so bound the retries.
     /// - `InvalidInput` if the memory is not a vector's.
     pub fn into_vec(self) -> Result<Vec<u8>, CloseError> {
         let is_lent = |own: &super::backing::Registration| own.backing().owner.is::<Lent>();

@@ -3,9 +3,9 @@
 use super::Worker;
 use super::backend::NotPosted;
 use super::id::{Id, RecvQueue};
-use super::op::Sink;
-use super::op::sealed::Entry;
 use super::refusal::Refused;
+use super::source::Sink;
+use super::source::sealed::Entry;
 use crate::memory::Bufs;
 
 impl Worker {

@@ -2,9 +2,10 @@
 
 use super::Worker;
 use super::id::QpId;
-use super::op::{Op, Source};
+use super::op::Op;
 use super::pages::Pages;
 use super::refusal::{Refused, Why};
+use super::source::Source;
 
 impl Worker {
     /// Checks the work request `op` and stages it on `qp`. It starts at the next

@@ -25,10 +25,10 @@ use crate::qp::Sge;
 use crate::worker::event::Done;
 use crate::worker::id::Id;
 use crate::worker::op::Op;
-use crate::worker::op::sealed::Local;
 use crate::worker::recv_marker::RecvMarker;
 use crate::worker::refusal::Why;
 use crate::worker::requests::{QueueRef, ReadyRef, Requests, WorkQueue, is_rdma_without_sge};
+use crate::worker::source::sealed::Local;
 
 pub(in crate::worker) struct Engine<H: Handler> {
     /// First, so that the queue pairs are destroyed before their CQ.

@@ -18,9 +18,9 @@ use crate::srq::SrqOptions;
 use crate::sys::ibv_recv_wr;
 use crate::worker::id::Id;
 use crate::worker::limits::{GRH_LEN, LONGEST_IN_CQE, Limits, MAX_SGES};
-use crate::worker::op::sealed::Local;
 use crate::worker::refusal::Why;
 use crate::worker::requests::{NewRecv, RecvToPost, Requests};
+use crate::worker::source::sealed::Local;
 
 /// Why a receive was not posted.
 pub(in crate::worker) enum NotPosted {

@@ -19,8 +19,8 @@ use crate::worker::form::Form;
 use crate::worker::id::{Id, PeerId};
 use crate::worker::limits::Limits;
 use crate::worker::op::Op;
-use crate::worker::op::sealed::Local;
 use crate::worker::refusal::Why;
+use crate::worker::source::sealed::Local;
 
 pub(super) const KEYS: ObjectId = ObjectId(1);
 const CAPACITY: usize = 12;

@@ -13,9 +13,9 @@ use crate::memory::{Bufs, UseRef, racy_copy};
 use crate::qp::Sge;
 use crate::worker::id::Id;
 use crate::worker::limits::Limits;
-use crate::worker::op::sealed::{Entry, Local};
 use crate::worker::outcome::Flags;
 use crate::worker::refusal::Why;
+use crate::worker::source::sealed::{Entry, Local};
 
 /// The scatter list of one receive. The table keeps those that are not in use for later receives.
 #[derive(Default)]

@@ -8,9 +8,10 @@ use crate::qp::{QpCaps, SendOps, Transport};
 use crate::quirks::{Family, Quirks};
 use crate::worker::id::Id;
 use crate::worker::limits::Limits;
-use crate::worker::op::{Op, Sink};
+use crate::worker::op::Op;
 use crate::worker::pages::Pages;
 use crate::worker::refusal::Why;
+use crate::worker::source::Sink;
 
 const KEYS: ObjectId = ObjectId(1);
 

@@ -13,11 +13,11 @@ use crate::qp::Sge;
 use crate::worker::form::{Form, Layout};
 use crate::worker::id::Id;
 use crate::worker::limits::{Limits, Needs};
-use crate::worker::op::sealed::{Entry, Local, Shape};
 use crate::worker::op::{Op, Request};
 use crate::worker::opcode::Opcode;
 use crate::worker::outcome::{Awaits, Flags, Head};
 use crate::worker::refusal::Why;
+use crate::worker::source::sealed::{Entry, Local, Shape};
 
 impl<A> Requests<A> {
     /// Checks `op` against the queue's limits and room, and stages it. Nothing changes unless every

@@ -21,10 +21,10 @@ use crate::cq::WcStatus;
 use crate::qp::PeerName;
 use crate::worker::event::Failure;
 use crate::worker::id::Id;
-use crate::worker::op::sealed::Entry;
 use crate::worker::outcome::{Awaits, Flags, Head};
 use crate::worker::pages::{Pages, Plan};
 use crate::worker::refusal::Why;
+use crate::worker::source::sealed::Entry;
 
 /// How far a request has come, in pages: `landed <= goal <= posted <= total`.
 #[derive(Clone, Copy, Default)]
