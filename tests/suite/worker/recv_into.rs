@@ -65,6 +65,39 @@ fn a_buffer_behind_a_region_shows_only_what_reached_it(env: &Env) -> Result {
     Ok(())
 }
 
+test!(a_receive_with_4_gib_of_room_takes_a_message, Rxe);
+fn a_receive_with_4_gib_of_room_takes_a_message(env: &Env) -> Result {
+    let Pair { mut worker, pd, a, b } = Pair::of(env, reliable(env).recv_sge(32))?;
+    // rxe adds the lengths up, so a smaller region that is named many times stands in for a large one.
+    let region = pd.alloc_region(128 << 20, Access::LOCAL_WRITE)?;
+    worker.recv_into(b, [region.slice(..)?; 32], 0)?;
+    worker.post(a, Op::send(pd.buf_from(&pattern(1, 100))?), 1)?;
+    assert_eq!(worker.successes::<2>()?[0].len(), 100);
+    assert_eq!(region.to_vec(..100)?, pattern(1, 100));
+    Ok(())
+}
+
+#[cfg(feature = "mlx5")]
+test!(a_receive_into_long_ranges_keeps_their_order, Sim, Mlx5, DmaBuf);
+#[cfg(feature = "mlx5")]
+fn a_receive_into_long_ranges_keeps_their_order(env: &Env) -> Result {
+    use rdma_verbs::mlx5::{Mlx5QpSpec, QpFlags};
+    let spec = Mlx5QpSpec::rc().flags(QpFlags::DISABLE_SCATTER_TO_CQE).recv_sge(3);
+    let Pair { mut worker, pd, a, b } = Pair::of(env, spec)?;
+    let file = tempfile::tempfile()?;
+    file.set_len(4 << 30)?;
+    let part = rdma_verbs::DmaBuf::new(std::os::fd::AsFd::as_fd(&file), 0, 4 << 30);
+    let long = Region::from_dma_buf(&pd, part, Access::LOCAL_WRITE)?;
+    worker.recv_into(b, (pd.alloc_buf(8)?, &long, pd.alloc_buf(8)?), 0)?;
+    worker.post(a, Op::send(pd.buf_from(&pattern(1, 100))?), 1)?;
+    let [received, _] = worker.successes()?;
+    let mut landed = [0; 92];
+    std::os::unix::fs::FileExt::read_exact_at(&file, &mut landed, 0)?;
+    assert_eq!([received.data(), &landed].concat(), pattern(1, 100));
+    assert_eq!(received.into_bufs().map(|buf| buf.len()).collect::<Vec<_>>(), [8, 0]);
+    Ok(())
+}
+
 test!(a_datagram_reaches_a_region_without_its_grh, Ud);
 fn a_datagram_reaches_a_region_without_its_grh(env: &Env) -> Result {
     let Pair { mut worker, pd, a, b } = Pair::of(env, Ud::new())?;

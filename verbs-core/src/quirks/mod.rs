@@ -103,6 +103,9 @@ pub(crate) struct Quirks {
     /// To InfiniBand 0 means 2 GiB, and libmlx5 passes that on to an SRQ. libefa and libsiw take it
     /// as it is, and want at least one SGE. mlx5, irdma and ionic have 31 bits for a length.
     pub(crate) recv_sge_lengths: RangeInclusive<u32>,
+    /// The most that the SGEs of a receive may add up to, which is no more than the longest of them.
+    /// librxe lets their sum wrap at 32 bits, and some kernels' rxe takes it as signed.
+    pub(crate) most_recv_room: u32,
     /// An EFA receive descriptor has 16 bits for a length, and libefa before rdma-core 57 drops the
     /// others. It also loses a receive that has no SGE.
     pub(crate) narrow_recv_descriptors: bool,
@@ -229,6 +232,7 @@ impl Quirks {
             most_sges: if mana && lacks(61, MANA_SGES) { 1 } else { u32::MAX },
             most_reads: mana.then_some(128),
             recv_sge_lengths: shortest_sge..=longest_sge,
+            most_recv_room: if rxe { i32::MAX as u32 } else { longest_sge },
             narrow_recv_descriptors: efa,
             empty_read_needs_sge: is_iwarp,
             empty_rdma_needs_lkey: efa,

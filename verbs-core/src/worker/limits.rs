@@ -283,7 +283,7 @@ impl Limits {
 
     /// As much of `len` bytes as one SGE of a receive can have.
     #[inline]
-    pub(super) fn cut_recv_sge(&self, len: usize) -> u32 {
+    fn cut_recv_sge(&self, len: usize) -> u32 {
         len.min(self.recv_sge_lengths.1 as usize) as u32
     }
 

@@ -68,7 +68,8 @@ impl Worker {
     /// # Ok::<(), rdma_verbs::Error>(())
     /// ```
     ///
-    /// Regions make it allocate a list, which the worker keeps for later receives.
+    /// Regions make it allocate a list, which the worker keeps for later receives. They can have any size,
+    /// but a message must be under 2 GiB, or under 4 GiB on siw.
     ///
     /// A region that the CPU cannot access, such as a GPU's, needs a queue whose messages the device itself
     /// puts in place. EFA's are. On mlx5, create the queue pair with `DISABLE_SCATTER_TO_CQE`, and on an SRQ

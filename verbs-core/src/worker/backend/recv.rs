@@ -172,7 +172,10 @@ impl<H: Handler> Engine<H> {
             }
         };
         let is_marked = self.tracker.aids.marker.is_some();
-        let accepted = self.tracker.table.accept_scattered_recv(id, local, tag, is_marked);
+        let has_grh = self.queue(id).is_some_and(|it| it.limits().has_grh);
+        let room =
+            self.context().quirks().most_recv_room - if has_grh { GRH_LEN as u32 } else { 0 };
+        let accepted = self.tracker.table.accept_scattered_recv(id, local, tag, room, is_marked);
         let new = accepted.map_err(|(why, bufs)| (NotPosted::Checked(why), bufs))?;
         // SAFETY: the receive has just been accepted. It has a filler only if it has no SGE of its own, and
         // every queue that takes receives has room for one.

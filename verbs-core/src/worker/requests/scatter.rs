@@ -12,7 +12,6 @@ use super::slab::Slot;
 use crate::memory::{Bufs, UseRef, racy_copy};
 use crate::qp::Sge;
 use crate::worker::id::Id;
-use crate::worker::limits::Limits;
 use crate::worker::outcome::Flags;
 use crate::worker::refusal::Why;
 use crate::worker::source::sealed::{Entry, Local};
@@ -130,13 +129,16 @@ impl Survey {
     }
 }
 
-/// The SGE that an entry of a receive becomes, unless it is empty.
-fn sge_of(entry: Entry<'_>, limits: &Limits) -> Option<Sge> {
+/// The SGE that an entry of a receive becomes, unless it is empty. It is cut to the `room` that the
+/// entries before it have left, so only the last SGE can be shorter than its entry.
+fn sge_of(entry: Entry<'_>, room: &mut u32) -> Option<Sge> {
     let (address, lkey) = match entry {
         Entry::Buf(buf) => (buf.whole().address(), buf.whole().lkey()),
         Entry::Slice(slice) => (slice.address, slice.lkey()),
     };
-    (entry.capacity() > 0).then(|| Sge::new(address, limits.cut_recv_sge(entry.capacity()), lkey))
+    let len = entry.capacity().min(*room as usize) as u32;
+    *room -= len;
+    (len > 0).then(|| Sge::new(address, len, lkey))
 }
 
 impl Entry<'_> {
@@ -150,15 +152,17 @@ impl Entry<'_> {
 }
 
 impl<A> Requests<A> {
-    /// [`Self::accept_recv`] for any memory, or none. `is_marked` is whether it will get a marker.
+    /// [`Self::accept_recv`] for any memory, or none, of which the device gets at most `room` bytes.
+    /// `is_marked` is whether it will get a marker.
     pub(in crate::worker) fn accept_scattered_recv(
         &mut self,
         id: Id,
         local: impl Local,
         tag: u64,
+        mut room: u32,
         is_marked: bool,
     ) -> Result<NewRecv, (Why, Bufs)> {
-        let checked = self.check_scattered(id, &local, is_marked).and_then(|survey| {
+        let checked = self.check_scattered(id, &local, room, is_marked).and_then(|survey| {
             Ok((self.take_recv_slot(id, survey.sges.max(1))?, survey.has_device_memory))
         });
         let ((new, flags), has_device_memory) = match checked {
@@ -169,10 +173,10 @@ impl<A> Requests<A> {
         list.parts.clear();
         list.is_host = !has_device_memory;
         // SAFETY: the table is borrowed exclusively.
-        let limits = &mut unsafe { new.queue().get_mut() }.limits;
-        limits.has_device_memory |= has_device_memory;
+        unsafe { new.queue().get_mut() }.limits.has_device_memory |= has_device_memory;
         _ = local.each(|entry| {
-            list.parts.extend(sge_of(entry, limits).map(|it| (it, matches!(entry, Entry::Buf(_)))));
+            let is_buf = matches!(entry, Entry::Buf(_));
+            list.parts.extend(sge_of(entry, &mut room).map(|it| (it, is_buf)));
             if let Ok(Some(count)) = self.domain().check::<false>(entry, true) {
                 // SAFETY: a count that the domain finds is this worker's.
                 list.regions.push(unsafe { count.acquire() });
@@ -187,12 +191,18 @@ impl<A> Requests<A> {
         }
     }
 
-    fn check_scattered(&self, id: Id, local: &impl Local, is_marked: bool) -> Result<Survey, Why> {
+    fn check_scattered(
+        &self,
+        id: Id,
+        local: &impl Local,
+        mut room: u32,
+        is_marked: bool,
+    ) -> Result<Survey, Why> {
         let limits = self.recv_queue(id)?.limits();
         let (mut survey, mut checked) = (Survey::default(), Ok(()));
         _ = local.each(|entry| {
             checked = checked.and(self.domain().check::<false>(entry, true).map(drop));
-            sge_of(entry, limits).into_iter().for_each(|sge| survey.add(entry, sge));
+            sge_of(entry, &mut room).into_iter().for_each(|sge| survey.add(entry, sge));
         });
         checked?;
         if survey.has_device_memory && limits.copies_messages {
