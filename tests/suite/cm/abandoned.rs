@@ -124,3 +124,25 @@ fn a_failed_queue_pair_names_its_peers_socket(env: &Env) -> Result {
     assert!(error.to_string().contains(&far.peer_addr().to_string()), "{error}");
     Ok(())
 }
+
+test!(a_stop_during_the_handshake_reports_every_receive, Sim, IpAddress, !Iwarp);
+fn a_stop_during_the_handshake_reports_every_receive(env: &Env) -> Result {
+    let (mut listener, address) = listen(env)?;
+    for stops_client in [true, false] {
+        let [mut client, mut server] = [Side::new(env)?, Side::new(env)?];
+        let connecting = Connector::resolve(address, PATIENCE)?.start(client.target(), &[])?;
+        let request = listener.wait_request(PATIENCE)?;
+        let stopped = if stops_client { &mut client } else { &mut server };
+        stopped.post_recv()?;
+        stopped.worker.stop_qp(stopped.qp)?;
+
+        let accepted = request.accept(server.target(), &[]);
+        assert_eq!(accepted.is_ok(), stops_client);
+        assert!(connecting.finish(client.target(), PATIENCE).is_err());
+        let stopped = if stops_client { &mut client } else { &mut server };
+        assert!(stopped.post_send(b"late").is_err() && stopped.post_recv().is_err());
+        let flushed = stopped.worker.report()?;
+        assert!(!flushed.is_ok() && flushed.into_buf().is_some());
+    }
+    Ok(())
+}

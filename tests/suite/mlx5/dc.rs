@@ -328,3 +328,21 @@ fn a_target_is_never_asked_to_enter_the_error_state(env: &Env) -> Result {
     assert!(env.sim().failed_command().is_none());
     Ok(())
 }
+
+test!(a_target_receives_into_regions_and_refuses_a_key, Mlx5);
+fn a_target_receives_into_regions_and_refuses_a_key(env: &Env) -> Result {
+    let Dc { mut worker, pd, srq, dci, dct, peer } = Dc::new(env, Dci::new())?;
+    let region = pd.alloc_region(200, Access::LOCAL_WRITE)?;
+    for len in [0, 1, 32, 64, 100] {
+        let message = pattern(len as u64, len);
+        region.write(0, &[0; 200])?;
+        worker.recv_into(srq, region.slice(50..50 + len)?, 0)?;
+        worker.post(dci, Op::send(pd.buf_from(&message)?.freeze()).to(peer), 1)?;
+        let [received, _] = worker.successes()?;
+        assert_eq!((received.qp(), received.len()), (Some(dct), len));
+        assert_same(&region.to_vec(..)?, &[vec![0; 50], message, vec![0; 150 - len]].concat());
+    }
+    let key = KeyMaker::new(&pd)?.list([&region], Access::LOCAL_WRITE)?;
+    refused(worker.recv_into(srq, &key, 0), ErrorKind::Unsupported, &["DISABLE_SCATTER_TO_CQE"]);
+    Ok(())
+}

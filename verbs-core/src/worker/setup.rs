@@ -88,6 +88,9 @@ impl Worker {
     /// made no progress for 100 ms, and then its id is closed. If the destroy fails, its requests' memory is
     /// leaked, and the worker's [`close`](Self::close) says so.
     ///
+    /// On iWARP the kernel can hold up the destroy of a queue pair whose connect has timed out. That blocks
+    /// this call or a later poll, for up to 10 seconds on siw.
+    ///
     /// ```
     /// # use verbs_doctest::*;
     /// # let Pair { pd, mut worker, a, .. } = pair();
