@@ -66,9 +66,9 @@ impl Step {
         self.to_possible_value().expect("no step is hidden").get_name().to_owned()
     }
 
-    /// Whether it only compiles, in a directory of its own, and so does not mind being slowed.
+    /// Whether it mostly compiles, in a directory of its own, and so does not mind being slowed.
     fn can_wait(self) -> bool {
-        matches!(self, Self::Msrv | Self::Semver)
+        matches!(self, Self::Msrv | Self::Semver | Self::Release)
     }
 
     /// Runs the step, adding any tests that it counts to `totals`.
@@ -116,7 +116,8 @@ pub fn run(args: &Args) -> Totals {
             running.join().expect("running a command does not panic");
         for (&step, done) in background.iter().zip(finished) {
             println!("\n==== {}, in the background\n{}", step.name(), done.output);
-            summary.add(step, done.result, Totals::default(), done.took);
+            let totals = done.output.lines().last().and_then(Totals::parse).unwrap_or_default();
+            summary.add(step, done.result, totals, done.took);
         }
     });
     println!("\n==== summary\n{}", summary.lines);

@@ -81,8 +81,10 @@ impl User<'_> {
         self.install_and_run(install.arg(&self.url), "from-git")
     }
 
+    /// [`Self::install_from_packages`] builds them all, so cargo need not.
     fn package(&self) -> Result<()> {
-        self.cargo("package --quiet --workspace --allow-dirty").current_dir(root()).run()
+        let mut package = self.cargo("package --quiet --workspace --allow-dirty --no-verify");
+        package.current_dir(root()).run()
     }
 
     fn archive(&self, package: &Package) -> PathBuf {
@@ -113,7 +115,8 @@ impl User<'_> {
     fn install_from_packages(&self) -> Result<()> {
         let unpacked = self.work.join("unpacked");
         fs::create_dir(&unpacked)?;
-        let mut install = self.cargo("install --quiet --debug");
+        // With this feature, `verbs` depends on every published crate.
+        let mut install = self.cargo("install --quiet --debug --features=rdma-verbs/alloc");
         for package in published::in_workspace(&root())? {
             let name = format!("{}-{}", package.name, package.version);
             command("tar --extract --gzip --file")

@@ -1,5 +1,6 @@
 //! Installing and running cargo-semver-checks.
 
+use crate::programs::target_dir;
 use crate::published::Package;
 use crate::setup::cached;
 use crate::shell::{Run, cargo, root, which};
@@ -18,6 +19,8 @@ pub fn compare(released: &[Package], commit: &str, more: &[String]) -> Result<()
     for package in released.iter().filter(|package| package.is_library()) {
         tool.args(["--package", &package.name]);
     }
+    // The tool gives each crate two target directories. This has them build their dependencies once.
+    tool.env("CARGO_BUILD_BUILD_DIR", target_dir()?.join("semver-build"));
     tool.args(more).current_dir(root()).run()
 }
 
