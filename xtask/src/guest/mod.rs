@@ -30,9 +30,10 @@ const QEMU: &str = "qemu-system-x86_64 -accel tcg -cpu max,la57=off -smp 2 -m 20
     -initrd initrd -serial file:console -device virtio-serial-pci \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap";
 
-/// `init.sh` starts the second processor, and says why.
+/// `init.sh` starts the second processor, and says why. With `norandmaps` each process has its code at the
+/// same addresses, so QEMU does not translate it again. That takes 40% off a short test.
 const KERNEL_LINE: &str = "console=ttyS0 loglevel=5 panic=-1 oops=panic mitigations=off \
-    cryptomgr.notests no_timer_check tsc=reliable maxcpus=1 noreplace-smp";
+    cryptomgr.notests no_timer_check tsc=reliable maxcpus=1 noreplace-smp norandmaps";
 
 /// The kernel driver behind the guest's device.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Deserialize)]
