@@ -9,8 +9,8 @@ mod guard;
 
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::{Arc, LazyLock};
 
 use crate::sys::{Reply, errno_of, page_size, require};
 
@@ -31,11 +31,12 @@ enum Missing {
 }
 
 /// A range of memory that the device can reach. An access outside it panics.
+#[derive(Clone)]
 pub(crate) struct Dma {
     start: *mut u8,
     len: usize,
     missing: Missing,
-    _mapping: Option<Mapping>,
+    _mapping: Option<Arc<Mapping>>,
 }
 
 // SAFETY: the range belongs to the process, not to a thread.
@@ -48,9 +49,14 @@ struct Mapping {
     len: usize,
 }
 
+// SAFETY: as for `Dma`, and only its `Drop` uses it.
+unsafe impl Send for Mapping {}
+// SAFETY: it has no methods.
+unsafe impl Sync for Mapping {}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: `Dma::map` made this mapping, and the only `Dma` into it is being dropped.
+        // SAFETY: `Dma::map` made this mapping, and the last `Dma` into it is being dropped.
         unsafe { libc::munmap(self.start, self.len) };
     }
 }
@@ -99,7 +105,7 @@ impl Dma {
         if start == libc::MAP_FAILED {
             return Err(failure());
         }
-        let mapping = Some(Mapping { start, len: size });
+        let mapping = Some(Arc::new(Mapping { start, len: size }));
         Ok(Self {
             start: start.cast::<u8>().wrapping_add(skip),
             len: len as usize,

@@ -42,7 +42,7 @@ impl Shape {
 struct Ring {
     handle: u32,
     memory: Dma,
-    record: Arc<DoorbellRecord>,
+    record: DoorbellRecord,
     entries: u32,
     entry_size: usize,
     padded: bool,
@@ -108,7 +108,7 @@ impl Mlx5 {
         Shape { entries, entry_size, padded, ignore_overrun }: Shape,
         (memory, record): (Dma, DoorbellRecord),
     ) -> Reply<Box<dyn CqRing>> {
-        let (record, arming) = (Arc::new(record), Arc::new(AtomicU32::new(UNARMED)));
+        let arming = Arc::new(AtomicU32::new(UNARMED));
         self.doorbells.watch_cq(context, page, handle, arming.clone(), record.clone())?;
         self.entry_sizes.insert(handle, entry_size as u32);
         Ok(Box::new(Ring {

@@ -29,7 +29,8 @@ const ANNOUNCED: usize = 1;
 
 struct Watched {
     handle: u32,
-    record: Arc<DoorbellRecord>,
+    /// A copy, so that reading thousands of records follows no pointer to each queue.
+    record: DoorbellRecord,
     seen: u32,
     queue: Queue,
 }
@@ -79,7 +80,7 @@ impl Doorbells {
         page: u32,
         handle: u32,
         number: u32,
-        record: Arc<DoorbellRecord>,
+        record: DoorbellRecord,
     ) -> Reply {
         self.watch(context, page, Watched { handle, record, seen: 0, queue: Queue::Send(number) })
     }
@@ -90,7 +91,7 @@ impl Doorbells {
         page: u32,
         handle: u32,
         arming: Arc<AtomicU32>,
-        record: Arc<DoorbellRecord>,
+        record: DoorbellRecord,
     ) -> Reply {
         record.0.atomic_u32(ANNOUNCED * 4).store(UNARMED, Ordering::Relaxed);
         self.watch(

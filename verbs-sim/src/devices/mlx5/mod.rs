@@ -77,6 +77,7 @@ pub(super) fn create(options: &Builder) -> Result<(Box<dyn Driver>, Spec), Error
 }
 
 /// The two words through which the library tells the device of a queue's progress.
+#[derive(Clone)]
 struct DoorbellRecord(Dma);
 
 impl DoorbellRecord {

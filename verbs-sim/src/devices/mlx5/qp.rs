@@ -1,7 +1,6 @@
 //! Queue pairs: one buffer with the receive ring, then the send ring.
 
 use std::mem::offset_of;
-use std::sync::Arc;
 
 use super::capabilities::{MAX_QUEUE, MAX_RECV_WQE};
 use super::wqe::{self, BLOCK, Owner, SEGMENT};
@@ -47,7 +46,7 @@ struct Rings {
     entries: Entries,
     owner: Owner,
     memory: Dma,
-    record: Arc<DoorbellRecord>,
+    record: DoorbellRecord,
     receives: usize,
     receive_stride: usize,
     received: u16,
@@ -144,7 +143,6 @@ impl Mlx5 {
         Shape { receives, receive_stride, blocks }: Shape,
         (memory, record): (Dma, DoorbellRecord),
     ) -> Reply<Box<dyn QpRings>> {
-        let record = Arc::new(record);
         self.doorbells.watch_qp(context, page, handle, owner.number, record.clone())?;
         Ok(Box::new(Rings {
             entries,
