@@ -50,7 +50,10 @@ impl Needs {
 }
 
 /// The limits of one queue pair or SRQ. The default is a queue that takes nothing.
+///
+/// What every request reads comes first, so that it shares a cache line with its queue's receives.
 #[derive(Clone, Debug)]
+#[repr(C)]
 pub(super) struct Limits {
     /// What it does not offer now.
     denied: Needs,

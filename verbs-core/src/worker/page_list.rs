@@ -1,5 +1,6 @@
 //! Lists of pages, and where those lie in a region.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -65,20 +66,27 @@ impl PageList {
     /// How many pages it names.
     #[inline]
     pub fn len(&self) -> usize {
-        self.listed().map_or_else(|range| range.len(), <[u32]>::len)
+        self.indices.len()
     }
 
     /// Whether it names no page.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
+}
+
+impl Indices {
+    #[inline]
+    fn len(&self) -> usize {
+        self.listed().map_or_else(|range| range.len(), <[u32]>::len)
+    }
 
     #[inline]
     fn listed(&self) -> Result<&[u32], Range<u32>> {
-        match &self.indices {
-            Indices::Counted(range) => Err(range.clone()),
-            Indices::Owned(all) => Ok(all),
-            Indices::Shared(all) => Ok(all),
+        match self {
+            Self::Counted(range) => Err(range.clone()),
+            Self::Owned(all) => Ok(all),
+            Self::Shared(all) => Ok(all),
         }
     }
 }
@@ -86,7 +94,7 @@ impl PageList {
 /// The local or the remote side of a request.
 #[derive(Debug)]
 pub(super) struct Side {
-    pub(super) list: PageList,
+    list: Indices,
     address: u64,
     stride: u64,
     pub(super) key: u32,
@@ -115,7 +123,19 @@ impl Side {
     /// `page_len` is the stride, unless the list has one.
     #[inline]
     pub(super) fn new(list: PageList, (address, key): (u64, u32), page_len: usize) -> Self {
-        Self { stride: list.stride.unwrap_or(page_len) as u64, list, address, key }
+        Self { stride: list.stride.unwrap_or(page_len) as u64, list: list.indices, address, key }
+    }
+
+    /// Moves its pages to the result, and leaves it with none.
+    #[inline]
+    pub(super) fn take(&mut self) -> Self {
+        Self { list: mem::replace(&mut self.list, Indices::Counted(0..0)), ..*self }
+    }
+
+    /// How many pages it has.
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.list.len()
     }
 
     /// Its pages from `position` on, or at least the first of them. Inlined, its arithmetic would be
@@ -132,7 +152,7 @@ impl Side {
 
     /// The position of a page that does not lie within `size` bytes. The last page has `last_len`
     /// bytes, which is no more than the `len` of the others. The list is not empty.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stray_page(&self, size: usize, len: usize, last_len: usize) -> Option<usize> {
         let limit = |len: usize| {
             let most = (size.checked_sub(len)? as u64).checked_div(self.stride);
@@ -175,7 +195,7 @@ mod tests {
                     let len = if position + 1 == indices.len() { last_len } else { len };
                     u128::from(index) * u128::from(stride) + u128::from(len) > size.into()
                 };
-                let side = Side { list, address: 0, stride, key: 0 };
+                let side = Side { list: list.indices, address: 0, stride, key: 0 };
                 let found = side.stray_page(size as usize, len as usize, last_len as usize);
                 assert_eq!(found, indices.iter().enumerate().position(is_stray), "{side:?}");
             }

@@ -45,13 +45,25 @@ pub struct Pages<'a> {
 /// What is left of a request once it has been checked.
 #[derive(Debug)]
 pub(super) struct Plan {
-    /// `Write` or `Read`.
-    pub(super) opcode: Opcode,
+    is_read: bool,
     pub(super) local: Side,
     pub(super) remote: Side,
     pub(super) page_len: usize,
     pub(super) last_len: usize,
     pub(super) imm: Option<u32>,
+}
+
+impl Plan {
+    #[inline(always)]
+    pub(super) fn opcode(&self) -> Opcode {
+        if self.is_read { Opcode::Read } else { Opcode::Write }
+    }
+
+    /// Moves its pages to the result, and leaves it with none.
+    #[inline]
+    pub(super) fn take(&mut self) -> Self {
+        Self { local: self.local.take(), remote: self.remote.take(), ..*self }
+    }
 }
 
 impl<'a> Pages<'a> {
@@ -115,7 +127,7 @@ impl<'a> Pages<'a> {
         [near, far]: [PageList; 2],
     ) -> Self {
         let plan = Plan {
-            opcode,
+            is_read: opcode == Opcode::Read,
             local: Side::new(near, (local.address, local.lkey()), page_len),
             remote: Side::new(far, (remote.address(), remote.key().raw()), page_len),
             page_len,
@@ -146,20 +158,20 @@ impl<'a> Pages<'a> {
     #[inline]
     pub(super) fn needs(&self) -> Needs {
         let peer = if self.peer.is_some() { Needs::NAMED_PEER } else { Needs::OWN_PEER };
-        let imm = match (self.plan.imm, self.plan.opcode.with_imm()) {
+        let imm = match (self.plan.imm, self.plan.opcode().with_imm()) {
             (None, _) => Needs::empty(),
             (Some(_), Some(opcode)) => Needs::of(opcode.send_op()),
             (Some(_), None) => Needs::STRAY_IMM,
         };
-        Needs::of(self.plan.opcode.send_op()) | peer | imm
+        Needs::of(self.plan.opcode().send_op()) | peer | imm
     }
 
     /// The request that does the same, if there are no pages.
     #[inline]
     pub(super) fn as_empty(&self) -> Option<Op<RegionSlice<'a>>> {
-        let Plan { opcode, local, remote, imm, .. } = &self.plan;
-        (local.list.is_empty() && remote.list.is_empty() && self.excess.is_none()).then_some(())?;
-        let new = if opcode.fills_local() { Op::read } else { Op::write };
+        let Plan { is_read, local, remote, imm, .. } = &self.plan;
+        (local.len() == 0 && remote.len() == 0 && self.excess.is_none()).then_some(())?;
+        let new = if *is_read { Op::read } else { Op::write };
         let mut op = new(self.local.slice(..0).ok()?, self.remote);
         if let Some(imm) = *imm {
             op = op.with_imm(imm);
@@ -175,10 +187,10 @@ impl<'a> Pages<'a> {
     #[inline]
     pub(super) fn check(&self, longest: u32) -> Result<u32, Why> {
         let Plan { local, remote, page_len, last_len, .. } = &self.plan;
-        let count = self.excess.unwrap_or(local.list.len());
+        let count = self.excess.unwrap_or(local.len());
         let Ok(total) = u32::try_from(count) else { return Err(Why::TooManyPages(count)) };
-        if count != remote.list.len() {
-            return Err(Why::UnequalLists(count, remote.list.len()));
+        if count != remote.len() {
+            return Err(Why::UnequalLists(count, remote.len()));
         }
         if *page_len == 0 || count == 0 {
             return Err(Why::EmptyPages);
@@ -186,13 +198,13 @@ impl<'a> Pages<'a> {
         if *page_len > longest as usize {
             return Err(Why::TooLong(*page_len, longest));
         }
-        for (side, size, is_remote) in
-            [(local, self.local.len(), false), (remote, self.remote.len(), true)]
+        let check = |side: &Side, size, is_remote| match side.stray_page(size, *page_len, *last_len)
         {
-            if let Some(position) = side.stray_page(size, *page_len, *last_len) {
-                return Err(Why::StrayPage { position: position as u32, size, is_remote });
-            }
-        }
+            Some(position) => Err(Why::StrayPage { position: position as u32, size, is_remote }),
+            None => Ok(()),
+        };
+        check(local, self.local.len(), false)?;
+        check(remote, self.remote.len(), true)?;
         Ok(total)
     }
 }

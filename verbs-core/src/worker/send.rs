@@ -90,11 +90,11 @@ impl Worker {
     /// A refused request has moved no page. `OutOfBounds` if a page is not within its range, and
     /// `InvalidInput` if the lists differ in length or a page has no bytes. Otherwise those of
     /// [`post`](Self::post).
-    pub fn post_pages(&mut self, qp: QpId, pages: Pages<'_>, tag: u64) -> Result<(), Refused> {
+    pub fn post_pages(&mut self, qp: QpId, mut pages: Pages<'_>, tag: u64) -> Result<(), Refused> {
         if let Some(empty) = pages.as_empty() {
             return self.post_any(qp, empty, tag).inspect(|()| self.flush());
         }
-        let posted = self.engine.post_pages(qp.0, pages, tag);
+        let posted = self.engine.post_pages(qp.0, &mut pages, tag);
         posted.map_err(|why| Refused { error: self.explain(qp.0, why), bufs: Default::default() })
     }
 

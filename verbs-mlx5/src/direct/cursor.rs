@@ -1,11 +1,22 @@
 //! A place in a send ring, and the stores that make a WQE there.
 
+use verbs_core::provider::prefetch;
 use verbs_core::raw::Sge;
 
 use super::wqe::{self, BLOCK, SEGMENT, Segment};
 
 /// The bytes of an id, in a table that has one for each block.
 const ID: usize = size_of::<u64>();
+
+/// How far ahead a ring's blocks are prefetched. With many queue pairs they are not in the cache, and the
+/// CPU would wait for one at a time.
+pub(super) const AHEAD: usize = 8 * BLOCK;
+
+/// Starts to fetch `COUNT` cache lines, which are as long as blocks.
+#[inline(always)]
+pub(super) fn prefetch_lines<const COUNT: usize>(first: *const u8) {
+    (0..COUNT).for_each(|line| prefetch(first.wrapping_add(line * BLOCK)));
+}
 
 /// Where a WQE is written.
 ///
@@ -59,6 +70,44 @@ pub(super) trait Place: Copy {
     }
 }
 
+/// A send ring, and how far it has been written.
+pub(super) struct Head {
+    start: *mut u8,
+    /// As in [`Cursor`].
+    counter: u32,
+    mask: usize,
+}
+
+impl Head {
+    /// The start of a ring of `blocks` blocks, which is a power of two.
+    pub(super) fn new(start: *mut u8, blocks: u32) -> Self {
+        Self { start, counter: 0, mask: (blocks as usize - 1) * ID }
+    }
+
+    /// How many blocks its ring has.
+    pub(super) fn blocks(&self) -> usize {
+        self.mask / ID + 1
+    }
+
+    /// The [`id_offset`](Cursor::id_offset) of the place whose count is in the upper half of `word`.
+    #[inline(always)]
+    pub(super) fn id_offset_of(&self, word: u32) -> usize {
+        (word >> (16 - ID.ilog2())) as usize & self.mask
+    }
+
+    #[inline(always)]
+    pub(super) fn cursor(&self) -> Cursor {
+        let Self { start, counter, mask } = *self;
+        Cursor { start, counter, offset: self.id_offset_of(counter), mask }
+    }
+
+    /// Moves to a place in the same ring.
+    #[inline(always)]
+    pub(super) fn move_to(&mut self, place: Cursor) {
+        self.counter = place.counter;
+    }
+}
+
 /// Where the next WQE goes. It is `Copy`, so that a loop can keep it in registers.
 #[derive(Clone, Copy)]
 pub(super) struct Cursor {
@@ -72,26 +121,10 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    /// The start of a ring of `blocks` blocks, which is a power of two.
-    pub(super) fn new(start: *mut u8, blocks: u32) -> Self {
-        Self { start, counter: 0, offset: 0, mask: (blocks as usize - 1) * ID }
-    }
-
-    /// How many blocks its ring has.
-    pub(super) fn blocks(self) -> usize {
-        self.mask / ID + 1
-    }
-
     /// The device's count of the blocks before this place.
     #[inline(always)]
     pub(super) fn counter(self) -> u32 {
         self.counter >> 16
-    }
-
-    /// The [`id_offset`](Self::id_offset) of the place whose count is in the upper half of `word`.
-    #[inline(always)]
-    pub(super) fn id_offset_of(self, word: u32) -> usize {
-        (word >> (16 - ID.ilog2())) as usize & self.mask
     }
 
     #[inline(always)]
@@ -101,12 +134,6 @@ impl Cursor {
         }
         let offset = (self.offset + blocks as usize * ID) & self.mask;
         Self { counter: self.counter.wrapping_add(blocks << 16), offset, ..self }
-    }
-
-    /// Moves to `other`, of the same ring.
-    #[inline(always)]
-    pub(super) fn move_to(&mut self, other: Self) {
-        (self.counter, self.offset) = (other.counter, other.offset);
     }
 
     /// Where this block's id is in the table, in bytes.
@@ -120,13 +147,24 @@ impl Cursor {
         self.start.wrapping_add(self.id_offset() * (BLOCK / ID))
     }
 
+    /// How many blocks there are from here to the ring's end. The counter wraps only there.
+    #[inline(always)]
+    pub(super) fn blocks_to_end(self) -> usize {
+        (self.mask - self.offset) / ID + 1
+    }
+
+    /// The counter, where the first word of a control segment has it.
+    #[inline(always)]
+    pub(super) fn counter_in_word(self) -> u64 {
+        (u64::from(self.counter()) << (48 - 8 * wqe::COUNTER)).to_be()
+    }
+
     /// A stretch that starts here, and how many WQEs of `blocks` blocks it has, which may be none.
     #[inline(always)]
     pub(super) fn stretch(self, blocks: u32) -> (Stretch, usize) {
-        let in_ring = (self.mask - self.offset) / ID + 1;
         let in_byte = 256 - self.counter() as usize % 256;
-        let counter = (u64::from(self.counter()) << (48 - 8 * wqe::COUNTER)).to_be();
-        (Stretch { block: self.block(), counter }, in_ring.min(in_byte) / blocks as usize)
+        let stretch = Stretch { block: self.block(), counter: self.counter_in_word() };
+        (stretch, self.blocks_to_end().min(in_byte) / blocks as usize)
     }
 }
 
@@ -163,10 +201,10 @@ pub(super) struct Stretch {
 }
 
 impl Stretch {
-    /// The same place, but with its WQE written at `block`.
+    /// A place outside any ring, for a WQE whose counter is 0.
     #[inline(always)]
-    pub(super) fn moved_to(self, block: *mut u8) -> Self {
-        Self { block, ..self }
+    pub(super) fn apart(block: *mut u8) -> Self {
+        Self { block, counter: 0 }
     }
 
     #[inline(always)]

@@ -106,8 +106,8 @@ unsafe impl DataPath for Path {
 
     unsafe fn hot(&self, queue: QueueHandle) -> Hot {
         // SAFETY: the caller's promise.
-        let [record, ring] = unsafe { as_queue(queue).as_ref() }.send.hot();
-        [queue.0.as_ptr(), record, ring]
+        let [record, ring, ids] = unsafe { as_queue(queue).as_ref() }.send.hot();
+        [queue.0.as_ptr(), record, ring, ids]
     }
 
     unsafe fn address(&self, peer: &Destination) -> Result<PeerWords> {
@@ -120,7 +120,11 @@ unsafe impl DataPath for Path {
     #[inline(always)]
     unsafe fn recv(&mut self, queue: QueueHandle, wr_id: u64, sges: &[Sge]) {
         // SAFETY: the caller's promise.
-        unsafe { as_queue(queue).as_mut().recv.post(std::iter::once((wr_id, sges))) }
+        unsafe {
+            let ring = &mut as_queue(queue).as_mut().recv;
+            ring.look_ahead();
+            ring.post(std::iter::once((wr_id, sges)));
+        }
     }
 
     #[inline(always)]

@@ -37,11 +37,11 @@ pub(super) struct Queue {
     pub(super) send: SendRing,
     key: Key,
     pub(super) addressing: Addressing,
+    /// The next queue of its bucket.
+    next: Option<NonNull<Queue>>,
     pub(super) recv: RecvRing,
     /// The SRQ that it takes its receives from, which outlives it in the same [`Queues`].
     srq: Option<NonNull<Queue>>,
-    /// The next queue of its bucket.
-    next: Option<NonNull<Queue>>,
 }
 
 const _: () = assert!(std::mem::offset_of!(Queue, recv) == 64 && size_of::<Queue>() == 128);

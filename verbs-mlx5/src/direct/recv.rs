@@ -5,6 +5,7 @@ use std::ptr;
 use verbs_core::raw::Sge;
 
 use super::barrier;
+use super::cursor::prefetch_lines;
 use super::wqe::{self, SEGMENT, Segment};
 use crate::{QpRings, SrqRing};
 
@@ -47,6 +48,15 @@ impl RecvRing {
     pub(super) fn of_srq(ring: &SrqRing) -> Self {
         let free = Some((ring.head as u16, ring.tail as u16));
         Self { free, ..Self::new(ring.start, ring.stride, ring.tail + 1, ring.doorbell_record) }
+    }
+
+    /// Starts to fetch what the next receives will write. With many queue pairs that is not in the cache, and
+    /// each miss would hold up every store behind it. An SRQ may take its WQEs in another order.
+    #[inline(always)]
+    pub(super) fn look_ahead(&self) {
+        let index = usize::from(self.posted) & self.mask as usize;
+        prefetch_lines::<4>(self.start.wrapping_add(index * self.stride as usize));
+        prefetch_lines::<3>(self.ids.as_ptr().wrapping_add(index).cast());
     }
 
     /// Posts receives, each an id and its SGEs.

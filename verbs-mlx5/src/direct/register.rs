@@ -11,8 +11,8 @@ use crate::QpRings;
 /// saves the device from fetching it. No lock guards it, so it must be a thread domain's.
 pub(super) struct Register {
     start: *mut u8,
-    /// The half that the next doorbell goes to.
-    next: *mut u8,
+    /// The half that the latest doorbell went to.
+    latest: *mut u8,
     /// The bits in which the addresses of the halves differ.
     toggle: usize,
     /// The most segments of a WQE that is copied, without inline data and with it.
@@ -21,7 +21,7 @@ pub(super) struct Register {
 
 impl Default for Register {
     fn default() -> Self {
-        Self { start: ptr::null_mut(), next: ptr::null_mut(), toggle: 0, most: [0; 2] }
+        Self { start: ptr::null_mut(), latest: ptr::null_mut(), toggle: 0, most: [0; 2] }
     }
 }
 
@@ -36,8 +36,8 @@ impl Register {
             let room = room.try_into().unwrap_or(u8::MAX);
             let always = switch("MLX5_POST_SEND_PREFER_BF") != Some(false);
             let toggle = start.addr() ^ (start.addr() + half);
-            *self =
-                Self { start, next: start, toggle, most: [if always { room } else { 0 }, room] };
+            let (latest, most) = (start.wrapping_add(half), [if always { room } else { 0 }, room]);
+            *self = Self { start, latest, toggle, most };
         }
         self.start == start
     }
@@ -48,20 +48,21 @@ impl Register {
         segments > 1 && segments <= self.most[usize::from(inline)]
     }
 
-    /// Rings with the first 8 bytes of the last WQE.
+    /// Rings with the first word of the last WQE. Reading that back from the ring would wait until every
+    /// WQE had reached the cache.
     ///
     /// # Safety
-    /// The register's thread domain is alive, and so is the ring that `wqe` is a block of.
+    /// The register's thread domain is alive.
     #[inline(always)]
-    pub(super) unsafe fn ring(&mut self, wqe: *const u8) {
+    pub(super) unsafe fn ring(&mut self, word: u64) {
         // SAFETY: the caller's promise. One store of 8 bytes is one write on the bus.
-        self.write(|to| unsafe { to.cast::<u64>().write_volatile(wqe.cast::<u64>().read()) });
+        self.write(|to| unsafe { to.cast::<u64>().write_volatile(word) });
     }
 
     /// Rings with a copy of a WQE's blocks, from the lowest address up.
     ///
     /// # Safety
-    /// As for [`Self::ring`], and the register [takes](Self::takes) the WQE.
+    /// As for [`Self::ring`]. The blocks are of a live ring, and the register [takes](Self::takes) the WQE.
     #[inline(always)]
     pub(super) unsafe fn copy(&mut self, blocks: impl Iterator<Item = *const u8>) {
         self.write(|mut to| {
@@ -81,8 +82,8 @@ impl Register {
 
     #[inline(always)]
     fn write(&mut self, write: impl FnOnce(*mut u8)) {
-        let to = self.next;
-        self.next = to.map_addr(|address| address ^ self.toggle);
+        let to = self.latest.map_addr(|address| address ^ self.toggle);
+        self.latest = to;
         barrier::around_register_write(|| write(to));
     }
 }

@@ -7,21 +7,17 @@ use verbs_core::provider::{Opcode, Payload, SendRequest, SendRun, prefetch};
 
 use super::address::Addressing;
 use super::barrier;
-use super::cursor::{Cursor, Place, Stretch};
+use super::cursor::{AHEAD, Cursor, Head, Place, Stretch, prefetch_lines};
 use super::register::Register;
 use super::wide;
 use super::wqe::{self, BLOCK, SEGMENT};
 use crate::QpRings;
 
-/// How far ahead a ring's blocks are prefetched. With many queue pairs they are not in the cache, and the
-/// CPU would wait for one at a time.
-const AHEAD: usize = 8 * BLOCK;
-
 /// A send queue. libmlx5 sized it for the queue pair's depth in WQEs of the largest size, and the
 /// worker keeps to the depth and to the limits on a request, so no WQE in flight is overwritten.
 #[repr(C)]
 pub(super) struct SendRing {
-    next: Cursor,
+    head: Head,
     /// The id of the request that starts at each block.
     ids: *mut u64,
     record: *mut u32,
@@ -39,7 +35,7 @@ impl Default for SendRing {
     /// That of a queue that cannot send.
     fn default() -> Self {
         Self {
-            next: Cursor::new(ptr::null_mut(), 1),
+            head: Head::new(ptr::null_mut(), 1),
             ids: new_ids(1),
             record: ptr::null_mut(),
             number: Default::default(),
@@ -53,14 +49,16 @@ fn new_ids(blocks: u32) -> *mut u64 {
 
 impl Drop for SendRing {
     fn drop(&mut self) {
-        // SAFETY: `new_ids` made them, for the cursor's blocks.
-        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.ids, self.next.blocks())) });
+        // SAFETY: `new_ids` made them, for the ring's blocks.
+        drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.ids, self.head.blocks())) });
     }
 }
 
 /// A WQE that has been written.
 #[derive(Clone, Copy)]
 struct Written {
+    /// Without the counter.
+    first_word: u64,
     segments: u8,
     inline: bool,
 }
@@ -76,7 +74,7 @@ impl SendRing {
     pub(super) fn new(rings: &QpRings) -> Self {
         let blocks = rings.send.entries.max(1);
         Self {
-            next: Cursor::new(rings.send.start, blocks),
+            head: Head::new(rings.send.start, blocks),
             ids: new_ids(blocks),
             record: rings.doorbell_record.wrapping_add(1),
             number: wqe::QpNumber::new(rings.qp_num),
@@ -87,20 +85,19 @@ impl SendRing {
     #[inline(always)]
     pub(super) fn id(&self, word: u32) -> u64 {
         // SAFETY: there is an id for each block.
-        unsafe { self.ids.byte_add(self.next.id_offset_of(word)).read() }
+        unsafe { self.ids.byte_add(self.head.id_offset_of(word)).read() }
     }
 
-    /// The doorbell record, and the start of the ring. A short ring is all on that page.
-    pub(super) fn hot(&self) -> [*const (); 2] {
-        [self.record.cast(), self.next.block().cast()]
+    /// The doorbell record, and the starts of the ring and of its ids. Those of a short ring are each on
+    /// one page.
+    pub(super) fn hot(&self) -> [*const (); 3] {
+        [self.record.cast(), self.head.cursor().block().cast(), self.ids.cast()]
     }
 
-    /// Starts to fetch what the first WQEs of a doorbell will write.
+    /// Starts to fetch the blocks that follow a doorbell's first.
     #[inline(always)]
     pub(super) fn start(&self) {
-        (0..AHEAD).step_by(BLOCK).for_each(|at| prefetch(self.next.block().wrapping_add(at)));
-        prefetch(self.ids.wrapping_byte_add(self.next.id_offset()));
-        prefetch(self.record);
+        prefetch_lines::<{ AHEAD / BLOCK - 1 }>(self.head.cursor().block().wrapping_add(BLOCK));
     }
 
     /// Writes the WQEs of a run.
@@ -115,9 +112,14 @@ impl SendRing {
         addressing: Addressing,
     ) {
         let (mut at, ids, sender) =
-            (self.next, self.ids, Sender { number: self.number, addressing });
-        // SAFETY: the caller's promise.
+            (self.head.cursor(), self.ids, Sender { number: self.number, addressing });
+        // SAFETY: the caller's promise. A connected queue pair's page has the segments of `first`.
         unsafe {
+            if CONNECTED && let Some(sides) = run.pages_left().filter(wide::takes) {
+                let mut first = wide::PageWqe::default();
+                sender.write::<true>(Stretch::apart(first.as_mut_ptr().cast()), run);
+                return wide::write(&first, &sides, run.wr_id(), (&mut self.head, ids));
+            }
             loop {
                 keep_id(at, ids, run);
                 prefetch(at.block().wrapping_add(AHEAD));
@@ -138,7 +140,7 @@ impl SendRing {
                 }
             }
         }
-        self.next.move_to(at);
+        self.head.move_to(at);
     }
 
     /// Writes a WQE, and announces everything up to it.
@@ -152,7 +154,7 @@ impl SendRing {
         (alone, addressing): (bool, Addressing),
         register: &mut Register,
     ) {
-        let last = self.next;
+        let last = self.head.cursor();
         // SAFETY: the caller's promise.
         unsafe {
             keep_id(last, self.ids, request);
@@ -160,13 +162,13 @@ impl SendRing {
                 Sender { number: self.number, addressing }.write::<CONNECTED>(last, request);
             barrier::to_device();
             let next = last.after(written.blocks());
-            self.next.move_to(next);
+            self.head.move_to(next);
             self.record.write_volatile(next.counter().to_be());
             if alone && register.takes(written.segments, written.inline) {
                 let block = |index| last.after(index).block().cast_const();
                 register.copy((0..written.blocks()).map(block));
             } else {
-                register.ring(last.block());
+                register.ring(written.first_word | last.counter_in_word());
             }
         }
     }
@@ -192,14 +194,8 @@ impl Sender {
         count: usize,
         run: &mut impl SendRun,
     ) {
-        // SAFETY: the caller's promise. A connected queue pair's page has the segments of `first`.
+        // SAFETY: the caller's promise.
         unsafe {
-            if CONNECTED && let Some(sides) = run.pages_left().filter(wide::takes) {
-                let mut first = wide::PageWqe::default();
-                self.write::<true>(at.moved_to(first.as_mut_ptr().cast()), run);
-                wide::repeat(first, sides, at.segment(0), count);
-                return (0..count).for_each(|_| assert_unchecked(run.advance()));
-            }
             for _ in 0..count {
                 at = at.after(self.write::<CONNECTED>(at, run).blocks());
                 assert_unchecked(run.advance());
@@ -224,7 +220,7 @@ impl Sender {
         let flags =
             flag(request.is_signalled(), wqe::SIGNALLED) | flag(request.is_fenced(), wqe::FENCE);
         // SAFETY: the caller's promise.
-        unsafe {
+        let control = unsafe {
             if !CONNECTED {
                 at.put(&mut segments, self.addressing.vector(&request.peer().words));
             }
@@ -247,8 +243,11 @@ impl Sender {
                 Payload::Inline(bytes) => at.put_inline(&mut segments, bytes),
             }
             let imm = if has_imm { request.imm() } else { 0 };
-            at.put_control(wqe::control(self.number, opcode, segments, flags, imm));
-        }
-        Written { segments, inline: matches!(request.payload(), Payload::Inline(_)) }
+            let control = wqe::control(self.number, opcode, segments, flags, imm);
+            at.put_control(control);
+            control
+        };
+        let inline = matches!(request.payload(), Payload::Inline(_));
+        Written { first_word: control[0], segments, inline }
     }
 }

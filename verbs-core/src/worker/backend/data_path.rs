@@ -54,7 +54,7 @@ pub unsafe trait DataPath: Send + 'static {
 
     /// What every send of a queue touches.
     unsafe fn hot(&self, queue: QueueHandle) -> Hot {
-        [queue.0.as_ptr(); 3]
+        [queue.0.as_ptr(); 4]
     }
 
     /// What requests to a new peer will need. Its address handle is a live one of this device.

@@ -28,8 +28,8 @@ use crate::worker::id::{Id, unknown};
 use crate::worker::limits::{GRH_LEN, Limits};
 use crate::worker::requests::{Destroyed, PeerAddress, WorkQueue};
 
-/// What an engine keeps with each work queue.
-#[repr(C)]
+/// What an engine keeps with each work queue. What a post reads comes first, in one cache line.
+#[repr(C, align(64))]
 pub(super) struct Attached<H: Handler> {
     pub(super) posting: Posting<H>,
     /// What the back end knows it by, unless it is posted to through `object`.
@@ -217,7 +217,7 @@ impl<H: Handler> Engine<H> {
         };
         // SAFETY: a data path has just given the handle.
         let hot = self.direct.as_ref().map(|path| unsafe { path.hot(handle) });
-        let hot = hot.unwrap_or([handle.0.as_ptr(); 3]);
+        let hot = hot.unwrap_or([handle.0.as_ptr(); 4]);
         let added = self.tracker.table.add_queue(limits, attached, hot);
         if added.is_err() {
             // SAFETY: the table has dropped, and so destroyed, the queue.

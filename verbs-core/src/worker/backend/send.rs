@@ -180,7 +180,7 @@ impl<H: Handler> Engine<H> {
     pub(in crate::worker) fn post_pages(
         &mut self,
         id: Id,
-        pages: Pages<'_>,
+        pages: &mut Pages<'_>,
         tag: u64,
     ) -> Result<(), Why> {
         self.flush_all();

@@ -153,10 +153,14 @@ impl<H: Handler> Tracker<H> {
     ) -> S::Output {
         // SAFETY: the caller's promise.
         unsafe {
-            match self.table.recent_ring().map_or(PLAIN, reading_of) {
-                PLAIN => RingSink::<H, ORDERED, PLAIN>::run(self, source),
-                SHARED => RingSink::<H, ORDERED, SHARED>::run(self, source),
-                _ => RingSink::<H, ORDERED, DETAILED>::run(self, source),
+            match self.table.recent_ring() {
+                Some(ring) if reading_of(ring) == DETAILED => {
+                    RingSink::<H, ORDERED, DETAILED>::run(self, source)
+                }
+                Some(ring) if reading_of(ring) == SHARED => {
+                    RingSink::<H, ORDERED, SHARED>::run(self, source)
+                }
+                _ => RingSink::<H, ORDERED, PLAIN>::run(self, source),
             }
         }
     }

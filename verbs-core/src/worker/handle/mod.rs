@@ -124,7 +124,7 @@ impl WorkerHandle {
         pages: Pages<'_>,
     ) -> Result<Done, Refused> {
         let to = to.into();
-        let head = Head::new(Awaits::Nothing, pages.plan.opcode, Flags::empty());
+        let head = Head::new(Awaits::Nothing, pages.plan.opcode(), Flags::empty());
         self.run(
             to.qp().0,
             head,

@@ -47,7 +47,7 @@ impl<'t> PageBatch<'t> {
 
     #[inline]
     pub(in crate::worker) fn is_read(&self) -> bool {
-        self.plan.opcode == Opcode::Read
+        self.plan.opcode() == Opcode::Read
     }
 
     /// How many of its pages are signalled.
@@ -79,14 +79,15 @@ impl<'t> PageBatch<'t> {
     /// The last page, which is signalled. It borrows only the peer, which the request's slot holds.
     #[inline]
     pub(in crate::worker) fn last(&self) -> LastPage {
-        let Plan { opcode, local, remote, last_len, imm, .. } = self.plan;
+        let Plan { local, remote, last_len, imm, .. } = self.plan;
         let (mut common, imm) = (self.common(true), imm.filter(|_| self.ends_request));
         if self.ends_request {
             common.len = *last_len as u32;
         }
         let address = |part: SidePart<'_>| part.page(part.indices[0]);
         let addresses = (address(local.part(self.last)), address(remote.part(self.last)));
-        let opcode = imm.and(opcode.with_imm()).unwrap_or(*opcode);
+        let opcode = self.plan.opcode();
+        let opcode = imm.and(opcode.with_imm()).unwrap_or(opcode);
         LastPage { opcode, imm: imm.unwrap_or(0), addresses, common }
     }
 

@@ -88,7 +88,8 @@ impl<const ORDERED: bool> World<ORDERED> {
         let to: Vec<_> = (0..total).map(|_| self.rng.u32(..MOST_PAGES)).collect();
         let pages = Pages::write(&self.region, self.region.remote(), PAGE, 0..total, to.clone());
         self.next_tag += 1;
-        match self.table.accept_pages(self.queues[queue].id, pages.with_imm(1), self.next_tag) {
+        match self.table.accept_pages(self.queues[queue].id, &mut pages.with_imm(1), self.next_tag)
+        {
             Ok(at) => {
                 let request =
                     Request { unposted: to.into(), total: total as usize, ..Request::default() };

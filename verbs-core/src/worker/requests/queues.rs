@@ -24,7 +24,7 @@ struct Entry<A> {
 }
 
 /// Addresses that are prefetched when a request turns to a queue, and are never followed.
-pub type Hot = [*const (); 3];
+pub type Hot = [*const (); 4];
 
 pub(super) struct Queues<A> {
     /// Each entry, which only `drop` removes from the arena, and what its back end will touch.
@@ -46,7 +46,7 @@ impl<A> Queues<A> {
     }
 
     fn new_entry(arena: &mut Arena<Entry<A>>) -> (NonNull<Entry<A>>, Hot) {
-        (arena.insert(Entry { queue: WorkQueue::vacant(), attached: None }), [ptr::null(); 3])
+        (arena.insert(Entry { queue: WorkQueue::vacant(), attached: None }), [ptr::null(); 4])
     }
 
     pub(super) fn insert(&mut self, limits: Limits, attached: A, hot: Hot) -> Result<Id> {
@@ -90,7 +90,7 @@ impl<A> Queues<A> {
         if unsafe { at.get() }.id != id {
             // With thousands of queues none of this is in the cache, and now the misses overlap.
             let (entry, hot) = *self.entries.get(id.index())?;
-            let lines = [offset_of!(WorkQueue, limits) + 64, offset_of!(Entry<A>, attached)];
+            let lines = [offset_of!(WorkQueue, limits), offset_of!(Entry<A>, attached)];
             lines.into_iter().for_each(|offset| prefetch(entry.as_ptr().wrapping_byte_add(offset)));
             hot.into_iter().for_each(prefetch);
             at = self.find(id)?;

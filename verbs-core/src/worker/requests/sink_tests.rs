@@ -55,7 +55,7 @@ fn so_do_pages() {
     let far = region(Access::REMOTE_READ).remote();
     let read = |sink: &Region| {
         let (mut table, id) = connected(Family::Irdma);
-        table.accept_pages(id, Pages::read(sink, far, 8, 0..2, 0..2), 0).map(drop)
+        table.accept_pages(id, &mut Pages::read(sink, far, 8, 0..2, 0..2), 0).map(drop)
     };
     assert!(read(&region(Access::REMOTE_WRITE)).is_ok());
     assert!(matches!(read(&region(Access::empty())), Err(Why::SinkLacksRemoteWrite)));

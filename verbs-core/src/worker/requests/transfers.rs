@@ -74,19 +74,19 @@ pub(super) struct Feed {
 pub(in crate::worker) struct Transfer(pub(super) SlotRef);
 
 impl<A> Requests<A> {
-    /// From free to posted: checks a request of at least one page, and makes it its queue's feed.
+    /// From free to posted: checks a request of at least one page, and moves its lists to its queue's feed.
     /// Nothing changes unless every check passes. Nothing may be staged, since it would be overtaken.
     #[inline(always)]
     pub(in crate::worker) fn accept_pages(
         &mut self,
         id: Id,
-        pages: Pages<'_>,
+        pages: &mut Pages<'_>,
         tag: u64,
     ) -> Result<QueueRef, Why> {
         let at = self.queues.find_for_request(id).ok_or(Why::UnknownQueue)?;
         // SAFETY: the table is borrowed, and the queue does not change before the last use.
         let queue = unsafe { at.get() };
-        let (limits, opcode, needs) = (queue.limits(), pages.plan.opcode, pages.needs());
+        let (limits, opcode, needs) = (queue.limits(), pages.plan.opcode(), pages.needs());
         if needs.intersects(limits.denied()) {
             limits.reconsider(needs, Entry::Slice(pages.local).is_remote_writable())?;
         }
@@ -129,7 +129,7 @@ impl<A> Requests<A> {
             slot.hold(Default::default());
             at.start_feed(
                 taken,
-                Feed { slot: taken, plan: pages.plan, holds_last, is_hungry: false },
+                Feed { slot: taken, plan: pages.plan.take(), holds_last, is_hungry: false },
             );
         }
         Ok(at)
