@@ -1,16 +1,15 @@
-//! The WQEs of a run of pages, four at a time, with AVX2. Writing a ring is bound by its stores, and
-//! this has half as many as the general code.
+//! The WQEs of a run of pages, with AVX2.
+//!
+//! Writing a ring is bound by its stores, and this has two for each WQE where the general code has six.
 
 use std::arch::x86_64::*;
+use std::hint::black_box;
 use std::slice;
 
 use verbs_core::provider::{SidePart, prefetch};
 
 use super::cursor::{AHEAD, Head};
-use super::wqe::{self, BLOCK, SEGMENT, Segment};
-
-/// The pages of one step: as many as a vector has words.
-const LANES: usize = 4;
+use super::wqe::{self, BLOCK, Segment};
 
 /// A read or a write of one SGE on a connected queue pair: the control segment, the remote address and
 /// the SGE.
@@ -35,89 +34,43 @@ pub(super) unsafe fn write(
     wr_id: u64,
     (head, ids): (&mut Head, *mut u64),
 ) {
-    let all = |word: u64| _mm256_set1_epi64x(word as i64);
-    let swap =
-        _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0809_0a0b_0c0d_0e0f, 0x0001_0203_0405_0607));
-    let addresses = |side: &SidePart<'_>| {
-        let (start, stride) = (all(side.address), all(side.stride));
-        move |indices| {
-            let offsets = _mm256_mul_epu32(_mm256_cvtepu32_epi64(indices), stride);
-            _mm256_shuffle_epi8(_mm256_add_epi64(start, offsets), swap)
-        }
-    };
-    let (near, far) = (addresses(local), addresses(remote));
-    let one_block: i64 = 1 << (48 - 8 * wqe::COUNTER);
+    // The words are kept in the CPU's order, for the arithmetic, and are swapped as they are stored.
+    let words = |[a, b, c, d]: [u64; 4]| _mm256_setr_epi64x(a as i64, b as i64, c as i64, d as i64);
+    let half = |[a, b]: [u64; 2]| _mm_set_epi64x(b as i64, a as i64);
+    let sge = half([u64::from_be(len_and_lkey), local.address]);
+    let one_block = words([1 << (48 - 8 * wqe::COUNTER), 0, 0, 0]);
+    // Where the compiler sees how these are made, it multiplies by all 64 bits, in 6 more instructions.
+    let (remote_stride, local_stride) =
+        black_box((words([0, 0, remote.stride, 0]), half([0, local.stride])));
+    let swap = _mm_setr_epi8(7, 6, 5, 4, 3, 2, 1, 0, 15, 14, 13, 12, 11, 10, 9, 8);
+    let swap_front = _mm256_broadcastsi128_si256(swap);
 
-    let (mut at, mut page) = (head.cursor(), 0);
-    while page < local.indices.len() {
-        let count = at.blocks_to_end().min(local.indices.len() - page);
-        // The first words are kept in the CPU's order, for counting.
-        let mut firsts = _mm256_add_epi64(
-            all(u64::from_be(first | at.counter_in_word())),
-            _mm256_setr_epi64x(0, one_block, 2 * one_block, 3 * one_block),
-        );
-        let (mut block, mut id) = (at.block(), ids.wrapping_byte_add(at.id_offset()));
-        let mut step = |[near_indices, far_indices]: [__m128i; 2], count: usize| {
-            let segments = [
-                [_mm256_shuffle_epi8(firsts, swap), all(flags)],
-                [far(far_indices), all(rkey)],
-                [all(len_and_lkey), near(near_indices)],
-            ];
-            prefetch(id.wrapping_byte_add(AHEAD / 2));
-            // SAFETY: the caller's promise, and that many blocks come before the ring's end.
-            unsafe {
-                slice::from_raw_parts_mut(id, count).fill(wr_id);
-                put(block, &segments, count);
-            }
-            firsts = _mm256_add_epi64(firsts, _mm256_set1_epi64x(LANES as i64 * one_block));
-            (block, id) = (block.wrapping_add(LANES * BLOCK), id.wrapping_add(LANES));
-        };
-        let (end, rest) = (page + count, count % LANES);
-        // SAFETY: both sides have the pages before `end`, and no other index is loaded.
+    let (mut at, mut start) = (head.cursor(), 0);
+    while start < local.indices.len() {
+        let count = at.blocks_to_end().min(local.indices.len() - start);
+        let first = u64::from_be(first | at.counter_in_word());
+        let mut front = words([first, u64::from_be(flags), remote.address, u64::from_be(rkey)]);
+        let (mut block, ids) = (at.block(), ids.wrapping_byte_add(at.id_offset()));
+        // SAFETY: the caller's promise, and that many blocks come before the ring's end.
         unsafe {
-            while page < end - rest {
-                let load =
-                    |side: &SidePart<'_>| _mm_loadu_si128(side.indices.as_ptr().add(page).cast());
-                step([load(local), load(remote)], LANES);
-                page += LANES;
+            for page in start..start + count {
+                // These WQEs take half as long as any other.
+                prefetch(block.wrapping_add(2 * AHEAD));
+                prefetch(ids.add(page - start));
+                let index = |side: &SidePart<'_>| *side.indices.get_unchecked(page) as i32;
+                let far = _mm256_mul_epu32(_mm256_set1_epi32(index(remote)), remote_stride);
+                let near = _mm_mul_epu32(_mm_set1_epi32(index(local)), local_stride);
+                let (far, near) = (_mm256_add_epi64(front, far), _mm_add_epi64(sge, near));
+                let to = block.cast::<__m256i>();
+                to.write_unaligned(_mm256_shuffle_epi8(far, swap_front));
+                to.add(1).cast::<__m128i>().write_unaligned(_mm_shuffle_epi8(near, swap));
+                (front, block) = (_mm256_add_epi64(front, one_block), block.wrapping_add(BLOCK));
             }
-            let load = |side: &SidePart<'_>| {
-                let index = |lane| *side.indices.get_unchecked((end - 1).min(page + lane)) as i32;
-                _mm_setr_epi32(index(0), index(1), index(2), 0)
-            };
-            step([load(local), load(remote)], rest);
+            slice::from_raw_parts_mut(ids, count).fill(wr_id);
         }
-        (at, page) = (at.after(count as u32), end);
+        (at, start) = (at.after(count as u32), start + count);
     }
     head.move_to(at);
-}
-
-/// Writes the WQEs of the first `count` lanes. A segment is two vectors: its first words, and its second.
-///
-/// # Safety
-/// There is room for that many blocks at `to`.
-#[target_feature(enable = "avx2")]
-#[inline]
-unsafe fn put(to: *mut u8, segments: &[[__m256i; 2]; 3], count: usize) {
-    for lane in 0..LANES {
-        if lane == count {
-            return;
-        }
-        let block = to.wrapping_add(lane * BLOCK);
-        prefetch(block.wrapping_add(AHEAD));
-        for (index, &[first, second]) in segments.iter().enumerate() {
-            let pair = match lane % 2 {
-                0 => _mm256_unpacklo_epi64(first, second),
-                _ => _mm256_unpackhi_epi64(first, second),
-            };
-            let segment = match lane / 2 {
-                0 => _mm256_castsi256_si128(pair),
-                _ => _mm256_extracti128_si256::<1>(pair),
-            };
-            // SAFETY: the caller's promise.
-            unsafe { _mm_storeu_si128(block.add(index * SEGMENT).cast(), segment) };
-        }
-    }
 }
 
 #[cfg(test)]
