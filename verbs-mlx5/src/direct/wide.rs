@@ -54,7 +54,7 @@ pub(super) unsafe fn write(
         // SAFETY: the caller's promise, and that many blocks come before the ring's end.
         unsafe {
             for page in start..start + count {
-                // These WQEs take half as long as any other.
+                // This loop is quicker than the general one, so it looks further ahead.
                 prefetch(block.wrapping_add(2 * AHEAD));
                 prefetch(ids.add(page - start));
                 let index = |side: &SidePart<'_>| *side.indices.get_unchecked(page) as i32;

@@ -153,6 +153,7 @@ impl<H: Handler> Tracker<H> {
     ) -> S::Output {
         // SAFETY: the caller's promise.
         unsafe {
+            // Matching on the reading itself would take 6 instructions more.
             match self.table.recent_ring() {
                 Some(ring) if reading_of(ring) == DETAILED => {
                     RingSink::<H, ORDERED, DETAILED>::run(self, source)

@@ -140,7 +140,7 @@ impl<const ORDERED: bool> World<ORDERED> {
             _ => Limits::of_qp(caps(send_depth, recv_depth), &quirks),
         };
         let (send_depth, recv_depth) = (limits.send_depth() as usize, recv_depth as usize);
-        let id = self.table.add_queue(limits, (), [std::ptr::null(); 3]).unwrap();
+        let id = self.table.add_queue(limits, (), Default::default()).unwrap();
         let own_peer =
             self.table.add_peer(PeerAddress::NONE, Default::default(), Box::new(())).unwrap();
         self.table.set_own_peer(id, own_peer);

@@ -67,7 +67,7 @@ impl<const ORDERED: bool> World<ORDERED> {
             let depth = rng.choice([1, 2, 5, 33, 200]).unwrap();
             let caps = QpCaps { transport, ..caps(depth, 0) };
             let limits = Limits::of_qp(caps, &Quirks::new(Family::Other, None, false));
-            let id = table.add_queue(limits, (), [std::ptr::null(); 3]).unwrap();
+            let id = table.add_queue(limits, (), Default::default()).unwrap();
             let peer = table.add_peer(PeerAddress::NONE, Default::default(), Box::new(())).unwrap();
             table.set_own_peer(id, peer);
             Queue {

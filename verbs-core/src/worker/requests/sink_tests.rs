@@ -19,7 +19,7 @@ fn connected(family: Family) -> (Requests<()>, Id) {
     let caps = QpCaps { transport: Transport::Rc, ..caps(8, 8) };
     let limits = Limits::of_qp(caps, &Quirks::new(family, None, true));
     let mut table = Requests::new(16, KEYS).unwrap();
-    let id = table.add_queue(limits, (), [std::ptr::null(); 3]).unwrap();
+    let id = table.add_queue(limits, (), Default::default()).unwrap();
     table.connect(id, SendOps::empty());
     (table, id)
 }
