@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
@@ -37,8 +38,8 @@ fn send(address: &str, mut unsent: Range<u64>) -> Result {
     // Only the peer's answer says that it was used.
     let mut unconfirmed = BTreeSet::new();
     while !(unsent.is_empty() && unconfirmed.is_empty()) {
-        with_new_qp(&mut worker, |worker, qp| {
-            connect(worker, qp, &TcpStream::connect(address)?)?;
+        let Ok(socket) = TcpStream::connect(address).map_err(start_over) else { continue };
+        with_new_qp(&mut worker, socket, |worker, qp| {
             unconfirmed.iter().try_for_each(|&number| post(worker, qp, number))?;
             while !(unsent.is_empty() && unconfirmed.is_empty()) {
                 for number in unsent.by_ref().take(WINDOW - unconfirmed.len()) {
@@ -57,8 +58,8 @@ fn send(address: &str, mut unsent: Range<u64>) -> Result {
 fn receive(address: &str) -> Result {
     let mut worker = open()?;
     for socket in TcpListener::bind(address)?.incoming() {
-        with_new_qp(&mut worker, |worker, qp| {
-            connect(worker, qp, &socket?)?;
+        let Ok(socket) = socket.map_err(start_over) else { continue };
+        with_new_qp(&mut worker, socket, |worker, qp| {
             loop {
                 let number = next_number(worker, qp)?;
                 println!("{number}");
@@ -70,18 +71,24 @@ fn receive(address: &str) -> Result {
 }
 
 /// Runs one connection. A queue pair is connected once, so each attempt gets its own.
-fn with_new_qp(worker: &mut Worker, run: impl FnOnce(&mut Worker, QpId) -> Result) -> Result {
+fn with_new_qp(
+    worker: &mut Worker,
+    socket: TcpStream,
+    run: impl FnOnce(&mut Worker, QpId) -> Result,
+) -> Result {
     // On EFA it gets the number of the last one, so only its Q_Key keeps old messages out.
     let spec = efa::reliable(worker.context()).wait_for_receives().random_qkey();
-    let qp = worker.create_qp(spec)?;
+    let qp = worker.create_qp(spec.gid_hint(socket.local_addr()?))?;
     // A dead peer shows as a failed `Done`, a refused post or a timeout, whichever comes first.
-    if let Err(error) = run(worker, qp) {
-        eprintln!("starting over: {error}");
-        std::thread::sleep(Duration::from_millis(200));
-    }
+    connect(worker, qp, &socket).and_then(|()| run(worker, qp)).unwrap_or_else(start_over);
     worker.close_qp(qp)?;
     while worker.poll()?.is_some() {} // The reports of the requests that were cut off.
     Ok(())
+}
+
+fn start_over(error: impl Display) {
+    eprintln!("starting over: {error}");
+    std::thread::sleep(Duration::from_millis(200));
 }
 
 fn connect(worker: &mut Worker, qp: QpId, mut socket: &TcpStream) -> Result {
