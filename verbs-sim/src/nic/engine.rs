@@ -132,7 +132,10 @@ pub(crate) fn has_outlived_the_program() -> bool {
     };
     let has_ended = |task: &Path| says(task, "State:\tZ (zombie)");
     let is_over = |task: &Path| has_ended(task) || says(task, &format!("Name:\t{THREAD_NAME}"));
-    has_ended(Path::new("/proc/self"))
+    // A thread that has ended has no directory. That test comes first since it opens no file, which the
+    // program would now and then find among its descriptors.
+    std::fs::read_link("/proc/self/cwd").is_err()
+        && has_ended(Path::new("/proc/self"))
         && std::fs::read_dir("/proc/self/task")
             .is_ok_and(|mut tasks| tasks.all(|task| task.is_ok_and(|task| is_over(&task.path()))))
 }
@@ -233,4 +236,17 @@ impl Core {
             });
         }
     }
+}
+
+#[test]
+fn watching_for_the_programs_end_takes_none_of_its_descriptors() {
+    std::thread::scope(|scope| {
+        let watcher = scope.spawn(|| (0..5000).any(|_| has_outlived_the_program()));
+        while !watcher.is_finished() {
+            let descriptors = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+            let mut files = descriptors.filter_map(|entry| entry.path().read_link().ok());
+            assert_eq!(files.find(|file| file.ends_with("status")), None);
+        }
+        assert!(!watcher.join().unwrap());
+    });
 }
